@@ -1,0 +1,1 @@
+//! The buddy system over plain offsets.

@@ -1,0 +1,104 @@
+//! Where memory comes from: a GPU, or the host standing in for one.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+
+use crate::{
+    Error, Result,
+    driver::{Context, Feature},
+};
+
+/// A GPU's context, or the host standing in for one. Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Device {
+    context: Option<Context>,
+    capabilities: Capabilities,
+}
+
+/// What a [`Device`] can do. All zero and false for the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// The major and minor compute capability.
+    pub compute_capability: (u32, u32),
+    /// The number of multiprocessors.
+    pub multiprocessors: u32,
+    /// The device has managed memory.
+    pub managed_memory: bool,
+    /// The CPU may touch managed memory while a kernel runs.
+    pub concurrent_managed_access: bool,
+    /// The CPU and a running kernel can share an atomic in pinned memory.
+    pub host_native_atomics: bool,
+    /// Ordinary memory can be page-locked where it lies.
+    pub host_register: bool,
+    /// Device memory can be mapped into a reserved address range.
+    pub virtual_memory: bool,
+}
+
+impl Device {
+    /// The primary context of GPU `ordinal`, which becomes current on this thread.
+    ///
+    /// # Errors
+    /// [`Error::NoDriver`] or [`Error::NoSuchDevice`]. There is no quiet fallback to the host.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Context::primary(ordinal).map(Self::on)
+    }
+
+    /// Runs the same pools on ordinary memory, for machines without a GPU. A handoff from it fails.
+    pub fn host() -> Self {
+        Self { context: None, capabilities: Capabilities::default() }
+    }
+
+    /// GPU 0 if it can be used, and otherwise the host.
+    pub fn auto() -> Self {
+        Self::cuda(0).unwrap_or_else(|_| Self::host())
+    }
+
+    /// cudarc's context, for streams and libraries. `None` for the host.
+    pub fn context(&self) -> Option<&Arc<CudaContext>> {
+        self.context.as_ref().map(Context::cudarc)
+    }
+
+    /// What the device can do.
+    pub fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    fn on(context: Context) -> Self {
+        let has = |feature: Feature| context.feature(feature) != 0;
+        let capabilities = Capabilities {
+            compute_capability: (
+                context.feature(Feature::ComputeMajor),
+                context.feature(Feature::ComputeMinor),
+            ),
+            multiprocessors: context.feature(Feature::Multiprocessors),
+            managed_memory: has(Feature::ManagedMemory),
+            concurrent_managed_access: has(Feature::ConcurrentManagedAccess),
+            host_native_atomics: has(Feature::HostNativeAtomics),
+            host_register: has(Feature::HostRegister),
+            virtual_memory: has(Feature::VirtualMemory),
+        };
+        Self { context: Some(context), capabilities }
+    }
+
+    /// The driver's context, or the error that `operation` needs a GPU.
+    pub(crate) fn gpu(&self, operation: &'static str) -> Result<&Context> {
+        self.context.as_ref().ok_or(Error::NeedsGpu { operation })
+    }
+
+    /// The same device claiming other capabilities, to test the paths for other hardware.
+    #[cfg(test)]
+    pub(crate) fn claiming(mut self, change: impl FnOnce(&mut Capabilities)) -> Self {
+        change(&mut self.capabilities);
+        self
+    }
+}
+
+impl From<Arc<CudaContext>> for Device {
+    fn from(context: Arc<CudaContext>) -> Self {
+        Self::on(Context::new(context))
+    }
+}
+
+static_assertions::assert_impl_all!(Device: Send, Sync);

@@ -1,0 +1,1 @@
+//! Plain device memory and blocking copies.

@@ -1,0 +1,1 @@
+//! Pinned, managed and device allocations.

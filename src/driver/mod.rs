@@ -1,0 +1,38 @@
+//! The only code that names cudarc's `sys` modules. Thin: it turns failures into [`Error`].
+
+mod context;
+mod library;
+pub(crate) mod linear;
+pub(crate) mod memory;
+pub(crate) mod nvrtc;
+pub(crate) mod stream;
+pub(crate) mod vmm;
+
+pub(crate) use context::{Context, Feature, keeping_current_context};
+use cudarc::driver::{DriverError, sys};
+
+use crate::{Error, Result};
+
+/// The error for a failed driver call.
+pub(crate) fn describe(call: &'static str, error: DriverError) -> Error {
+    // A `DriverError` can be made by hand, and cudarc panics on a look-up without a driver.
+    let text = library::load().ok().and_then(|_| error.error_string().ok());
+    Error::Driver {
+        call,
+        code: error.0 as u32,
+        name: format!("{:?}", error.0),
+        description: text.map_or("no description".into(), |text| text.to_string_lossy().into_owned()),
+    }
+}
+
+fn check(call: &'static str, status: sys::CUresult) -> Result<()> {
+    status.result().map_err(|error| describe(call, error))
+}
+
+/// Calls a driver function and names it in the error. Needs an `unsafe` block around it.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+use call;

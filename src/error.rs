@@ -1,0 +1,183 @@
+//! The crate's one error type.
+
+use cudarc::driver::DriverError;
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The text gives the cause, the numbers and the remedy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// The CUDA driver is missing or cannot start.
+    #[error("no usable CUDA driver ({reason}); install NVIDIA's driver, or use `Device::host()`")]
+    #[non_exhaustive]
+    NoDriver { reason: String },
+
+    /// No GPU has this ordinal.
+    #[error("there is no CUDA device {ordinal}: {count} visible, counted from 0; check CUDA_VISIBLE_DEVICES")]
+    #[non_exhaustive]
+    NoSuchDevice { ordinal: usize, count: usize },
+
+    /// The call needs a GPU, and the device is [`Device::host`](crate::Device::host).
+    #[error("{operation} needs a GPU, but the device is `Device::host()`; use `Device::cuda`")]
+    #[non_exhaustive]
+    NeedsGpu { operation: &'static str },
+
+    /// The device, its driver or this kind of memory lacks a feature.
+    #[error("{operation} needs {feature}, which is not available here")]
+    #[non_exhaustive]
+    Unsupported { operation: &'static str, feature: &'static str },
+
+    /// A driver call failed. `code` is its `CUresult`.
+    #[error("{call} failed with {name} ({code}): {description}")]
+    #[non_exhaustive]
+    Driver { call: &'static str, code: u32, name: String, description: String },
+
+    /// The operating system refused memory.
+    #[error("{call} refused {bytes} bytes ({reason}); free some memory or ask for less")]
+    #[non_exhaustive]
+    System { call: &'static str, bytes: usize, reason: String },
+
+    /// The system refused to page-lock memory.
+    #[error("could not pin {bytes} bytes ({cause}); free some RAM, raise `ulimit -l`, or pin less")]
+    #[non_exhaustive]
+    PinRefused { bytes: usize, cause: Box<Error> },
+
+    /// The size in bytes does not fit an `isize`.
+    #[error("{count} elements of {element_size} bytes overflow the address space; ask for fewer")]
+    #[non_exhaustive]
+    SizeOverflow { count: usize, element_size: usize },
+
+    /// The alignment is larger than any that is served.
+    #[error("an alignment of {requested} bytes is above the largest served, {max}")]
+    #[non_exhaustive]
+    AlignmentTooLarge { requested: usize, max: usize },
+
+    /// The request does not fit under the pool's limit.
+    #[error(
+        "{requested} more bytes do not fit: the pool holds {reserved} of its limit of {limit}, \
+         {in_use} of them in use; free something or raise the limit"
+    )]
+    #[non_exhaustive]
+    LimitReached { requested: usize, in_use: usize, reserved: usize, limit: usize },
+
+    /// The limit is too small to hold anything.
+    #[error("a limit of {limit} bytes holds nothing; the smallest is {min}")]
+    #[non_exhaustive]
+    LimitTooSmall { limit: usize, min: usize },
+
+    /// The builder was asked to reserve more than its limit.
+    #[error("cannot reserve {reserve} bytes under a limit of {limit}; raise the limit or reserve less")]
+    #[non_exhaustive]
+    ReserveAboveLimit { reserve: usize, limit: usize },
+
+    /// The machine has less free memory than the request needs.
+    #[error("{requested} bytes are more than the {free} free in {memory}; free some, or ask for less")]
+    #[non_exhaustive]
+    NotEnoughMemory { requested: usize, free: usize, memory: &'static str },
+
+    /// The pointer is not into this allocator's memory.
+    #[error("{address:#x} is not in this allocator's memory; ask the allocator that made the block")]
+    #[non_exhaustive]
+    ForeignPointer { address: usize },
+
+    /// The pool was made before a `fork`, and this is the child.
+    #[error("this pool belongs to the parent process: CUDA does not survive `fork`; spawn a new program")]
+    #[non_exhaustive]
+    Forked,
+
+    /// The stream cannot reach this memory.
+    #[error(
+        "the stream belongs to another context (on device {stream}) than the memory (on device \
+         {memory}); take a stream from the allocator's `Device`"
+    )]
+    #[non_exhaustive]
+    WrongDevice { stream: usize, memory: usize },
+
+    /// The per-thread stream means another stream on each thread, so it cannot order a handoff.
+    #[error("the per-thread stream differs from thread to thread; use `default_stream` or `new_stream`")]
+    #[non_exhaustive]
+    PerThreadStream,
+
+    /// The stream is capturing a graph.
+    #[error("{operation} is refused while the stream captures a graph; do it before or after the capture")]
+    #[non_exhaustive]
+    Capturing { operation: &'static str },
+
+    /// Two lengths that must agree do not.
+    #[error("the source has {source_len} elements and the destination {destination_len}; make them equal")]
+    #[non_exhaustive]
+    LengthMismatch { source_len: usize, destination_len: usize },
+
+    /// A range is reversed or runs past the end.
+    #[error("the range {start}..{end} is not within 0..{len}")]
+    #[non_exhaustive]
+    OutOfRange { start: usize, end: usize, len: usize },
+
+    /// A collection was to be split or shared among no streams.
+    #[error("no streams were given; pass at least one")]
+    #[non_exhaustive]
+    NoStreams,
+
+    /// Writes from several GPUs to this memory could not be trusted.
+    #[error("device {device} cannot share this memory: {reason}; use pinned memory or an array for each GPU")]
+    #[non_exhaustive]
+    CannotShare { device: usize, reason: &'static str },
+
+    /// hashbrown lays its table out differently from what kernels expect.
+    #[error("hashbrown's table is not laid out as kernels expect ({mismatch}); pin hashbrown to 0.17.2")]
+    #[non_exhaustive]
+    MapLayout { mismatch: &'static str },
+
+    /// A launch plan's input is outside what CUDA or the plan can serve.
+    #[error("no launch plan: {parameter} is {value}, and must be in {min}..={max}")]
+    #[non_exhaustive]
+    PlanOutOfRange { parameter: &'static str, value: u64, min: u64, max: u64 },
+
+    /// A kernel heap cannot have this size.
+    #[error("a kernel heap of {requested} bytes is not possible here; choose {min} to {max}")]
+    #[non_exhaustive]
+    HeapSize { requested: usize, min: usize, max: usize },
+
+    /// The address is not the start of a live block of this kernel heap.
+    #[error("{address:#x} is not a live block of this heap; pass what `malloc` returned, before `free`")]
+    #[non_exhaustive]
+    NotABlock { address: u64 },
+
+    /// A read asks for more than the kernel heap's block holds.
+    #[error("the block at {address:#x} holds {size} bytes, and {requested} were asked for")]
+    #[non_exhaustive]
+    BlockTooShort { address: u64, size: u64, requested: u64 },
+
+    /// The kernel heap's metadata contradicts itself.
+    #[error(
+        "the heap's metadata is damaged at page {page} ({fault}); look for a double free with \
+         `CompileOptions::checked`, and `reset` the heap"
+    )]
+    #[non_exhaustive]
+    HeapDamaged { page: u64, fault: &'static str },
+
+    /// NVRTC, the run-time compiler, is not installed.
+    #[error(
+        "NVRTC was not found; install it (`apt install cuda-nvrtc-{major}-0` from NVIDIA's repository, or \
+         conda's `cuda-nvrtc`) and put its folder on the library path"
+    )]
+    #[non_exhaustive]
+    NoCompiler { major: u32 },
+
+    /// A kernel did not compile. `log` is the compiler's.
+    #[error("the kernel did not compile:\n{log}")]
+    #[non_exhaustive]
+    Compile { log: String },
+}
+
+/// Lets `?` work on cudarc's calls in a function that returns [`Result`].
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        crate::driver::describe("a cudarc call", error)
+    }
+}
+
+static_assertions::assert_impl_all!(Error: Send, Sync, std::error::Error);

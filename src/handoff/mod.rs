@@ -1,0 +1,1 @@
+//! Moving collections between the CPU and the GPU.

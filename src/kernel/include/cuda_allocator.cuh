@@ -1,0 +1,6 @@
+// malloc, realloc and free for CUDA kernels, and the kernel's side of the cuda-allocator crate.
+// Compiles with NVRTC and nvcc as C++17, for compute capability 7.0 and up.
+#pragma once
+
+#include "cuda_allocator/grid.cuh"
+#include "cuda_allocator/hash_map.cuh"

@@ -1,0 +1,2 @@
+// The grid-stride loop that goes with a LaunchPlan.
+#pragma once

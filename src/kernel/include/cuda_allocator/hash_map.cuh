@@ -1,0 +1,2 @@
+// Look-ups in a DeviceHashMap.
+#pragma once

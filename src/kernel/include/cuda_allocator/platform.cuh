@@ -1,0 +1,19 @@
+// What differs between NVRTC, nvcc and plain C++. NVRTC has no standard headers.
+#pragma once
+
+#if defined(__CUDACC__)
+#define CUDA_ALLOCATOR_FN __device__ __forceinline__
+#else
+#define CUDA_ALLOCATOR_FN inline
+#endif
+
+namespace cuda_allocator {
+namespace detail {
+
+using u8 = unsigned char;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using size_t = decltype(sizeof 0);
+
+}  // namespace detail
+}  // namespace cuda_allocator

@@ -1,0 +1,1 @@
+//! Sizing a launch.

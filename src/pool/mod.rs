@@ -1,0 +1,1 @@
+//! The pool behind all three allocators.

@@ -1,0 +1,1 @@
+//! Where address ranges come from.
