@@ -1,1 +1,235 @@
-//! Streams, events and asynchronous copies.
+//! Streams and the work that is queued on them. No call changes the thread's context.
+
+use std::{
+    mem::ManuallyDrop,
+    ptr,
+    sync::{Arc, OnceLock},
+};
+
+use cudarc::driver::{CudaStream, sys};
+
+use super::{Context, call, check, library};
+use crate::{Error, Result};
+
+mod event;
+mod occupancy;
+
+pub(crate) use event::{Event, EventRef, GuardEvent};
+pub(crate) use occupancy::{max_shared_bytes, max_threads_per_block, resident_blocks_per_multiprocessor};
+
+/// The handle that `cuda.h` calls `CU_STREAM_PER_THREAD`.
+const PER_THREAD: usize = 2;
+
+fn context_of(stream: &CudaStream) -> Context {
+    Context::new(stream.context().clone())
+}
+
+/// Whether a query's work is done.
+fn finished(call: &'static str, status: sys::CUresult) -> Result<bool> {
+    match status {
+        sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        status => check(call, status).map(|()| true),
+    }
+}
+
+/// Anyone's stream, borrowed for a few calls.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StreamRef<'a> {
+    context: &'a Context,
+    raw: sys::CUstream,
+}
+
+impl<'a> StreamRef<'a> {
+    /// Runs `action` on a stream of cudarc's.
+    pub(crate) fn with<T>(stream: &CudaStream, action: impl FnOnce(StreamRef<'_>) -> T) -> T {
+        action(StreamRef { context: &context_of(stream), raw: stream.cu_stream() })
+    }
+
+    pub(crate) fn context(self) -> &'a Context {
+        self.context
+    }
+
+    pub(crate) fn is_per_thread(self) -> bool {
+        self.raw as usize == PER_THREAD
+    }
+
+    /// Tells this stream from all others, past and future. Asking can spoil a capture on the stream.
+    pub(crate) fn unique_id(self) -> Result<u64> {
+        type GetId = unsafe extern "C" fn(sys::CUstream, *mut u64) -> sys::CUresult;
+        static GET_ID: OnceLock<Option<GetId>> = OnceLock::new();
+        // SAFETY: that is the function's type. cudarc's bindings for CUDA 11 lack it.
+        let get_id = GET_ID.get_or_init(|| unsafe { library::symbol("cuStreamGetId") });
+        let get_id = get_id.ok_or(Error::Unsupported { operation: "naming a stream", feature: "CUDA 12" })?;
+        let _entered = self.context.enter()?;
+        let mut id = 0;
+        // SAFETY: the stream is alive, and the out-pointer is to a local.
+        check("cuStreamGetId", unsafe { get_id(self.raw, &mut id) })?;
+        Ok(id)
+    }
+
+    /// Whether work queued now would go into a graph, or spoil one, instead of running.
+    pub(crate) fn is_capturing(self) -> Result<bool> {
+        let _entered = self.context.enter()?;
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive, and the out-pointer is to a local.
+        match unsafe { sys::cuStreamIsCapturing(self.raw, &mut status) } {
+            // The default stream, while a stream that it synchronises with captures.
+            sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => return Ok(true),
+            result => check("cuStreamIsCapturing", result)?,
+        }
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    pub(crate) fn refuse_capture(self, operation: &'static str) -> Result<()> {
+        if self.is_capturing()? { Err(Error::Capturing { operation }) } else { Ok(()) }
+    }
+
+    pub(crate) fn is_idle(self) -> Result<bool> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the stream is alive.
+        finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw) })
+    }
+
+    pub(crate) fn synchronize(self) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamSynchronize(self.raw)) }
+    }
+
+    /// An event that passes when the work queued so far is done.
+    pub(crate) fn mark(self) -> Result<Event> {
+        let event = Event::new(self.context)?;
+        self.record(&event)?;
+        Ok(event)
+    }
+
+    /// Moves an event of this stream's context to the end of the work queued so far.
+    pub(crate) fn record(self, event: &Event) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: both are alive.
+        unsafe { call!(cuEventRecord(event.get().raw, self.raw)) }
+    }
+
+    /// Holds later work back until the event, of any context, has passed. Does not block.
+    pub(crate) fn wait_for(self, event: EventRef<'_>) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: both are alive, and the event may be destroyed while the stream waits.
+        unsafe { call!(cuStreamWaitEvent(self.raw, event.raw, 0)) }
+    }
+
+    /// Holds later work back until what `other` has queued so far is done. Does not block.
+    pub(crate) fn follow(self, other: StreamRef<'_>) -> Result<()> {
+        self.wait_for(other.mark()?.get())
+    }
+
+    /// # Safety
+    /// Both ranges are valid, and nothing else writes them, until the stream has done the copy.
+    pub(crate) unsafe fn upload(self, to: u64, from: *const u8, bytes: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.cast(), bytes, self.raw)) }
+    }
+
+    /// # Safety
+    /// As for [`Self::upload`], and nothing reads the destination until then.
+    pub(crate) unsafe fn download(self, to: *mut u8, from: u64, bytes: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, self.raw)) }
+    }
+
+    /// Copies between two device addresses, of any kind of memory.
+    ///
+    /// # Safety
+    /// As for [`Self::download`].
+    pub(crate) unsafe fn copy(self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw)) }
+    }
+
+    /// # Safety
+    /// The range is valid, and nothing else touches it, until the stream has done this.
+    pub(crate) unsafe fn zero(self, address: u64, bytes: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.raw)) }
+    }
+}
+
+/// A share in a stream of cudarc's.
+#[derive(Debug)]
+pub(crate) struct Stream {
+    stream: ManuallyDrop<Arc<CudaStream>>,
+    context: Context,
+}
+
+impl Stream {
+    pub(crate) fn new(stream: &Arc<CudaStream>) -> Self {
+        Self { stream: ManuallyDrop::new(stream.clone()), context: context_of(stream) }
+    }
+
+    pub(crate) fn cudarc(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
+    }
+
+    pub(crate) fn get(&self) -> StreamRef<'_> {
+        StreamRef { context: &self.context, raw: self.stream.cu_stream() }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        if let Some(last) = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.stream) }) {
+            // cudarc binds the stream's context to destroy it; leaving puts the thread's own back.
+            let _entered = self.context.enter();
+            drop(last);
+        }
+    }
+}
+
+/// A stream that no other waits for. cudarc's `new_stream` can wait for the whole device.
+#[derive(Debug)]
+pub(crate) struct PrivateStream {
+    context: Context,
+    raw: sys::CUstream,
+}
+
+// SAFETY: the driver lets any thread use a stream.
+unsafe impl Send for PrivateStream {}
+
+impl PrivateStream {
+    pub(crate) fn new(context: &Context) -> Result<Self> {
+        let _entered = context.enter()?;
+        let mut raw = ptr::null_mut();
+        // SAFETY: the out-pointer is to a local.
+        unsafe { call!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        Ok(Self { context: context.clone(), raw })
+    }
+
+    pub(crate) fn get(&self) -> StreamRef<'_> {
+        StreamRef { context: &self.context, raw: self.raw }
+    }
+}
+
+impl Drop for PrivateStream {
+    fn drop(&mut self) {
+        let _entered = self.context.enter();
+        // SAFETY: the stream is ours, and queued work outlives it.
+        unsafe { sys::cuStreamDestroy_v2(self.raw) };
+    }
+}
+
+/// Where kernels of `context` find pinned memory, which another context may have pinned.
+pub(crate) fn pinned_address(context: &Context, memory: *mut u8) -> Result<u64> {
+    let _entered = context.enter()?;
+    let mut address = 0;
+    // SAFETY: the out-pointer is to a local, and the driver only looks `memory` up.
+    unsafe { call!(cuMemHostGetDevicePointer_v2(&mut address, memory.cast(), 0)) }?;
+    Ok(address)
+}
