@@ -1,1 +1,213 @@
 //! Pinned, managed and device allocations.
+
+use std::{ffi::c_void, ptr};
+
+use cudarc::driver::{CudaStream, sys};
+
+use super::{Context, call, describe, library};
+use crate::{Error, Result};
+
+/// Where managed pages lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location {
+    /// In the CPU's RAM.
+    Host,
+    /// On the GPU.
+    Device,
+}
+
+/// A standing hint about managed pages.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Advice {
+    ReadMostly,
+    Prefer(Location),
+}
+
+/// `CUmemLocation`, whose fields differ between cudarc's bindings.
+#[repr(C)]
+struct RawLocation {
+    kind: u32,
+    id: i32,
+}
+
+impl Location {
+    /// As the `_v2` calls take it. Drivers have those from CUDA 12.2.
+    fn raw(self, gpu: sys::CUdevice) -> RawLocation {
+        match self {
+            Self::Device => RawLocation { kind: 1, id: gpu },
+            Self::Host => RawLocation { kind: 2, id: 0 },
+        }
+    }
+
+    /// As the older calls take it.
+    fn ordinal(self, gpu: sys::CUdevice) -> sys::CUdevice {
+        const CU_DEVICE_CPU: sys::CUdevice = -1;
+        if self == Self::Host { CU_DEVICE_CPU } else { gpu }
+    }
+}
+
+fn pointer(address: usize) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(address)
+}
+
+/// Page-locks ordinary memory for every context. Never write-combined, which the CPU reads slowly.
+///
+/// # Safety
+/// The range is mapped, and stays so until [`unregister`].
+pub(crate) unsafe fn register(context: &Context, address: usize, len: usize) -> Result<()> {
+    let _entered = context.enter()?;
+    let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+    // SAFETY: the caller's promise.
+    unsafe { call!(cuMemHostRegister_v2(pointer(address), len, flags)) }.map_err(|cause| refusal(len, cause))
+}
+
+/// Waits for running kernels.
+///
+/// # Safety
+/// `address` was registered, and no work will use the range.
+pub(crate) unsafe fn unregister(context: &Context, address: usize) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe { call!(cuMemHostUnregister(pointer(address))) }
+}
+
+/// Page-locked memory for every context.
+pub(crate) fn allocate_pinned(context: &Context, len: usize) -> Result<usize> {
+    let _entered = context.enter()?;
+    let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+    let mut block = ptr::null_mut();
+    // SAFETY: the out-pointer is to a local.
+    unsafe { call!(cuMemHostAlloc(&mut block, len, flags)) }.map_err(|cause| refusal(len, cause))?;
+    Ok(block.expose_provenance())
+}
+
+/// Waits for running kernels.
+///
+/// # Safety
+/// `address` came from [`allocate_pinned`], and nothing will use the memory.
+pub(crate) unsafe fn free_pinned(context: &Context, address: usize) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe { call!(cuMemFreeHost(pointer(address))) }
+}
+
+/// Says that pinning was refused, unless `cause` is some other fault, such as a trapped kernel.
+fn refusal(bytes: usize, cause: Error) -> Error {
+    use sys::CUresult::{CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_OPERATING_SYSTEM, CUDA_ERROR_OUT_OF_MEMORY};
+    let refusals = [CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_OPERATING_SYSTEM];
+    match cause {
+        Error::Driver { code, .. } if refusals.iter().any(|&refusal| refusal as u32 == code) => {
+            Error::PinRefused { bytes, cause: Box::new(cause) }
+        }
+        other => other,
+    }
+}
+
+/// Where kernels see pinned memory, which need not be where the CPU does.
+pub(crate) fn pinned_device_address(context: &Context, address: usize) -> Result<u64> {
+    let _entered = context.enter()?;
+    let mut device = 0;
+    // SAFETY: the out-pointer is to a local, and the driver only looks `address` up.
+    unsafe { call!(cuMemHostGetDevicePointer_v2(&mut device, pointer(address), 0)) }?;
+    Ok(device)
+}
+
+pub(crate) fn allocate_managed(context: &Context, len: usize) -> Result<u64> {
+    let _entered = context.enter()?;
+    let mut address = 0;
+    let any_stream = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
+    // SAFETY: the out-pointer is to a local.
+    unsafe { call!(cuMemAllocManaged(&mut address, len, any_stream)) }?;
+    Ok(address)
+}
+
+pub(crate) fn allocate_device(context: &Context, len: usize) -> Result<u64> {
+    let _entered = context.enter()?;
+    let mut address = 0;
+    // SAFETY: the out-pointer is to a local.
+    unsafe { call!(cuMemAlloc_v2(&mut address, len)) }?;
+    Ok(address)
+}
+
+/// # Safety
+/// `address` came from [`allocate_managed`] or [`allocate_device`], and nothing will use the memory.
+pub(crate) unsafe fn free(context: &Context, address: u64) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe { call!(cuMemFree_v2(address)) }
+}
+
+/// Applies `advice` to a range of managed memory. It changes no byte.
+pub(crate) fn advise(context: &Context, address: u64, len: usize, advice: Advice) -> Result<()> {
+    type Call<Place> = unsafe extern "C" fn(u64, usize, u32, Place) -> sys::CUresult;
+    let (advice, location) = match advice {
+        Advice::ReadMostly => (sys::CUmem_advise::CU_MEM_ADVISE_SET_READ_MOSTLY, Location::Device),
+        Advice::Prefer(location) => (sys::CUmem_advise::CU_MEM_ADVISE_SET_PREFERRED_LOCATION, location),
+    };
+    let gpu = context.cudarc().cu_device();
+    let _entered = context.enter()?;
+    // SAFETY: those are the functions' types, and the driver checks the range.
+    let status = unsafe {
+        if let Some(advise) = library::symbol::<Call<RawLocation>>("cuMemAdvise_v2") {
+            advise(address, len, advice as u32, location.raw(gpu))
+        } else if let Some(advise) = library::symbol::<Call<sys::CUdevice>>("cuMemAdvise") {
+            advise(address, len, advice as u32, location.ordinal(gpu))
+        } else {
+            sys::CUresult::CUDA_ERROR_NOT_SUPPORTED
+        }
+    };
+    status.result().map_err(|error| describe("cuMemAdvise", error))
+}
+
+/// Queues the migration of managed pages. [`Location::Device`] is the stream's own GPU.
+///
+/// # Safety
+/// The range is managed memory that stays allocated until the stream has done this.
+pub(crate) unsafe fn prefetch(stream: &CudaStream, address: u64, len: usize, to: Location) -> Result<()> {
+    type Current = unsafe extern "C" fn(u64, usize, RawLocation, u32, sys::CUstream) -> sys::CUresult;
+    type Older = unsafe extern "C" fn(u64, usize, sys::CUdevice, sys::CUstream) -> sys::CUresult;
+    let gpu = stream.context().cu_device();
+    let context = Context::new(stream.context().clone());
+    let _entered = context.enter()?;
+    // SAFETY: those are the functions' types; the rest is the caller's promise.
+    let status = unsafe {
+        if let Some(prefetch) = library::symbol::<Current>("cuMemPrefetchAsync_v2") {
+            prefetch(address, len, to.raw(gpu), 0, stream.cu_stream())
+        } else if let Some(prefetch) = library::symbol::<Older>("cuMemPrefetchAsync") {
+            prefetch(address, len, to.ordinal(gpu), stream.cu_stream())
+        } else {
+            sys::CUresult::CUDA_ERROR_NOT_SUPPORTED
+        }
+    };
+    status.result().map_err(|error| describe("cuMemPrefetchAsync", error))
+}
+
+/// Pinned memory outside any pool. Dropping it waits for running kernels.
+#[derive(Debug)]
+pub(crate) struct PinnedBuffer {
+    context: Context,
+    address: usize,
+    len: usize,
+}
+
+impl PinnedBuffer {
+    pub(crate) fn new(context: &Context, len: usize) -> Result<Self> {
+        Ok(Self { address: allocate_pinned(context, len)?, context: context.clone(), len })
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        pointer(self.address).cast()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for PinnedBuffer {
+    fn drop(&mut self) {
+        // SAFETY: the memory is ours. If the call fails the context is lost, and the memory with it.
+        let _ = unsafe { free_pinned(&self.context, self.address) };
+    }
+}

@@ -1,0 +1,151 @@
+//! Chooses a pool's source, budget and limit.
+
+use std::sync::Arc;
+
+use super::{Location, ManagedAlloc, Prefetch};
+use crate::{
+    Device, Error, Result,
+    driver::memory::Advice,
+    pool::{Config, MAX_SPAN, Pool},
+    source::{self, GRANULE, HostRange, HostSegments, Managed, Source, budget::Budget},
+};
+
+/// An arena reserves this many times its limit in addresses, so that its holes seldom block it.
+const SPAN_FACTOR: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(clippy::enum_variant_names, reason = "the allocators' macro finds them by name")]
+pub(super) enum Kind {
+    PinnedAlloc,
+    ManagedAlloc,
+    DeviceArenaAlloc,
+}
+
+/// The options of a new allocator, from its `builder`.
+#[derive(Clone, Debug)]
+#[must_use = "a builder does nothing until `build` is called"]
+pub struct Builder<A> {
+    device: Device,
+    kind: Kind,
+    wrap: fn(Arc<Pool>) -> A,
+    limit: Option<usize>,
+    reserve: usize,
+    preferred_location: Option<Location>,
+    read_mostly: bool,
+    prefetch: Prefetch,
+}
+
+impl<A> Builder<A> {
+    pub(super) fn new(device: &Device, kind: Kind, wrap: fn(Arc<Pool>) -> A) -> Self {
+        let capabilities = device.capabilities();
+        let cpu_may_touch_managed = capabilities.managed_memory && capabilities.concurrent_managed_access;
+        Self {
+            device: device.clone(),
+            kind: if kind == Kind::ManagedAlloc && !cpu_may_touch_managed { Kind::PinnedAlloc } else { kind },
+            wrap,
+            limit: None,
+            reserve: 0,
+            preferred_location: None,
+            read_mostly: false,
+            prefetch: Prefetch::default(),
+        }
+    }
+
+    /// The most bytes that the pool may hold from the driver. It takes them in multiples of 2 MiB,
+    /// so that is the smallest limit, and a remainder goes unused.
+    ///
+    /// The default is what is free at `build`, less a margin: of this process's RAM for pinned
+    /// memory, and of the card otherwise. Such a pool also stops growing when other pools or
+    /// programs have taken that room. A limit of your own lets managed memory oversubscribe the
+    /// card. Pinned memory never goes beyond [`PinnedAlloc::pinnable`](super::PinnedAlloc::pinnable).
+    pub fn limit(self, bytes: usize) -> Self {
+        Self { limit: Some(bytes), ..self }
+    }
+
+    /// Takes this many bytes at `build`, so that a failure comes first. They go back only on
+    /// `trim`, or to make room for a larger request.
+    pub fn reserve(self, bytes: usize) -> Self {
+        Self { reserve: bytes, ..self }
+    }
+
+    /// Makes the allocator.
+    ///
+    /// # Errors
+    /// [`Error::LimitTooSmall`] or [`Error::ReserveAboveLimit`] for those options.
+    /// [`Error::NotEnoughMemory`], [`Error::PinRefused`], [`Error::System`] or [`Error::Driver`] if
+    /// the machine has no room for the pool or its reserve.
+    pub fn build(self) -> Result<A> {
+        let budget = match self.device.gpu("a pool").ok() {
+            None => Budget::Pageable,
+            Some(_) if self.kind == Kind::PinnedAlloc => Budget::Pinned,
+            Some(context) => Budget::Card(context.clone()),
+        };
+        let limit = self.checked_limit(&budget)?;
+        let pool = Pool::new(Config {
+            source: self.source(limit, &budget)?,
+            limit,
+            may_oversubscribe: self.limit.is_some() && !matches!(budget, Budget::Pinned),
+            budget: Some(budget),
+            prefetch: self.prefetch,
+            system_fence: true,
+            device: self.device,
+        });
+        pool.reserve(self.reserve)?;
+        Ok((self.wrap)(Arc::new(pool)))
+    }
+
+    fn checked_limit(&self, budget: &Budget) -> Result<usize> {
+        match self.limit {
+            Some(limit) if limit < GRANULE => Err(Error::LimitTooSmall { limit, min: GRANULE }),
+            Some(limit) if self.reserve > limit => {
+                Err(Error::ReserveAboveLimit { reserve: self.reserve, limit })
+            }
+            Some(limit) => Ok(limit),
+            None => {
+                let (needed, limit) = (self.reserve.max(GRANULE), budget.headroom()? / GRANULE * GRANULE);
+                if needed > limit { Err(budget.shortage(needed, limit)) } else { Ok(limit) }
+            }
+        }
+    }
+
+    fn source(&self, limit: usize, budget: &Budget) -> Result<Box<dyn Source>> {
+        let span = || -> Result<usize> {
+            let bytes = limit.min(budget.capacity()?).next_multiple_of(GRANULE);
+            Ok(MAX_SPAN.min(SPAN_FACTOR * bytes))
+        };
+        let capabilities = self.device.capabilities();
+        Ok(match (self.device.gpu("a pool").ok(), self.kind) {
+            (Some(context), Kind::PinnedAlloc) => source::pinned(context, capabilities),
+            (Some(context), Kind::ManagedAlloc) => {
+                let advice = self.preferred_location.map(Advice::Prefer).into_iter();
+                let advice = advice.chain(self.read_mostly.then_some(Advice::ReadMostly)).collect();
+                Box::new(Managed { context: context.clone(), advice })
+            }
+            (Some(context), Kind::DeviceArenaAlloc) => source::arena(context, capabilities, span()?),
+            (None, Kind::DeviceArenaAlloc) => match HostRange::reserve(span()?) {
+                Ok(range) => Box::new(range),
+                Err(_) => Box::new(HostSegments),
+            },
+            (None, _) => Box::new(HostSegments),
+        })
+    }
+}
+
+/// Policies for managed memory. They act on whole pages, so they are set for a pool and not for a
+/// block. They change speed and never results, and do nothing where the backing is not managed.
+impl Builder<ManagedAlloc> {
+    /// Keeps pages there where it can, and lets the other side reach them over the bus.
+    pub fn preferred_location(self, location: Location) -> Self {
+        Self { preferred_location: Some(location), ..self }
+    }
+
+    /// Lets each reader keep a copy of a page. Writes become slow, as they invalidate the copies.
+    pub fn read_mostly(self, read_mostly: bool) -> Self {
+        Self { read_mostly, ..self }
+    }
+
+    /// When a handoff moves pages ahead of their use. The default is [`Prefetch::BothWays`].
+    pub fn prefetch(self, prefetch: Prefetch) -> Self {
+        Self { prefetch, ..self }
+    }
+}

@@ -1,0 +1,119 @@
+//! Finds the calling thread's cache for a pool, and deals with thread exit and `fork`.
+
+use std::{
+    cell::{Cell, RefCell},
+    ptr,
+    sync::{
+        Arc, Once, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use super::{
+    cache::Cache,
+    central::Central,
+    sync::{Mutex, lock, per_thread},
+};
+use crate::source::os;
+
+const RECENT_POOLS: usize = 32;
+
+static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+/// Pools with lower numbers were made by an ancestor of this process.
+static FIRST_OWN_ID: AtomicU64 = AtomicU64::new(0);
+
+per_thread! {
+    /// A shortcut into `OWNED` that needs no destructor, and so no check that it is still there.
+    static RECENT: [Cell<Recent>; RECENT_POOLS] = [const { Cell::new(Recent::NONE) }; RECENT_POOLS];
+}
+
+per_thread! {
+    static OWNED: RefCell<Vec<Owned>> = RefCell::new(Vec::new());
+}
+
+/// Names a pool, and is never used for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct PoolId(u64);
+
+impl PoolId {
+    pub(super) fn new() -> Self {
+        static WATCH_FORKS: Once = Once::new();
+        WATCH_FORKS.call_once(|| os::after_fork(disown_pools));
+        Self(NEXT_ID.fetch_add(1, Relaxed))
+    }
+
+    /// Whether this is the child of a `fork`, where the pool's locks may be held for ever and its
+    /// memory may be the parent's too.
+    pub(super) fn is_inherited(self) -> bool {
+        self.0 < FIRST_OWN_ID.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn slot(self) -> usize {
+        self.0 as usize % RECENT_POOLS
+    }
+}
+
+/// Runs in the child of a `fork`, on its only thread.
+extern "C" fn disown_pools() {
+    FIRST_OWN_ID.store(NEXT_ID.load(Relaxed), Relaxed);
+    RECENT.with(|recent| recent.iter().for_each(|slot| slot.set(Recent::NONE)));
+}
+
+/// Unless it is `NONE`, `cache` is kept alive by an entry of this thread's `OWNED`.
+#[derive(Clone, Copy)]
+struct Recent {
+    pool: PoolId,
+    cache: *const Cache,
+}
+
+impl Recent {
+    const NONE: Self = Self { pool: PoolId(0), cache: ptr::null() };
+}
+
+/// A thread's hold on its cache. It holds nothing of the driver's, so a thread that exits makes no
+/// driver call, and one that lives on keeps no pool's memory.
+struct Owned {
+    pool: PoolId,
+    cache: Arc<Cache>,
+    central: Weak<Mutex<Central>>,
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        let _ = RECENT.try_with(|recent| recent[self.pool.slot()].set(Recent::NONE));
+        if !self.pool.is_inherited()
+            && let Some(central) = self.central.upgrade()
+        {
+            // SAFETY: the cache is that pool's, and an `Owned` never leaves its thread.
+            unsafe { lock(&central).retire(&self.cache) };
+        }
+    }
+}
+
+/// Runs `action` on this thread's cache for `pool`, if that is at hand.
+///
+/// # Safety
+/// `action` does not call [`cache`].
+#[inline(always)]
+pub(super) unsafe fn with_recent<R>(pool: PoolId, action: impl FnOnce(&Cache) -> Option<R>) -> Option<R> {
+    let recent = RECENT.try_with(|recent| recent[pool.slot()].get()).ok()?;
+    // SAFETY: an `Owned` clears its slot as it goes, which happens only in `cache` or at exit.
+    if recent.pool == pool { action(unsafe { &*recent.cache }) } else { None }
+}
+
+/// This thread's cache for a pool, made on first use. `None` once the thread is exiting.
+pub(super) fn cache(pool: PoolId, central: &Arc<Mutex<Central>>) -> Option<Arc<Cache>> {
+    let find = |owned: &RefCell<Vec<Owned>>| {
+        let mut owned = owned.try_borrow_mut().ok()?;
+        let index = owned.iter().position(|entry| entry.pool == pool).unwrap_or_else(|| {
+            owned.retain(|entry| entry.central.strong_count() > 0);
+            owned.push(Owned { pool, cache: lock(central).caches.add(), central: Arc::downgrade(central) });
+            owned.len() - 1
+        });
+        let cache = &owned[index].cache;
+        RECENT.try_with(|recent| recent[pool.slot()].set(Recent { pool, cache: Arc::as_ptr(cache) })).ok()?;
+        Some(cache.clone())
+    };
+    OWNED.try_with(find).ok()?
+}

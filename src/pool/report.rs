@@ -1,0 +1,186 @@
+//! What a pool tells about its memory.
+
+use std::{fmt, ops::Range};
+
+use super::Pool;
+
+/// A pool's figures at one moment, in bytes unless stated. It prints as a summary.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Requested and not yet freed. Exact when no other thread is in the pool.
+    pub in_use: usize,
+    /// An upper bound on the most that was ever in use: it counts rounding and cached blocks.
+    pub peak: usize,
+    /// Held from the driver, an arena's kernel heaps included.
+    pub reserved: usize,
+    /// The most that `reserved` may be.
+    pub limit: usize,
+    /// The number of allocations from the driver so far.
+    pub driver_allocations: usize,
+    /// Freed, but not reusable until a GPU has finished with it.
+    pub waiting: usize,
+    /// The largest run of free pages: what fits without growing or reclaiming.
+    pub largest_free: usize,
+    /// Pinned RAM for an arena's transfers. It is not part of `reserved`.
+    pub staging: usize,
+}
+
+/// A size, in the largest unit that it fills.
+struct Bytes(usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.checked_ilog(1024).unwrap_or(0) as usize {
+            0 => write!(f, "{} B", self.0),
+            power => {
+                let unit = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power - 1];
+                write!(f, "{:.1} {unit}", self.0 as f64 / (1u64 << (10 * power)) as f64)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in use (peak {}), ", Bytes(self.in_use), Bytes(self.peak))?;
+        write!(f, "{} waiting on the GPU, ", Bytes(self.waiting))?;
+        write!(f, "largest free block {}; ", Bytes(self.largest_free))?;
+        write!(f, "{} reserved of {}, ", Bytes(self.reserved), Bytes(self.limit))?;
+        let plural = if self.driver_allocations == 1 { "" } else { "s" };
+        write!(f, "{} driver allocation{plural}", self.driver_allocations)?;
+        if self.staging != 0 {
+            write!(f, "; {} of staging", Bytes(self.staging))?;
+        }
+        Ok(())
+    }
+}
+
+/// What a range of memory is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RangeState {
+    /// In live blocks, rounding included.
+    Used,
+    /// Free, and set aside to serve later requests quickly.
+    Cached,
+    /// Freed, but a GPU may still be using it.
+    Waiting,
+    /// Free.
+    Free,
+}
+
+/// Adjacent bytes in one state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryRange {
+    /// The first byte: as the CPU sees it for a pool, and as kernels do for a kernel heap.
+    pub address: u64,
+    /// The number of bytes.
+    pub len: usize,
+    /// What they are doing.
+    pub state: RangeState,
+}
+
+impl MemoryRange {
+    fn end(&self) -> u64 {
+        self.address + self.len as u64
+    }
+}
+
+/// A map of a pool's or a kernel heap's memory at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    ranges: Vec<MemoryRange>,
+}
+
+impl Snapshot {
+    /// Sorts disjoint ranges, drops the empty ones and joins neighbours that are alike.
+    pub(crate) fn new(ranges: impl IntoIterator<Item = MemoryRange>) -> Self {
+        let mut ranges: Vec<_> = ranges.into_iter().filter(|range| range.len != 0).collect();
+        ranges.sort_unstable_by_key(|range| range.address);
+        ranges.dedup_by(|next, kept| {
+            let joins = kept.end() == next.address && kept.state == next.state;
+            if joins {
+                kept.len += next.len;
+            }
+            joins
+        });
+        Self { ranges }
+    }
+
+    /// The ranges, by rising address. Addresses between them are not held from the driver.
+    pub fn ranges(&self) -> &[MemoryRange] {
+        &self.ranges
+    }
+
+    /// The total of the ranges in one state.
+    pub fn bytes(&self, state: RangeState) -> usize {
+        self.ranges.iter().filter(|range| range.state == state).map(|range| range.len).sum()
+    }
+}
+
+impl Pool {
+    pub(crate) fn stats(&self) -> Stats {
+        self.collect();
+        let Ok(central) = self.central() else { return Stats { limit: self.limit, ..Stats::default() } };
+        let stats = Stats {
+            in_use: central.in_use(),
+            peak: central.blocks.peak,
+            reserved: central.reserved,
+            limit: self.limit,
+            driver_allocations: central.driver_allocations,
+            waiting: central.waiting.bytes(),
+            largest_free: central.blocks.space.pages.longest_run() * super::PAGE,
+            staging: 0,
+        };
+        drop(central);
+        Stats { staging: self.staging.get().map_or(0, |staging| staging.bytes()), ..stats }
+    }
+
+    pub(crate) fn available(&self) -> usize {
+        self.collect();
+        let Ok(central) = self.central() else { return 0 };
+        self.limit.saturating_sub(central.in_use() + central.waiting.bytes() + central.charged)
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        self.collect();
+        let Ok(mut guard) = self.central() else { return Snapshot::new([]) };
+        let central = &mut *guard;
+        let blocks = &central.blocks;
+        let is = |state| {
+            move |bytes: Range<usize>| MemoryRange { address: bytes.start as u64, len: bytes.len(), state }
+        };
+        let mut unused: Vec<_> = central.waiting.blocks().map(is(RangeState::Waiting)).collect();
+        central.caches.visit(|bins| {
+            unused.extend(
+                bins.blocks().filter_map(|address| blocks.around(address)).map(is(RangeState::Cached)),
+            );
+        });
+        let free_pages = blocks.space.pages.free_runs().map(|pages| blocks.addresses(pages));
+        unused.extend(free_pages.chain(blocks.slabs.free_slots()).map(is(RangeState::Free)));
+        let held = blocks.space.regions().map(|(pages, _)| blocks.addresses(pages));
+        let held = Snapshot::new(held.map(is(RangeState::Used)));
+        drop(guard);
+        overlay(&held, &Snapshot::new(unused))
+    }
+}
+
+/// `under`, with the parts that `over` covers replaced. Each range of `over` lies within one of its.
+fn overlay(under: &Snapshot, over: &Snapshot) -> Snapshot {
+    let mut ranges = over.ranges.clone();
+    let mut covers = over.ranges.iter().peekable();
+    for range in &under.ranges {
+        let mut show = |address: u64, end: u64| {
+            ranges.push(MemoryRange { address, len: (end - address) as usize, state: range.state });
+        };
+        let mut address = range.address;
+        while let Some(cover) = covers.next_if(|cover| cover.address < range.end()) {
+            show(address, cover.address);
+            address = cover.end();
+        }
+        show(address, range.end());
+    }
+    Snapshot::new(ranges)
+}

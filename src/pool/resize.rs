@@ -1,0 +1,70 @@
+//! Grows and shrinks blocks, in place where their neighbours allow.
+
+use std::{alloc::Layout, ptr::NonNull};
+
+use super::{Pool, class::Shape, local, sync::lock};
+use crate::Result;
+
+impl Pool {
+    /// Gives a block another layout, and keeps the bytes that both have. A failure changes nothing.
+    ///
+    /// # Safety
+    /// As [`Self::deallocate`]. After a success, only the returned pointer may be used.
+    pub(crate) unsafe fn reallocate(
+        &self,
+        block: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<u8>> {
+        let address = block.expose_provenance().get();
+        let (from, to) = (Shape::of(old), Shape::of(new));
+        let may_stay = old.size() != 0 && new.size() != 0 && address.is_multiple_of(to.align);
+        let may_stay = may_stay && self.check(new).is_ok();
+        let stay = || {
+            self.recount(new.size(), old.size());
+            // The caller's pointer may reach no further than the old size.
+            Ok(super::pointer(address))
+        };
+        if may_stay && (from.size == to.size || self.resize_run(address, from, to).is_some()) {
+            return stay();
+        }
+        match self.allocate_unrecorded(new) {
+            Ok(moved) => {
+                // SAFETY: both blocks are live, so they are disjoint, and each holds that many bytes.
+                unsafe {
+                    block.copy_to_nonoverlapping(moved, old.size().min(new.size()));
+                    self.deallocate(block, old);
+                }
+                Ok(moved)
+            }
+            // With nowhere to move to, a larger block can pass for a smaller one.
+            Err(_) if may_stay && to.size < from.size => {
+                lock(&self.central).blocks.resize(address, to.size);
+                stay()
+            }
+            Err(error) => {
+                self.record(error.clone());
+                Err(error)
+            }
+        }
+    }
+
+    fn resize_run(&self, address: usize, from: Shape, to: Shape) -> Option<()> {
+        if from.slab_class().is_some() || to.slab_class().is_some() {
+            return None;
+        }
+        let resized = lock(&self.central).blocks.resize(address, to.size);
+        resized.or_else(|| self.extend_run(address, to.size))
+    }
+
+    fn recount(&self, allocated: usize, freed: usize) {
+        let count = |cache: &super::Cache| {
+            cache.count(allocated, freed);
+            Some(())
+        };
+        // SAFETY: `count` only counts.
+        if unsafe { local::with_recent(self.id, count) }.is_none() {
+            lock(&self.central).count(allocated, freed);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Keeps all the pools of a process, together, within what the machine has free.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::os;
+use crate::{Error, Result, driver::Context};
+
+/// What pools hold of one memory. Asking the system is not enough: managed and ordinary pages
+/// count as free until they are touched, and two pools may ask at the same moment.
+#[derive(Debug)]
+struct Ledger {
+    held: AtomicUsize,
+    /// The most that has been seen free since `held` was last 0.
+    ceiling: AtomicUsize,
+}
+
+impl Ledger {
+    const fn new() -> Self {
+        Self { held: AtomicUsize::new(0), ceiling: AtomicUsize::new(0) }
+    }
+
+    /// How much more pools may take while they hold `held`, and the system reports `free`.
+    fn headroom(&self, held: usize, free: usize) -> usize {
+        /// An eighth is left for everything else, up to this.
+        const MAX_MARGIN: usize = 4 << 30;
+        let ceiling = if held == 0 { free } else { self.ceiling.load(Relaxed).max(free) };
+        self.ceiling.store(ceiling, Relaxed);
+        free.min(ceiling.saturating_sub(held)).saturating_sub((ceiling / 8).min(MAX_MARGIN))
+    }
+
+    /// Adds `bytes` if they fit, and otherwise gives the headroom.
+    fn admit(&self, bytes: usize, free: usize) -> Result<(), usize> {
+        let add = |held| (bytes <= self.headroom(held, free)).then(|| held + bytes);
+        self.held.fetch_update(Relaxed, Relaxed, add).map(drop).map_err(|held| self.headroom(held, free))
+    }
+}
+
+/// The memory that a pool draws on.
+#[derive(Clone, Debug)]
+pub(crate) enum Budget {
+    /// RAM that is page-locked.
+    Pinned,
+    /// RAM of pools on the host device.
+    Pageable,
+    Card(Context),
+}
+
+impl Budget {
+    /// How many more bytes pools may take now.
+    pub(crate) fn headroom(&self) -> Result<usize> {
+        let ledger = self.ledger();
+        Ok(ledger.headroom(ledger.held.load(Relaxed), self.free()?))
+    }
+
+    /// The size of the whole memory.
+    pub(crate) fn capacity(&self) -> Result<usize> {
+        match self {
+            Self::Pinned | Self::Pageable => Ok(os::total_ram()),
+            Self::Card(context) => Ok(context.memory()?.1),
+        }
+    }
+
+    /// Counts `bytes` as held, if they fit.
+    pub(crate) fn admit(&self, bytes: usize) -> Result<()> {
+        self.ledger().admit(bytes, self.free()?).map_err(|free| self.shortage(bytes, free))
+    }
+
+    /// Counts `bytes` as held, whether they fit or not.
+    pub(crate) fn force(&self, bytes: usize) {
+        self.ledger().held.fetch_add(bytes, Relaxed);
+    }
+
+    pub(crate) fn refund(&self, bytes: usize) {
+        self.ledger().held.fetch_sub(bytes, Relaxed);
+    }
+
+    pub(crate) fn shortage(&self, requested: usize, free: usize) -> Error {
+        let memory = if matches!(self, Self::Card(_)) { "the card's memory" } else { "this process's RAM" };
+        Error::NotEnoughMemory { requested, free, memory }
+    }
+
+    fn free(&self) -> Result<usize> {
+        match self {
+            Self::Pinned | Self::Pageable => Ok(os::free_ram()),
+            Self::Card(context) => Ok(context.memory()?.0),
+        }
+    }
+
+    fn ledger(&self) -> &'static Ledger {
+        static PINNED: Ledger = Ledger::new();
+        static PAGEABLE: Ledger = Ledger::new();
+        static CARDS: [Ledger; 64] = [const { Ledger::new() }; 64];
+        match self {
+            Self::Pinned => &PINNED,
+            Self::Pageable => &PAGEABLE,
+            Self::Card(context) => &CARDS[context.cudarc().ordinal() % CARDS.len()],
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn untouched_memory_is_not_promised_twice() {
+        let ledger = Ledger::new();
+        assert_eq!(ledger.admit(500, 800), Ok(()));
+        assert_eq!(ledger.admit(201, 800), Err(200));
+        assert_eq!(ledger.admit(200, 800), Ok(()));
+    }
+
+    #[test]
+    fn touched_memory_is_not_counted_twice() {
+        let ledger = Ledger::new();
+        assert_eq!(ledger.admit(500, 800), Ok(()));
+        assert_eq!(ledger.headroom(500, 300), 200);
+    }
+
+    #[test]
+    fn the_headroom_follows_what_others_take_and_free() {
+        let ledger = Ledger::new();
+        assert_eq!(ledger.admit(100, 800), Ok(()));
+        assert_eq!(ledger.admit(100, 150), Err(50));
+        assert_eq!(ledger.headroom(100, 1600), 1300);
+        assert_eq!(ledger.headroom(0, 80), 70);
+        assert_eq!(ledger.headroom(0, 100 << 30), 96 << 30);
+    }
+}

@@ -1,0 +1,128 @@
+//! Free RAM and process-wide fences on Linux.
+
+use std::{fs, path::Path, sync::OnceLock};
+
+/// The RAM that this process could take without swapping or meeting a cgroup's limit.
+pub(crate) fn free_ram() -> usize {
+    free_ram_from(&|path| fs::read_to_string(path).ok()).unwrap_or_else(|| super::total_ram() / 2)
+}
+
+type Read<'a> = &'a dyn Fn(&Path) -> Option<String>;
+
+fn free_ram_from(read: Read) -> Option<usize> {
+    let system = read("/proc/meminfo".as_ref()).and_then(|text| field(&text, "MemAvailable:"));
+    let groups = read("/proc/self/cgroup".as_ref()).unwrap_or_default();
+    groups.lines().filter_map(|line| free_in_cgroup(read, line)).chain(system.map(|kib| kib << 10)).min()
+}
+
+/// Where a version of cgroups keeps its figures.
+struct Cgroups {
+    root: &'static str,
+    limits: &'static [&'static str],
+    usage: &'static str,
+    /// The line of `memory.stat` for page cache, which counts as used but yields at once.
+    reclaimable: &'static str,
+}
+
+const V1: Cgroups = Cgroups {
+    root: "/sys/fs/cgroup/memory",
+    limits: &["memory.limit_in_bytes"],
+    usage: "memory.usage_in_bytes",
+    reclaimable: "total_inactive_file",
+};
+
+const V2: Cgroups = Cgroups {
+    root: "/sys/fs/cgroup",
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    reclaimable: "inactive_file",
+};
+
+/// The least room in the group that a line of `/proc/self/cgroup` names, and in those above it.
+/// A container may see its own group as the root, which is the last of them.
+fn free_in_cgroup(read: Read, line: &str) -> Option<usize> {
+    let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+    let version = match controllers {
+        "" => V2,
+        _ if controllers.split(',').any(|name| name == "memory") => V1,
+        _ => return None,
+    };
+    let room = |group: &Path| {
+        let file = |name: &str| read(&Path::new(version.root).join(group).join(name));
+        let number = |name: &str| file(name)?.trim().parse::<usize>().ok();
+        let limit = version.limits.iter().filter_map(|name| number(name)).min()?;
+        let reclaimable = file("memory.stat").and_then(|text| field(&text, version.reclaimable));
+        let used = number(version.usage).unwrap_or(0).saturating_sub(reclaimable.unwrap_or(0));
+        Some(limit.saturating_sub(used))
+    };
+    Path::new(group).ancestors().filter_map(room).min()
+}
+
+/// The number after the word `name` at the start of a line.
+fn field(text: &str, name: &str) -> Option<usize> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        words.next().filter(|&word| word == name).and_then(|_| words.next()?.parse().ok())
+    })
+}
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call touches no memory.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Whether [`fence_all_threads`] works here. Old kernels and some sandboxes refuse it.
+pub(crate) fn can_fence_all_threads() -> bool {
+    const REGISTER_PRIVATE_EXPEDITED: libc::c_int = 1 << 4;
+    static WORKS: OnceLock<bool> = OnceLock::new();
+    *WORKS.get_or_init(|| membarrier(REGISTER_PRIVATE_EXPEDITED) && fence_all_threads())
+}
+
+/// Has every thread of the process execute a full memory fence, and says whether it did.
+pub(crate) fn fence_all_threads() -> bool {
+    const PRIVATE_EXPEDITED: libc::c_int = 1 << 3;
+    membarrier(PRIVATE_EXPEDITED)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn free_with(files: &[(&str, &str)]) -> Option<usize> {
+        let meminfo = [("/proc/meminfo", "MemTotal: 64 kB\nMemAvailable:   10 kB\n")];
+        let find = |path: &Path| files.iter().chain(&meminfo).find(|file| path == Path::new(file.0));
+        free_ram_from(&|path| find(path).map(|file| file.1.to_owned()))
+    }
+
+    #[test]
+    fn without_a_cgroup_limit_the_system_decides() {
+        assert_eq!(free_with(&[]), Some(10_240));
+        let unlimited = [("/proc/self/cgroup", "0::/\n"), ("/sys/fs/cgroup/memory.max", "max\n")];
+        assert_eq!(free_with(&unlimited), Some(10_240));
+        assert_eq!(free_with(&[("/proc/meminfo", "garbage"), ("/proc/self/cgroup", "::\n0")]), None);
+    }
+
+    #[test]
+    fn the_tightest_group_above_the_process_decides() {
+        let files = [
+            ("/proc/self/cgroup", "0::/job/step\n"),
+            ("/sys/fs/cgroup/job/step/memory.max", "9000\n"),
+            ("/sys/fs/cgroup/job/step/memory.current", "1000\n"),
+            ("/sys/fs/cgroup/job/memory.max", "max\n"),
+            ("/sys/fs/cgroup/job/memory.high", "6000\n"),
+            ("/sys/fs/cgroup/job/memory.current", "5000\n"),
+            ("/sys/fs/cgroup/job/memory.stat", "active_file 7\ninactive_file 500\n"),
+        ];
+        assert_eq!(free_with(&files), Some(1500));
+    }
+
+    #[test]
+    fn a_version_one_container_sees_its_group_as_the_root() {
+        let files = [
+            ("/proc/self/cgroup", "3:cpu:/other\n2:hugetlb,memory:/docker/abc\n"),
+            ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "4096\n"),
+            ("/sys/fs/cgroup/memory/memory.usage_in_bytes", "96\n"),
+        ];
+        assert_eq!(free_with(&files), Some(4000));
+    }
+}
