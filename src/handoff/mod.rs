@@ -1,1 +1,28 @@
-//! Moving collections between the CPU and the GPU.
+//! Hands collections to the GPU and back. A collection is with one of them, and its type says which.
+
+mod arrays;
+mod collection;
+mod cudarc_traits;
+mod loan;
+mod map;
+mod on_device;
+mod partition;
+mod reach;
+mod shards;
+mod staging;
+mod timeline;
+mod view;
+
+pub use collection::{DeviceArray, IntoDevice, Refused, ZeroCopyAlloc};
+pub use map::{DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey};
+pub use on_device::OnDevice;
+pub use shards::{Shards, Shared};
+pub use view::{DeviceView, DeviceViewMut};
+
+#[cfg(doctest)]
+#[doc = include_str!("promises.md")]
+struct Promises;
+
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../../docs/handoff.md"), include_str!("../../docs/launch-plans.md"))]
+struct Manual;

@@ -1,0 +1,68 @@
+//! Look-ups in a large map from a kernel, beside a random gather from the same table.
+
+use std::sync::Arc;
+
+use cuda_allocator::{
+    Device, DeviceArenaAlloc, IntoDevice, LaunchPlan, OnDevice,
+    collections::Vec,
+    compile,
+    cudarc::driver::{CudaStream, PushKernelArg},
+};
+
+use crate::{Result, medians, timed};
+
+/// The second is as full as a table gets.
+const ENTRIES: [u64; 2] = [10_000_000, (1 << 24) / 8 * 7];
+const LOOK_UPS: u64 = 1 << 25;
+
+/// MurmurHash3's finaliser: random-looking, and one to one.
+fn random(x: u64) -> u64 {
+    let x = (x ^ (x >> 33)).wrapping_mul(0xff51_afd7_ed55_8ccd);
+    let x = (x ^ (x >> 33)).wrapping_mul(0xc4ce_b9fe_1a85_ec53);
+    x ^ (x >> 33)
+}
+
+pub fn run(device: &Device, stream: &Arc<CudaStream>) -> Result<()> {
+    let arena = DeviceArenaAlloc::new(device)?;
+    let module = compile(device, include_str!("map.cu"))?;
+    let (look_up, gather) = (module.load_function("look_up")?, module.load_function("gather")?);
+    println!(
+        "\n{:<36}{:>10}{:>10}{:>8}",
+        format!("ms for {LOOK_UPS} keys, u64 to u64"),
+        "look-up",
+        "gather",
+        "ratio"
+    );
+    for entries in ENTRIES {
+        let mut map = arena.hash_map();
+        map.extend((0..entries).map(|entry| (random(entry), entry + 1)));
+        let map = map.into_device(stream)?;
+
+        for (name, first) in [("hits", 0), ("misses", entries)] {
+            let entry = |i: u64| first + random(i) % entries;
+            let mut keys = arena.try_zeroed_vec::<u64>(LOOK_UPS as usize)?;
+            keys.iter_mut().zip(0..).for_each(|(key, i)| *key = random(entry(i)));
+            let keys = keys.into_device(stream)?;
+            let mut values = OnDevice::<Vec<u64, _>>::zeroed(&arena, keys.len(), stream)?;
+            let mut time = |kernel| {
+                let config = LaunchPlan::for_kernel(device, kernel).build(LOOK_UPS)?.config();
+                let mut launch = stream.launch_builder(kernel);
+                launch.arg(&map).arg(&keys).arg(&mut values).arg(&LOOK_UPS);
+                // SAFETY: both kernels take these arguments, and write only `values`.
+                timed(stream, || Ok(unsafe { launch.launch(config) }?)).map(|(seconds, _)| seconds * 1e3)
+            };
+            let [gather, look_up] = medians(9, || Ok([time(&gather)?, time(&look_up)?]))?;
+
+            let expected = (0..LOOK_UPS).map(|i| if first == 0 { entry(i) + 1 } else { 0 });
+            if !values.into_host()?.into_iter().eq(expected) {
+                return Err("a look-up gave the wrong value".into());
+            }
+            println!(
+                "{:<36}{look_up:>10.3}{gather:>10.3}{:>8.2}",
+                format!("{entries} entries, {name}"),
+                look_up / gather
+            );
+        }
+    }
+    Ok(())
+}

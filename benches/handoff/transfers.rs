@@ -1,0 +1,89 @@
+//! Copies to the device and back, beside the driver's from pageable and from pinned memory.
+
+use std::sync::Arc;
+
+use cuda_allocator::{
+    Device, DeviceArenaAlloc, IntoDevice, OnDevice, PinnedAlloc,
+    cudarc::driver::{CudaStream, HostSlice},
+};
+
+use crate::{Result, medians, timed};
+
+const SIZES: [(&str, usize); 5] = [
+    ("256 KiB", 256 << 10),
+    ("1 MiB", 1 << 20),
+    ("4 MiB", 4 << 20),
+    ("64 MiB", 64 << 20),
+    ("1 GiB", 1 << 30),
+];
+
+fn stamp(words: &mut [u64]) {
+    words.iter_mut().zip(0..).for_each(|(word, i)| *word = i);
+}
+
+fn check(words: &[u64]) -> Result<()> {
+    if words.iter().zip(0..).all(|(&word, i)| word == i) {
+        Ok(())
+    } else {
+        Err("a transfer changed the data".into())
+    }
+}
+
+/// The seconds up and down with cudarc's own copies.
+fn by_cudarc(
+    stream: &Arc<CudaStream>,
+    repeats: usize,
+    host: &mut (impl HostSlice<u64> + ?Sized),
+) -> Result<[f64; 2]> {
+    let mut resident = stream.alloc_zeros::<u64>(host.len())?;
+    medians(repeats, || {
+        let (up, ()) = timed(stream, || Ok(stream.memcpy_htod(host, &mut resident)?))?;
+        let (down, ()) = timed(stream, || Ok(stream.memcpy_dtoh(&resident, host)?))?;
+        Ok([up, down])
+    })
+}
+
+pub fn run(device: &Device, stream: &Arc<CudaStream>) -> Result<()> {
+    let (pinned, arena) = (PinnedAlloc::new(device)?, DeviceArenaAlloc::new(device)?);
+    println!(
+        "\n{:<10}{:>16}{:>16}{:>16}{:>16}",
+        "GB/s", "pageable", "cuMemHostAlloc", "pinned Vec", "arena Vec"
+    );
+    println!("{:<10}{}", "", format!("{:>9}{:>7}", "up", "down").repeat(4));
+    for (name, bytes) in SIZES {
+        let (len, repeats) = (bytes / 8, ((1 << 29) / bytes).clamp(5, 101));
+
+        let mut pageable = vec![0; len];
+        stamp(&mut pageable);
+        let from_pageable = by_cudarc(stream, repeats, &mut pageable)?;
+
+        // SAFETY: it is written before it is read.
+        let mut drivers = unsafe { stream.context().alloc_pinned_with_flags::<u64>(len, 0) }?;
+        drivers.as_mut_slice()?.copy_from_slice(&pageable);
+        let from_drivers = by_cudarc(stream, repeats, &mut drivers)?;
+        drop(drivers);
+
+        let mut staging = pinned.try_copy_slice(&pageable)?.into_device(stream)?;
+        let mut resident = OnDevice::zeroed(&arena, len, stream)?;
+        let from_pinned = medians(repeats, || {
+            let (up, ()) = timed(stream, || Ok(resident.copy_from(&staging)?))?;
+            let (down, ()) = timed(stream, || Ok(staging.copy_from(&resident)?))?;
+            Ok([up, down])
+        })?;
+        check(&staging.into_host()?)?;
+
+        let mut words = Some(resident.into_host()?);
+        let from_arena = medians(repeats, || {
+            let (up, sent) = timed(stream, || Ok(words.take().ok_or("no words")?.into_device(stream)?))?;
+            let (down, back) = timed(stream, || Ok(sent.into_host()?))?;
+            words = Some(back);
+            Ok([up, down])
+        })?;
+        check(&words.ok_or("no words")?)?;
+
+        let rates = |seconds: [f64; 2]| seconds.map(|seconds| bytes as f64 / seconds / 1e9);
+        let columns = [from_pageable, from_drivers, from_pinned, from_arena].map(rates);
+        println!("{name:<10}{}", columns.map(|[up, down]| format!("{up:>9.1}{down:>7.1}")).concat());
+    }
+    Ok(())
+}

@@ -1,0 +1,195 @@
+//! The collections that can cross to the GPU, and the calls that send them.
+
+use std::{alloc::Layout, fmt, ptr::NonNull, sync::Arc};
+
+use bytemuck::AnyBitPattern;
+use cudarc::driver::{CudaStream, DeviceRepr};
+
+use super::{OnDevice, Shards, Shared};
+use crate::{CudaAlloc, Error, ManagedAlloc, PinnedAlloc, Result, pool::Pool};
+
+/// A collection's one block, and how much of it crosses.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extent {
+    pub(super) base: NonNull<u8>,
+    /// As it was allocated.
+    pub(super) layout: Layout,
+    /// The number of elements or entries.
+    pub(super) len: usize,
+    /// The bytes from `base` that the GPU gets. With none, it never learns of the block.
+    pub(super) sent: usize,
+    /// The bytes from `base` that the GPU may change.
+    pub(super) returned: usize,
+}
+
+// SAFETY: it only describes memory. The collection beside it decides who may touch that.
+unsafe impl Send for Extent {}
+// SAFETY: as above.
+unsafe impl Sync for Extent {}
+
+impl Extent {
+    pub(super) const NOTHING: Self =
+        Self { base: NonNull::dangling(), layout: Layout::new::<()>(), len: 0, sent: 0, returned: 0 };
+
+    /// Null if nothing is sent.
+    pub(super) fn device_address(&self, pool: &Pool) -> Result<u64> {
+        if self.sent == 0 { Ok(0) } else { pool.device_address(self.base.as_ptr()) }
+    }
+}
+
+/// What the handoff needs of a collection. Being private, it seals [`IntoDevice`].
+///
+/// # Safety
+/// The collection owns one allocator handle and at most one block, which `locate` describes and which
+/// stays put when the collection moves. Nothing else in it needs dropping, and any bytes are valid in
+/// the part that is `returned`.
+pub(crate) unsafe trait Collection: Sized {
+    type Handle: CudaAlloc;
+    /// What a kernel receives.
+    type Argument: DeviceRepr + Copy + Send + Sync;
+
+    fn handle(&self) -> &Self::Handle;
+
+    fn locate(&mut self) -> Result<(Extent, Self::Argument)>;
+}
+
+/// An array's elements, at the CPU's addresses.
+pub(crate) trait Elements<T> {
+    fn elements(&self) -> &[T];
+
+    fn elements_mut(&mut self) -> &mut [T];
+}
+
+/// A collection that can be handed to the GPU: a `Vec`, a `Box` of a slice or of one value, or a
+/// [`DeviceHashMap`](crate::DeviceHashMap), in one of this crate's allocators. Sealed.
+///
+/// Elements are [`AnyBitPattern`], since a kernel may leave any bytes in them.
+///
+/// ```no_run
+/// use cuda_allocator::{Device, DeviceArenaAlloc, IntoDevice};
+///
+/// let device = Device::cuda(0)?;
+/// let stream = device.context().unwrap().default_stream();
+/// let xs = DeviceArenaAlloc::new(&device)?.try_copy_slice(&[1u32, 2, 3])?;
+///
+/// let mut xs = xs.into_device(&stream)?;
+/// stream.memset_zeros(&mut xs.slice_mut(1..)?)?;
+/// assert_eq!(xs.into_host()?, [1, 0, 0]);
+/// # Ok::<(), cuda_allocator::Error>(())
+/// ```
+#[allow(private_bounds, reason = "the private supertrait is the seal")]
+pub trait IntoDevice: Collection {
+    /// Hands the collection to the GPU, with `stream` as its home. Pinned memory stays where it is,
+    /// managed memory is prefetched, and an arena's is uploaded, which can block until it is done.
+    ///
+    /// # Errors
+    /// The collection is dropped; [`try_into_device`](Self::try_into_device) gives it back.
+    /// - [`Error::NeedsGpu`] if the allocator is on [`Device::host`](crate::Device::host).
+    /// - [`Error::WrongDevice`] or [`Error::CannotShare`] if the stream's GPU cannot use the memory.
+    /// - [`Error::PerThreadStream`], or [`Error::Capturing`] while the stream captures a graph.
+    /// - [`Error::MapLayout`] for a map that kernels could not read.
+    /// - [`Error::Driver`] if a copy fails.
+    fn into_device(self, stream: &Arc<CudaStream>) -> Result<OnDevice<Self>> {
+        Ok(self.try_into_device(stream)?)
+    }
+
+    /// [`into_device`](Self::into_device), keeping the collection on failure.
+    ///
+    /// # Errors
+    /// The same errors, each with the unchanged collection.
+    fn try_into_device(self, stream: &Arc<CudaStream>) -> Result<OnDevice<Self>, Refused<Self>> {
+        OnDevice::new(self, stream)
+    }
+
+    /// Cuts the array into one shard for each stream, and sends each to its stream's GPU.
+    ///
+    /// # Errors
+    /// [`Error::NoStreams`], or those of [`into_device`](Self::into_device) for any of the streams.
+    /// The collection is dropped; [`try_split`](Self::try_split) gives it back.
+    fn split(self, streams: &[Arc<CudaStream>]) -> Result<Shards<Self>>
+    where
+        Self: DeviceArray,
+    {
+        Ok(self.try_split(streams)?)
+    }
+
+    /// [`split`](Self::split), keeping the collection on failure.
+    ///
+    /// # Errors
+    /// The same errors, each with the unchanged collection.
+    fn try_split(self, streams: &[Arc<CudaStream>]) -> Result<Shards<Self>, Refused<Self>>
+    where
+        Self: DeviceArray,
+    {
+        Shards::new(self, streams)
+    }
+
+    /// Lends a whole pinned or managed array to kernels on all the streams at once.
+    ///
+    /// # Errors
+    /// As for [`split`](Self::split). [`try_share`](Self::try_share) gives the collection back.
+    fn share(self, streams: &[Arc<CudaStream>]) -> Result<Shared<Self>>
+    where
+        Self: DeviceArray<Allocator: ZeroCopyAlloc>,
+    {
+        Ok(self.try_share(streams)?)
+    }
+
+    /// [`share`](Self::share), keeping the collection on failure.
+    ///
+    /// # Errors
+    /// The same errors, each with the unchanged collection.
+    fn try_share(self, streams: &[Arc<CudaStream>]) -> Result<Shared<Self>, Refused<Self>>
+    where
+        Self: DeviceArray<Allocator: ZeroCopyAlloc>,
+    {
+        Shared::new(self, streams)
+    }
+}
+
+/// A collection whose elements lie in a row, so that a kernel gets a pointer to them: a `Vec` or a
+/// `Box`. A boxed value counts as one element. Sealed.
+#[allow(private_bounds, reason = "the private supertrait is the seal")]
+pub trait DeviceArray: IntoDevice + Elements<<Self as DeviceArray>::Element> {
+    /// The elements' type.
+    type Element: AnyBitPattern;
+    /// The allocator's type.
+    type Allocator: CudaAlloc;
+}
+
+/// An allocator whose memory the CPU and the GPU both use in place: [`PinnedAlloc`], [`ManagedAlloc`],
+/// or a reference to one. Sealed, as [`CudaAlloc`] is.
+pub trait ZeroCopyAlloc: CudaAlloc {}
+
+impl ZeroCopyAlloc for PinnedAlloc {}
+impl ZeroCopyAlloc for ManagedAlloc {}
+impl<A: ZeroCopyAlloc> ZeroCopyAlloc for &A {}
+
+/// A handoff that did not happen. `?` turns it into its [`Error`].
+#[non_exhaustive]
+pub struct Refused<C> {
+    /// Why it was refused.
+    pub error: Error,
+    /// The collection, unchanged.
+    pub collection: C,
+}
+
+impl<C> From<Refused<C>> for Error {
+    fn from(refused: Refused<C>) -> Self {
+        refused.error
+    }
+}
+
+impl<C> fmt::Debug for Refused<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refused").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<C> fmt::Display for Refused<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<C> std::error::Error for Refused<C> {}

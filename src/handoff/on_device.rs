@@ -1,0 +1,184 @@
+//! A collection that is with the GPU.
+
+use std::{
+    alloc::Layout,
+    fmt,
+    ops::{DerefMut, RangeBounds},
+    slice,
+    sync::Arc,
+};
+
+use bytemuck::AnyBitPattern;
+use cudarc::driver::{CudaStream, DevicePtr};
+
+use super::{
+    DeviceArray, DeviceView, DeviceViewMut, IntoDevice, Refused, ZeroCopyAlloc, arrays, collection::Extent,
+    loan::Loan, reach, timeline::Timeline, view::Span,
+};
+use crate::{CudaAlloc, Error, Result, collections::Vec};
+
+/// A collection that the GPU has, from [`IntoDevice::into_device`] until [`into_host`](Self::into_host).
+///
+/// It is a kernel argument: an array arrives as a pointer to its first element (null if it has no
+/// bytes), and a map as `cuda_allocator::HashMap`. An array also implements cudarc's [`DevicePtr`] and
+/// `DevicePtrMut`, so copies and libraries take it on any stream and are ordered for it.
+///
+/// Dropping it does not wait, unless it holds its pool's last handle. The memory is reused only after
+/// the work queued on it.
+///
+/// # Launching
+/// cudarc does not tell an argument which stream it is launched on. So it is part of `launch`'s safety
+/// condition that the stream is the argument's [home](Self::stream), and that the kernel writes only
+/// through arguments that were passed as `&mut`.
+pub struct OnDevice<C: IntoDevice> {
+    pub(super) loan: Loan<C>,
+}
+
+impl<C: IntoDevice> OnDevice<C> {
+    pub(super) fn new(collection: C, stream: &Arc<CudaStream>) -> Result<Self, Refused<C>> {
+        let whole = |extent: &Extent, _| std::iter::once(0..extent.sent).collect();
+        Loan::new(collection, slice::from_ref(stream), "`into_device`", whole).map(|loan| Self { loan })
+    }
+
+    /// Waits for the GPU, brings the bytes back, and returns the collection.
+    ///
+    /// # Errors
+    /// [`Error::Driver`] if a kernel or a copy failed, or [`Error::Capturing`] while the home stream
+    /// captures a graph. The collection is dropped, since the GPU may still be writing it.
+    pub fn into_host(self) -> Result<C> {
+        self.loan.reclaim("`into_host`")
+    }
+
+    /// The home stream: the one to launch on.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        self.timeline().home().cudarc()
+    }
+
+    /// Makes `stream` the home. Its later work waits for all earlier uses; the CPU does not.
+    ///
+    /// # Errors
+    /// Those of [`into_device`](IntoDevice::into_device) for `stream`, and [`Error::Capturing`] if the
+    /// present home captures a graph. The home then stays as it was.
+    pub fn move_to(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
+        self.loan.move_part(0, stream)
+    }
+
+    /// Whether the home stream is idle, and every use on another stream done. Does not block.
+    ///
+    /// # Errors
+    /// [`Error::Driver`] if a kernel or a copy failed, or [`Error::Capturing`].
+    pub fn is_ready(&self) -> Result<bool> {
+        self.timeline().is_ready()
+    }
+
+    pub(super) fn timeline(&self) -> &Timeline {
+        &self.loan.parts[0].timeline
+    }
+
+    pub(super) fn timeline_mut(&mut self) -> &mut Timeline {
+        &mut self.loan.parts[0].timeline
+    }
+}
+
+impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
+    /// `len` zeroed elements that start out with the GPU, with `stream` as their home. Does not wait.
+    ///
+    /// It can at once take memory that a buffer on the same stream was dropped from, so a loop of
+    /// temporaries does not grow the pool. In an arena it costs no RAM until `into_host`.
+    ///
+    /// # Errors
+    /// [`Error::SizeOverflow`], an allocation's such as [`Error::LimitReached`], or those of
+    /// [`into_device`](IntoDevice::into_device) for `stream`.
+    pub fn zeroed(alloc: A, len: usize, stream: &Arc<CudaStream>) -> Result<Self> {
+        let overflow = Error::SizeOverflow { count: len, element_size: size_of::<T>() };
+        let layout = Layout::array::<T>(len).map_err(|_| overflow)?;
+        let timeline = reach::admit(alloc.pool(), &Extent::NOTHING, stream, "`OnDevice::zeroed`")?;
+        let block = match timeline.reuse_id() {
+            Some(id) => alloc.pool().allocate_on(layout, id),
+            None => alloc.pool().allocate(layout),
+        }?;
+        let start = block.as_ptr().cast::<T>();
+        let extent = arrays::extent(start, len, len);
+        // SAFETY: the block is `alloc`'s and has this layout. The loan shows its elements only after the
+        // stream has zeroed them, and frees it behind a fence if anything below fails.
+        let elements = unsafe { Vec::from_raw_parts_in(start, len, len, alloc) };
+        let this = Self { loan: Loan::unsent(elements, extent, timeline)? };
+        if extent.sent > 0 {
+            reach::check_address(
+                this.loan.collection().allocator().pool(),
+                &extent,
+                this.timeline().home().context(),
+            )?;
+            // SAFETY: the range is this buffer's, and any earlier use of it is on this stream.
+            unsafe { this.timeline().home().get().zero(this.loan.argument, extent.sent) }?;
+        }
+        Ok(this)
+    }
+}
+
+impl<C: DeviceArray> OnDevice<C> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.loan.extent.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Some of the elements, to read.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`].
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<'_, C::Element>> {
+        Ok(DeviceView::new(self.span().narrow(range)?, self.timeline()))
+    }
+
+    /// Some of the elements, to read and write.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`].
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<DeviceViewMut<'_, C::Element>> {
+        Ok(DeviceViewMut::new(self.span().narrow(range)?, self.timeline_mut()))
+    }
+
+    /// Queues a copy of `source`, in any memory of any GPU, on the home stream, after the earlier uses
+    /// of both. Does not wait, except that CUDA does a copy from pinned to pinned memory at once.
+    ///
+    /// # Errors
+    /// [`Error::LengthMismatch`] or [`Error::Driver`].
+    pub fn copy_from(&mut self, source: &impl DevicePtr<C::Element>) -> Result<()> {
+        self.slice_mut(..)?.copy_from(source)
+    }
+
+    pub(super) fn span(&self) -> Span<C::Element> {
+        Span::new(self.loan.address, self.len())
+    }
+}
+
+impl<C: DeviceArray<Allocator: ZeroCopyAlloc> + DerefMut> OnDevice<C> {
+    /// Waits for the home stream and every other use, and shows the CPU the elements where they are.
+    ///
+    /// # Errors
+    /// [`Error::Driver`] if a kernel or a copy failed, or [`Error::Capturing`].
+    pub fn wait(&mut self) -> Result<&C::Target> {
+        self.wait_mut().map(|elements| &*elements)
+    }
+
+    /// [`wait`](Self::wait), to refill the buffer.
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait).
+    pub fn wait_mut(&mut self) -> Result<&mut C::Target> {
+        self.timeline_mut().finish("`wait`")?;
+        Ok(self.loan.collection_mut().0)
+    }
+}
+
+/// Leaves the elements out: the GPU may be writing them.
+impl<C: IntoDevice> fmt::Debug for OnDevice<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("OnDevice").field(&self.loan).finish()
+    }
+}

@@ -1,0 +1,126 @@
+//! Which streams may be given which memory.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use super::{collection::Extent, timeline::Timeline};
+use crate::{
+    Backing, Capabilities, Device, Error, Result,
+    driver::{
+        Context,
+        stream::{self, Stream},
+    },
+    pool::Pool,
+};
+
+impl Device {
+    /// Whether kernels on all these devices, and afterwards the CPU, can be trusted to see each
+    /// other's disjoint writes to one managed array. That needs concurrent managed access on each.
+    /// It says nothing of speed: a page that several GPUs write moves back and forth between them.
+    ///
+    /// # Errors
+    /// [`Error::NeedsGpu`] if one is the host, or [`Error::CannotShare`] with the first device that
+    /// cannot and the reason.
+    pub fn can_share_managed(devices: &[Device]) -> Result<()> {
+        devices.iter().try_for_each(|device| {
+            let ordinal = device.gpu("sharing managed memory")?.cudarc().ordinal();
+            shares_managed(ordinal, device.capabilities())
+        })
+    }
+}
+
+fn shares_managed(device: usize, capabilities: Capabilities) -> Result<()> {
+    let reason = if !capabilities.managed_memory {
+        "it has no managed memory"
+    } else if !capabilities.concurrent_managed_access {
+        "it lacks concurrent managed access, so each of its kernels takes over every managed page"
+    } else {
+        return Ok(());
+    };
+    Err(Error::CannotShare { device, reason })
+}
+
+/// Whether a context on device `guest` may use memory that another, on `owner`, allocated.
+fn admits_guest(backing: Backing, owner: usize, guest: usize, capabilities: Capabilities) -> Result<()> {
+    match backing {
+        Backing::Pinned => Ok(()),
+        // The owner has concurrent access, or its allocator would be backed by pinned memory.
+        Backing::Managed => shares_managed(guest, capabilities),
+        _ => Err(Error::WrongDevice { stream: guest, memory: owner }),
+    }
+}
+
+/// Starts a timeline at `stream`, if that may be the home of `extent`.
+pub(super) fn admit(
+    pool: &Pool,
+    extent: &Extent,
+    stream: &Arc<CudaStream>,
+    operation: &'static str,
+) -> Result<Timeline> {
+    let owner = pool.device().gpu(operation)?;
+    let home = Stream::new(stream);
+    if home.context() != owner {
+        let guest = stream.context().ordinal();
+        let capabilities = Device::from(stream.context().clone()).capabilities();
+        admits_guest(pool.backing(), owner.cudarc().ordinal(), guest, capabilities)?;
+    }
+    check_address(pool, extent, home.context())?;
+    Timeline::new(home, owner, operation)
+}
+
+/// A buffer has one device address, so another context must find pinned memory where its owner does.
+pub(super) fn check_address(pool: &Pool, extent: &Extent, context: &Context) -> Result<()> {
+    let is_guest = pool.device().context() != Some(context.cudarc());
+    if is_guest
+        && pool.backing() == Backing::Pinned
+        && extent.sent > 0
+        && stream::pinned_address(context, extent.base.as_ptr())? != extent.device_address(pool)?
+    {
+        let device = context.cudarc().ordinal();
+        return Err(Error::CannotShare { device, reason: "it maps the memory at another address" });
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gpu(managed_memory: bool, concurrent_managed_access: bool) -> Capabilities {
+        Capabilities { managed_memory, concurrent_managed_access, ..Capabilities::default() }
+    }
+
+    #[test]
+    fn managed_memory_goes_only_to_gpus_with_concurrent_access() {
+        let admit = |capabilities| admits_guest(Backing::Managed, 0, 3, capabilities);
+        assert_eq!(admit(gpu(true, true)), Ok(()));
+        for (lacking, cause) in [(gpu(true, false), "concurrent"), (gpu(false, false), "no managed memory")] {
+            let refusal = admit(lacking);
+            assert!(
+                matches!(refusal, Err(Error::CannotShare { device: 3, reason }) if reason.contains(cause))
+            );
+        }
+    }
+
+    #[test]
+    fn pinned_memory_goes_to_any_gpu_and_device_memory_to_no_other() {
+        assert_eq!(admits_guest(Backing::Pinned, 0, 1, gpu(false, false)), Ok(()));
+        let refusal = admits_guest(Backing::Device, 0, 1, gpu(true, true));
+        assert_eq!(refusal, Err(Error::WrongDevice { stream: 1, memory: 0 }));
+    }
+
+    #[test]
+    fn the_host_shares_nothing() {
+        assert!(matches!(Device::can_share_managed(&[Device::host()]), Err(Error::NeedsGpu { .. })));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn one_lacking_device_spoils_the_set() {
+        let able = Device::cuda(0).unwrap().claiming(|capabilities| *capabilities = gpu(true, true));
+        let lacking = able.clone().claiming(|capabilities| *capabilities = gpu(true, false));
+        assert_eq!(Device::can_share_managed(&[able.clone(), able.clone()]), Ok(()));
+        assert!(matches!(Device::can_share_managed(&[able, lacking]), Err(Error::CannotShare { .. })));
+    }
+}

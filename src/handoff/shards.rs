@@ -1,0 +1,125 @@
+//! One array on several streams or GPUs at once.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use cudarc::driver::CudaStream;
+
+use super::{DeviceArray, DeviceViewMut, Refused, loan::Loan, partition::Array, view::Span};
+use crate::{Backing, Result, pool::PAGE};
+
+/// The sizes of page that the driver moves managed memory in.
+const MANAGED_BOUNDARIES: [usize; 3] = [2 << 20, 64 << 10, PAGE];
+
+/// CUDA's libraries like 256-byte alignment, but here it is not worth uneven shards.
+const OTHER_BOUNDARIES: [usize; 2] = [256, 1];
+
+/// Lends the array with one part for each stream, and gives the parts' elements.
+fn spread<C: DeviceArray>(
+    array: C,
+    streams: &[Arc<CudaStream>],
+    operation: &'static str,
+) -> Result<(Loan<C>, Vec<Range<usize>>), Refused<C>> {
+    let size = size_of::<C::Element>();
+    let mut ranges = Vec::new();
+    let loan = Loan::new(array, streams, operation, |extent, backing| {
+        let boundaries: &[_] =
+            if backing == Backing::Managed { &MANAGED_BOUNDARIES } else { &OTHER_BOUNDARIES };
+        ranges = Array { address: extent.base.as_ptr().addr(), size, len: extent.len }
+            .cut(streams.len(), boundaries);
+        ranges.iter().map(|range| range.start * size..range.end * size).collect()
+    })?;
+    Ok((loan, ranges))
+}
+
+/// An array that [`split`](crate::IntoDevice::split) cut into one shard for each stream.
+///
+/// The shards follow each other in the streams' order and are about equal. In managed memory, each
+/// after the first starts on a page, so those of a small array can be uneven or empty.
+///
+/// Dropping it does not wait. The memory is reused only after the work on all the streams.
+///
+/// ```no_run
+/// # use cuda_allocator::{Device, IntoDevice, ManagedAlloc};
+/// # let device = Device::cuda(0)?;
+/// # let streams = [device.context().unwrap().new_stream()?];
+/// let mut shards = ManagedAlloc::new(&device)?.try_zeroed_vec::<u64>(1 << 20)?.split(&streams)?;
+/// for (mut shard, stream) in shards.iter_mut().zip(&streams) {
+///     stream.memset_zeros(&mut shard)?;
+/// }
+/// let xs = shards.join()?;
+/// # Ok::<(), cuda_allocator::Error>(())
+/// ```
+pub struct Shards<C: DeviceArray> {
+    loan: Loan<C>,
+    ranges: Vec<Range<usize>>,
+}
+
+impl<C: DeviceArray> Shards<C> {
+    pub(super) fn new(array: C, streams: &[Arc<CudaStream>]) -> Result<Self, Refused<C>> {
+        spread(array, streams, "`split`").map(|(loan, ranges)| Self { loan, ranges })
+    }
+
+    /// The shards, in the order of their streams. Each has its stream as its home.
+    pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = DeviceViewMut<'_, C::Element>> {
+        let whole = Span::new(self.loan.address, self.loan.extent.len);
+        let shards = self.loan.parts.iter_mut().zip(&self.ranges);
+        shards.map(move |(part, range)| DeviceViewMut::new(whole.part(range.clone()), &mut part.timeline))
+    }
+
+    /// Waits for all the streams, brings the bytes back, and returns the collection.
+    ///
+    /// # Errors
+    /// As for [`OnDevice::into_host`](crate::OnDevice::into_host).
+    pub fn join(self) -> Result<C> {
+        self.loan.reclaim("`join`")
+    }
+}
+
+/// A pinned or managed array that [`share`](crate::IntoDevice::share) lent whole to several streams.
+///
+/// `&Shared` is a kernel argument, a pointer to the first element, and kernels may write through it.
+/// Dropping it does not wait. The memory is reused only after the work on all the streams.
+///
+/// # Launching
+/// It is part of `launch`'s safety condition that the stream is one of those given to `share`, and that
+/// no element written on one of them is read or written on another.
+pub struct Shared<C: DeviceArray> {
+    pub(super) loan: Loan<C>,
+}
+
+impl<C: DeviceArray> Shared<C> {
+    /// Managed pages start out spread over the GPUs: moving them in bulk beats a fault for each.
+    pub(super) fn new(array: C, streams: &[Arc<CudaStream>]) -> Result<Self, Refused<C>> {
+        spread(array, streams, "`share`").map(|(loan, _)| Self { loan })
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.loan.extent.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Waits for all the streams and returns the collection.
+    ///
+    /// # Errors
+    /// As for [`OnDevice::into_host`](crate::OnDevice::into_host).
+    pub fn join(self) -> Result<C> {
+        self.loan.reclaim("`join`")
+    }
+}
+
+impl<C: DeviceArray> fmt::Debug for Shards<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Shards").field(&self.loan).field(&self.ranges).finish()
+    }
+}
+
+impl<C: DeviceArray> fmt::Debug for Shared<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Shared").field(&self.loan).finish()
+    }
+}

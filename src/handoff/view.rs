@@ -1,0 +1,200 @@
+//! Borrowed ranges of an array that is with the GPU.
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    mem::ManuallyDrop,
+    ops::{Bound, Range, RangeBounds},
+    sync::Arc,
+};
+
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
+
+use super::timeline::Timeline;
+use crate::{Error, Result, driver::stream::StreamRef};
+
+/// The elements `start..start + len` of an array, the first of them at `address`.
+pub(super) struct Span<T> {
+    pub(super) address: u64,
+    start: usize,
+    pub(super) len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T> Span<T> {
+    /// A whole array.
+    pub(super) fn new(address: u64, len: usize) -> Self {
+        Self { address, start: 0, len, element: PhantomData }
+    }
+
+    pub(super) fn narrow(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        // 128 bits, so that a bound of `usize::MAX` can be stepped past.
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start as u128,
+            Bound::Excluded(&start) => start as u128 + 1,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end as u128 + 1,
+            Bound::Excluded(&end) => end as u128,
+            Bound::Unbounded => self.len as u128,
+        };
+        let fits = start <= end && end <= self.len as u128;
+        let [start, end] = [start, end].map(|bound| usize::try_from(bound).unwrap_or(usize::MAX));
+        if fits { Ok(self.part(start..end)) } else { Err(Error::OutOfRange { start, end, len: self.len }) }
+    }
+
+    /// `range` is within this span.
+    pub(super) fn part(&self, range: Range<usize>) -> Self {
+        let address = self.address + (range.start * size_of::<T>()) as u64;
+        Self { address, start: self.start + range.start, len: range.len(), element: PhantomData }
+    }
+}
+
+impl<T> fmt::Debug for Span<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}..{} at {:#x}", self.start, self.start + self.len, self.address)
+    }
+}
+
+/// A range of an [`OnDevice`](crate::OnDevice) array, for kernels, copies and libraries to read.
+/// Launches follow the array's [rules](crate::OnDevice#launching).
+pub struct DeviceView<'a, T> {
+    pub(super) span: Span<T>,
+    pub(super) timeline: &'a Timeline,
+}
+
+/// A range of an [`OnDevice`](crate::OnDevice) array, or one of its [`Shards`](crate::Shards), for
+/// kernels, copies and libraries to read and write. Launches follow the array's
+/// [rules](crate::OnDevice#launching).
+pub struct DeviceViewMut<'a, T> {
+    pub(super) span: Span<T>,
+    pub(super) timeline: &'a mut Timeline,
+}
+
+macro_rules! view {
+    ($view:ident, $timeline:ty) => {
+        impl<'a, T> $view<'a, T> {
+            pub(super) fn new(span: Span<T>, timeline: $timeline) -> Self {
+                Self { span, timeline }
+            }
+
+            /// The number of elements.
+            pub fn len(&self) -> usize {
+                self.span.len
+            }
+
+            /// Whether there are no elements.
+            pub fn is_empty(&self) -> bool {
+                self.span.len == 0
+            }
+
+            /// The indices that these elements have in the whole array.
+            pub fn range(&self) -> Range<usize> {
+                self.span.start..self.span.start + self.span.len
+            }
+
+            /// The home stream: the one to launch on.
+            pub fn stream(&self) -> &Arc<CudaStream> {
+                self.timeline.home().cudarc()
+            }
+
+            /// Some of the elements, counted from the view's first, to read.
+            ///
+            /// # Errors
+            /// [`Error::OutOfRange`].
+            pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<'_, T>> {
+                Ok(DeviceView::new(self.span.narrow(range)?, self.timeline))
+            }
+        }
+
+        impl<T> fmt::Debug for $view<'_, T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($view)).field(&self.span).finish()
+            }
+        }
+    };
+}
+
+view!(DeviceView, &'a Timeline);
+view!(DeviceViewMut, &'a mut Timeline);
+
+impl<T> DeviceViewMut<'_, T> {
+    /// Some of the elements, counted from the view's first, to read and write.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`].
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<DeviceViewMut<'_, T>> {
+        Ok(DeviceViewMut::new(self.span.narrow(range)?, self.timeline))
+    }
+
+    /// As [`OnDevice::copy_from`](crate::OnDevice::copy_from).
+    ///
+    /// # Errors
+    /// [`Error::LengthMismatch`] or [`Error::Driver`].
+    pub fn copy_from(&mut self, source: &impl DevicePtr<T>) -> Result<()> {
+        let (source_len, destination_len) = (source.len(), self.len());
+        if source_len != destination_len {
+            return Err(Error::LengthMismatch { source_len, destination_len });
+        }
+        let bytes = destination_len * size_of::<T>();
+        if bytes == 0 {
+            return Ok(());
+        }
+        self.timeline.before_write()?;
+        let home = self.timeline.home();
+        // SAFETY: both ranges hold `bytes`, and each branch below orders the source's other uses.
+        let copy = |from: u64| unsafe { home.get().copy(self.span.address, from, bytes) };
+        // cudarc's guards bind their context, and leaving puts the thread's own back.
+        let _entered = home.context().enter()?;
+        if source.stream().context() == home.cudarc().context() {
+            let (from, _guard) = source.device_ptr(home.cudarc());
+            return copy(from);
+        }
+        // A `CudaSlice` cannot record its events in another context, so its own stream stands in.
+        let (from, _guard) = source.device_ptr(source.stream());
+        StreamRef::with(source.stream(), |theirs| {
+            home.get().follow(theirs)?;
+            copy(from)?;
+            theirs.follow(home.get()).or_else(|_| home.get().synchronize())
+        })
+    }
+
+    /// Shows the elements as a `CudaSlice`, for code that takes nothing else, such as NCCL's `Group`.
+    ///
+    /// # Safety
+    /// `action` leaves the slice in place, neither replacing nor swapping it, and queues all its work
+    /// on the [home stream](Self::stream).
+    ///
+    /// # Errors
+    /// [`Error::Driver`], also for a failure that cudarc had put aside for its next call.
+    pub unsafe fn with_cuda_slice<R>(&mut self, action: impl FnOnce(&mut CudaSlice<T>) -> R) -> Result<R> {
+        self.timeline.before_write()?;
+        let home = self.timeline.home();
+        // `upgrade_device_ptr` would panic on what this returns.
+        home.cudarc().context().bind_to_thread()?;
+        // SAFETY: the range holds `len` elements. The slice is never dropped, not even by a panic, so
+        // cudarc never frees the memory.
+        let mut slice =
+            ManuallyDrop::new(unsafe { home.cudarc().upgrade_device_ptr(self.span.address, self.span.len) });
+        let result = action(&mut slice);
+        ManuallyDrop::into_inner(slice).leak();
+        Ok(result)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_is_checked_and_counted_from_the_span() {
+        let middle = Span::<u32>::new(1000, 10).narrow(2..=7).unwrap();
+        let inner = middle.narrow((Bound::Excluded(0), Bound::Unbounded)).unwrap();
+        assert_eq!((inner.address, inner.start, inner.len), (1012, 3, 5));
+        assert_eq!(middle.narrow(6..).unwrap().len, 0);
+        assert_eq!(middle.narrow(..7).unwrap_err(), Error::OutOfRange { start: 0, end: 7, len: 6 });
+        assert!(middle.narrow(7..).is_err());
+        assert!(Span::<()>::new(0, usize::MAX).narrow(..=usize::MAX).is_err());
+    }
+}
