@@ -17,7 +17,7 @@ fn a_vec_of_any_size_comes_back_changed() {
     let rig = Rig::new();
     with_each!(alloc in rig {
         for stream in [&rig.streams[0], &rig.context().default_stream()] {
-            for len in [0, 1, 1000, (1 << 18) - 1, 1 << 18, (1 << 20) + 1, 10_000_003] {
+            for len in [0, 1, 1000, (1 << 16) - 1, 1 << 16, (1 << 20) + 1, 10_000_003] {
                 let mut xs = Vec::with_capacity_in(len + 5, alloc);
                 xs.extend(0..len as u32);
                 let mut xs = xs.into_device(stream).unwrap();

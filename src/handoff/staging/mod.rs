@@ -27,10 +27,10 @@ use crate::{
 const MAX_LANES: usize = 8;
 
 /// Below this, the driver's own staging is as fast.
-const MIN_STAGED_BYTES: usize = 1 << 20;
+const MIN_STAGED_BYTES: usize = 256 << 10;
 
 /// What makes another thread worth starting.
-const MIN_BYTES_PER_LANE: usize = 2 << 20;
+const MIN_BYTES_PER_LANE: usize = 4 << 20;
 
 /// A lane overlaps its `memcpy` with the bus only if it has several chunks.
 const MIN_CHUNKS_PER_LANE: usize = 4;

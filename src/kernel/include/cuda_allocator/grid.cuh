@@ -1,7 +1,7 @@
 // The grid-stride loop that goes with a LaunchPlan.
 #pragma once
 
-#include "platform.cuh"
+#include "cuda_allocator/platform.cuh"
 
 namespace cuda_allocator {
 namespace detail {
