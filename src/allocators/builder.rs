@@ -81,6 +81,9 @@ impl<A> Builder<A> {
             Some(context) => Budget::Card(context.clone()),
         };
         let limit = self.checked_limit(&budget)?;
+        if self.reserve > MAX_SPAN {
+            return Err(budget.shortage(self.reserve, budget.headroom()?));
+        }
         let pool = Pool::new(Config {
             source: self.source(limit, &budget)?,
             limit,

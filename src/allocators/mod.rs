@@ -1,6 +1,8 @@
 //! The three public allocators.
 
 mod builder;
+#[cfg(test)]
+mod fallbacks;
 mod traits;
 
 use std::{alloc::Layout, sync::Arc};
@@ -15,6 +17,13 @@ pub use crate::{
     pool::{MemoryRange, Prefetch, RangeState, Snapshot, Stats},
     source::Backing,
 };
+
+/// The models that the fuzz targets run.
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::{buddy::model::run as buddy, pool::testing::model::run as pool};
+}
 
 pub(crate) mod sealed {
     use super::{Arc, Pool};

@@ -211,3 +211,18 @@ impl Drop for PinnedBuffer {
         let _ = unsafe { free_pinned(&self.context, self.address) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sys::CUresult::{CUDA_ERROR_LAUNCH_FAILED, CUDA_ERROR_OUT_OF_MEMORY};
+
+    use super::*;
+
+    #[test]
+    fn a_refusal_to_pin_is_told_from_other_faults() {
+        let failure = |status| describe("cuMemHostAlloc", cudarc::driver::DriverError(status));
+        let text = refusal(4096, failure(CUDA_ERROR_OUT_OF_MEMORY)).to_string();
+        assert!(text.contains("could not pin 4096 bytes") && text.contains("OUT_OF_MEMORY"), "{text}");
+        assert_eq!(refusal(4096, failure(CUDA_ERROR_LAUNCH_FAILED)), failure(CUDA_ERROR_LAUNCH_FAILED));
+    }
+}

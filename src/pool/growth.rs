@@ -1,6 +1,6 @@
 //! Takes memory from the source, and gives it back.
 
-use std::{ops::Range, sync::Arc};
+use std::{alloc::Layout, ops::Range, sync::Arc};
 
 use super::{
     Pool,
@@ -95,7 +95,8 @@ impl Pool {
     }
 
     /// Finds a block that the pool has no free room for.
-    pub(super) fn take_with_growth(&self, shape: Shape) -> Result<usize> {
+    pub(super) fn take_with_growth(&self, layout: Layout) -> Result<usize> {
+        let shape = Shape::of(layout);
         self.insist(shape.footprint(), || {
             let _growing = lock(&self.growing);
             let mut central = self.central()?;
@@ -103,11 +104,11 @@ impl Pool {
                 return Ok(address);
             }
             let plan =
-                self.plan_for(&central, shape).ok_or_else(|| self.limit_reached(&central, shape.size))?;
+                self.plan_for(&central, shape).ok_or_else(|| self.limit_reached(&central, layout.size()))?;
             drop(central);
             self.grow(plan, |central| central.blocks.take(shape))?.ok_or_else(|| {
                 // Another thread took the free pages that the new ones were to extend.
-                self.limit_reached(&lock(&self.central), shape.size)
+                self.limit_reached(&lock(&self.central), layout.size())
             })
         })
     }

@@ -17,6 +17,8 @@ mod resize;
 mod slab;
 mod space;
 mod sync;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod testing;
 mod waiting;
 
 use std::{
@@ -262,7 +264,7 @@ impl Pool {
             Some(address) => address,
             None => {
                 drop(central);
-                let address = self.take_with_growth(shape)?;
+                let address = self.take_with_growth(layout)?;
                 central = lock(&self.central);
                 address
             }

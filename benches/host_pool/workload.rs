@@ -1,0 +1,137 @@
+//! Each step frees a random live block and allocates another in its place. No block is touched.
+
+use std::{
+    fmt,
+    hint::black_box,
+    sync::Barrier,
+    thread,
+    time::{Duration, Instant},
+};
+
+/// The figure is the median of this many rounds, after one to warm up.
+const ROUNDS: usize = 5;
+const ROUND: Duration = Duration::from_millis(20);
+
+/// An allocator under test. Blocks are plain addresses.
+pub trait Heap: Sync {
+    /// The steps between two looks at the clock.
+    const BATCH: usize = 1 << 14;
+
+    /// Prepares the calling thread.
+    fn enter(&self) {}
+
+    fn allocate(&self, size: usize) -> usize;
+
+    /// # Safety
+    /// `block` is a live block of this heap, of `size` bytes.
+    unsafe fn free(&self, block: usize, size: usize);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sizes {
+    Exactly(usize),
+    /// Each octave between two powers of two is as likely, and so is each size within it.
+    Octaves(usize, usize),
+}
+
+impl Sizes {
+    fn pick(self, random: &mut Random) -> usize {
+        match self {
+            Self::Exactly(size) => size,
+            Self::Octaves(low, high) => {
+                let octave = low << random.below((high / low).ilog2() as usize);
+                octave + random.below(octave)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Sizes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = |bytes: usize| {
+            let power = bytes.ilog(1024);
+            format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB"][power as usize])
+        };
+        match *self {
+            Self::Exactly(size) => f.write_str(&text(size)),
+            Self::Octaves(low, high) => write!(f, "{}-{}", text(low), text(high)),
+        }
+    }
+}
+
+/// SplitMix64.
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((u128::from(mixed ^ (mixed >> 31)) * bound as u128) >> 64) as usize
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Workload {
+    pub sizes: Sizes,
+    /// The blocks that each thread keeps.
+    pub live: usize,
+    pub threads: usize,
+}
+
+impl Workload {
+    /// About how many bytes are live.
+    pub fn bytes(&self) -> usize {
+        const SAMPLES: usize = 4096;
+        let mut random = Random(0);
+        let mean = (0..SAMPLES).map(|_| self.sizes.pick(&mut random)).sum::<usize>() / SAMPLES;
+        mean * self.live * self.threads
+    }
+
+    /// Nanoseconds for a step, as the mean over the threads.
+    pub fn time(&self, heap: &impl Heap) -> f64 {
+        let barrier = &Barrier::new(self.threads);
+        thread::scope(|scope| {
+            let start = |seed| scope.spawn(move || self.time_thread(heap, Random(seed as u64), barrier));
+            let threads: Vec<_> = (0..self.threads).map(start).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).sum::<f64>() / self.threads as f64
+        })
+    }
+
+    fn time_thread<H: Heap>(&self, heap: &H, mut random: Random, barrier: &Barrier) -> f64 {
+        heap.enter();
+        let sizes = (0..self.live).map(|_| self.sizes.pick(&mut random));
+        let mut blocks: Vec<_> = sizes.map(|size| (heap.allocate(size), size)).collect();
+        let mut round = || {
+            barrier.wait();
+            let (mut spent, mut count) = (Duration::ZERO, 0);
+            while spent < ROUND {
+                // Drawn afresh and off the clock, so that no branch predictor can learn them.
+                let draw = |_| (random.below(self.live) as u32, self.sizes.pick(&mut random) as u32);
+                let steps: Vec<_> = (0..H::BATCH).map(draw).collect();
+                let start = Instant::now();
+                replace(heap, &mut blocks, black_box(&steps));
+                spent += start.elapsed();
+                count += steps.len();
+            }
+            spent.as_nanos() as f64 / count as f64
+        };
+        let mut times: Vec<_> = (0..=ROUNDS).map(|_| round()).collect();
+        times.remove(0);
+        times.sort_by(f64::total_cmp);
+        barrier.wait();
+        // SAFETY: each is live, and is freed once.
+        blocks.into_iter().for_each(|(block, size)| unsafe { heap.free(block, size) });
+        times[ROUNDS / 2]
+    }
+}
+
+#[inline(never)]
+fn replace(heap: &impl Heap, blocks: &mut [(usize, usize)], steps: &[(u32, u32)]) {
+    for &(index, size) in steps {
+        let (block, size) = (&mut blocks[index as usize], size as usize);
+        // SAFETY: it is live, and is replaced at once.
+        unsafe { heap.free(block.0, block.1) };
+        *block = (heap.allocate(size), size);
+    }
+}

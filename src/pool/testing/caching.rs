@@ -1,0 +1,148 @@
+//! Thread caches, and taking their blocks back.
+
+use std::{
+    cell::RefCell,
+    sync::{
+        Barrier,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use super::mocks::{Block, MIB, Regions, Rig};
+use crate::RangeState;
+
+fn cached(rig: &Rig) -> usize {
+    rig.pool.snapshot().bytes(RangeState::Cached)
+}
+
+#[test]
+fn a_cached_block_comes_and_goes_without_the_lock() {
+    for system_fence in [true, false] {
+        let rig = Rig::with(Regions::Segments, 4096 * MIB, |config| config.system_fence = system_fence);
+        for size in [1, 5000, MIB] {
+            rig.free(rig.take(size).unwrap());
+            let locked = rig.pool.central().unwrap();
+            let block = rig.pool.take_cached(super::mocks::bytes(size)).expect("a cached block");
+            rig.free(Block::new(block, super::mocks::bytes(size)));
+            drop(locked);
+        }
+    }
+}
+
+#[test]
+fn a_cache_fills_and_sheds_by_halves_and_is_bounded() {
+    let rig = Rig::new(Regions::Segments, 4096 * MIB);
+    let mut blocks = vec![rig.take(64).unwrap()];
+    assert_eq!(cached(&rig), 64 * 64);
+    blocks.extend((0..129).map(|_| rig.take(64).unwrap()));
+    assert!(blocks.is_sorted_by_key(|block| block.address));
+    blocks.into_iter().for_each(|block| rig.free(block));
+    assert_eq!(cached(&rig), 66 * 64);
+
+    for (limit, most) in [(64 * MIB, 0), (512 * MIB, MIB / 4), (1 << 40, 2 * MIB)] {
+        let rig = Rig::new(Regions::Segments, limit);
+        let blocks: Vec<_> = (0..9).map(|_| rig.take(MIB / 4).unwrap()).collect();
+        let highest = blocks.into_iter().map(|block| (rig.free(block), cached(&rig)).1).max();
+        assert_eq!(highest, Some(most));
+    }
+}
+
+#[test]
+fn an_idle_threads_cache_yields_to_trim_and_to_a_request_at_the_limit() {
+    let (rig, barrier) = (Rig::new(Regions::Segments, 2 * MIB), Barrier::new(2));
+    let idle_while = |action: &dyn Fn() -> bool| {
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                rig.free(rig.take(16).unwrap());
+                barrier.wait();
+                barrier.wait();
+            });
+            barrier.wait();
+            let outcome = cached(&rig) > 0 && action();
+            barrier.wait();
+            outcome
+        })
+    };
+    assert!(idle_while(&|| rig.pool.trim() == 2 * MIB));
+    assert!(idle_while(&|| rig.take(2 * MIB).is_ok()));
+}
+
+#[test]
+fn a_thread_that_exits_returns_its_cache_and_its_count() {
+    let rig = Rig::new(Regions::Segments, 64 * MIB);
+    rig.free(rig.take(16).unwrap());
+    let (own, other) = (cached(&rig), rig.clone());
+    let blocks = thread::spawn(move || [100; 3].map(|size| other.take(size).unwrap())).join().unwrap();
+    assert_eq!((cached(&rig), rig.pool.stats().in_use), (own, 300));
+    blocks.into_iter().for_each(|block| rig.free(block));
+    rig.assert_drains();
+}
+
+#[test]
+fn a_thread_locals_destructor_may_use_the_pool() {
+    struct Late(Rig, Option<Block>);
+    impl Drop for Late {
+        fn drop(&mut self) {
+            self.0.free(self.1.take().unwrap());
+            self.0.free(self.0.take(16).unwrap());
+        }
+    }
+    thread_local!(static LATE: RefCell<Option<Late>> = const { RefCell::new(None) });
+    // Touching it first or last makes it go after or before the cache.
+    for touch_first in [true, false] {
+        let rig = Rig::new(Regions::Segments, 64 * MIB);
+        let other = rig.clone();
+        let work = move || {
+            touch_first.then(|| LATE.take());
+            let block = other.take(16).ok();
+            LATE.set(Some(Late(other, block)));
+        };
+        thread::spawn(work).join().unwrap();
+        assert_eq!(cached(&rig), 0);
+        rig.assert_drains();
+    }
+}
+
+#[test]
+fn many_pools_on_one_thread_keep_their_blocks_apart() {
+    let rigs: Vec<_> = (0..70).map(|_| Rig::new(Regions::Segments, 64 * MIB)).collect();
+    for rig in rigs.iter().chain(&rigs) {
+        let block = rig.take(16).unwrap();
+        assert!(rig.pool.device_address(block.pointer().as_ptr()).is_ok());
+        rig.free(block);
+        assert_eq!(cached(rig), 65 * 16);
+    }
+}
+
+#[test]
+fn reclaiming_from_busy_threads_gives_no_block_out_twice() {
+    for system_fence in [true, false] {
+        let rig = Rig::with(Regions::OneRange, 64 * MIB, |config| config.system_fence = system_fence);
+        let done = AtomicBool::new(false);
+        let churn = |stamp: u8| {
+            for round in 0..1500 {
+                let blocks = [16, 16, 48, 1000 + round].map(|size| rig.take(size).unwrap());
+                // SAFETY: the blocks are live.
+                unsafe {
+                    blocks.iter().for_each(|block| block.pointer().write_volatile(stamp));
+                    assert!(blocks.iter().all(|block| block.pointer().read_volatile() == stamp));
+                }
+                blocks.into_iter().for_each(|block| rig.free(block));
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(Relaxed) {
+                    rig.pool.trim();
+                    thread::yield_now();
+                }
+            });
+            let outcomes =
+                [1, 2, 3].map(|stamp| scope.spawn(move || churn(stamp))).map(|worker| worker.join());
+            done.store(true, Relaxed);
+            assert!(outcomes.iter().all(Result::is_ok));
+        });
+        rig.assert_drains();
+    }
+}

@@ -1,0 +1,239 @@
+//! A source that fails on cue, and streams that move when told to.
+
+use std::{
+    alloc::Layout,
+    collections::VecDeque,
+    ptr::NonNull,
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
+};
+
+use crate::{
+    Device, Error, Result,
+    pool::{Config, Fence, Pool, Prefetch},
+    source::{Backing, HostRange, HostSegments, Region, Source},
+};
+
+pub(super) const MIB: usize = 1 << 20;
+/// How far the mock's device addresses lie from its host addresses.
+pub(super) const DEVICE_OFFSET: u64 = 1 << 60;
+
+pub(super) fn bytes(size: usize) -> Layout {
+    Layout::array::<u8>(size).unwrap()
+}
+
+pub(super) fn injected() -> Error {
+    Error::System { call: "the mock", bytes: 0, reason: "an injected failure".into() }
+}
+
+/// What the source has done, and will do.
+#[derive(Default)]
+pub(super) struct Script {
+    pub(super) held: Vec<Region>,
+    pub(super) calls: usize,
+    /// Whether each of the next calls fails. After them, all succeed.
+    pub(super) failures: VecDeque<bool>,
+    /// The most that the source will have out.
+    pub(super) capacity: Option<usize>,
+}
+
+impl Script {
+    pub(super) fn bytes(&self) -> usize {
+        self.held.iter().map(|region| region.len).sum()
+    }
+
+    fn call(&mut self) -> Result<()> {
+        self.calls += 1;
+        if self.failures.pop_front() == Some(true) { Err(injected()) } else { Ok(()) }
+    }
+}
+
+struct MockSource {
+    memory: Box<dyn Source>,
+    script: Arc<Mutex<Script>>,
+}
+
+// SAFETY: the regions are those of `memory`.
+unsafe impl Source for MockSource {
+    fn backing(&self) -> Backing {
+        Backing::Host
+    }
+
+    fn span(&self) -> Option<usize> {
+        self.memory.span()
+    }
+
+    unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
+        let mut script = self.script.lock().unwrap();
+        script.call()?;
+        if script.capacity.is_some_and(|capacity| script.bytes() + len > capacity) {
+            return Err(injected());
+        }
+        assert!(self.span().is_none_or(|span| offset + len <= span));
+        // SAFETY: the caller's promise.
+        let region = unsafe { self.memory.acquire(offset, len) }?;
+        let region = Region { device: region.device + DEVICE_OFFSET, ..region };
+        let is_clear =
+            |other: &Region| other.host + other.len <= region.host || region.host + len <= other.host;
+        assert!(script.held.iter().all(is_clear));
+        script.held.push(region);
+        Ok(region)
+    }
+
+    unsafe fn release(&self, region: &Region) -> Result<()> {
+        let mut script = self.script.lock().unwrap();
+        script.call()?;
+        let index = script.held.iter().position(|held| held == region).expect("a region that is held");
+        script.held.remove(index);
+        // SAFETY: the caller's promise.
+        unsafe { self.memory.release(region) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Regions {
+    Segments,
+    OneRange,
+}
+
+/// A pool on the mock source.
+#[derive(Clone)]
+pub(super) struct Rig {
+    pub(super) pool: Arc<Pool>,
+    pub(super) script: Arc<Mutex<Script>>,
+}
+
+impl Rig {
+    pub(super) fn new(regions: Regions, limit: usize) -> Self {
+        Self::with(regions, limit, |_| {})
+    }
+
+    pub(super) fn with(regions: Regions, limit: usize, change: impl FnOnce(&mut Config)) -> Self {
+        let memory: Box<dyn Source> = match regions {
+            Regions::Segments => Box::new(HostSegments),
+            Regions::OneRange => Box::new(HostRange::reserve(4 * limit.next_multiple_of(MIB)).unwrap()),
+        };
+        let script = Arc::<Mutex<Script>>::default();
+        let mut config = Config {
+            device: Device::host(),
+            source: Box::new(MockSource { memory, script: script.clone() }),
+            limit,
+            budget: None,
+            may_oversubscribe: false,
+            prefetch: Prefetch::default(),
+            system_fence: !cfg!(loom),
+        };
+        change(&mut config);
+        Self { pool: Arc::new(Pool::new(config)), script }
+    }
+
+    pub(super) fn source(&self) -> MutexGuard<'_, Script> {
+        self.script.lock().unwrap()
+    }
+
+    pub(super) fn take(&self, size: usize) -> Result<Block> {
+        self.pool.allocate(bytes(size)).map(|block| Block::new(block, bytes(size)))
+    }
+
+    pub(super) fn take_on(&self, size: usize, stream: &Stream) -> Result<Block> {
+        self.pool.allocate_on(bytes(size), stream.id).map(|block| Block::new(block, bytes(size)))
+    }
+
+    pub(super) fn free(&self, block: Block) {
+        // SAFETY: a `Block` is live, and this consumes it.
+        unsafe { self.pool.deallocate(block.pointer(), block.layout) }
+    }
+
+    pub(super) fn free_after(&self, block: Block, fence: Arc<dyn Fence>) {
+        // SAFETY: as in `free`.
+        unsafe { self.pool.deallocate_after(block.pointer(), block.layout, fence) }
+    }
+
+    pub(super) fn resize(&self, block: &mut Block, layout: Layout) -> Result<()> {
+        // SAFETY: a `Block` is live, and is replaced if this succeeds.
+        *block = Block::new(unsafe { self.pool.reallocate(block.pointer(), block.layout, layout) }?, layout);
+        Ok(())
+    }
+
+    /// Checks that nothing is left, once every block has been freed.
+    pub(super) fn assert_drains(&self) {
+        self.pool.trim();
+        let stats = self.pool.stats();
+        assert_eq!((stats.in_use, stats.waiting, stats.reserved, self.source().bytes()), (0, 0, 0, 0));
+        assert_eq!(self.pool.central().unwrap().blocks.handed_out, 0);
+    }
+}
+
+/// A live block of a [`Rig`].
+#[derive(Debug, PartialEq)]
+pub(super) struct Block {
+    pub(super) address: usize,
+    pub(super) layout: Layout,
+}
+
+impl Block {
+    pub(super) fn new(block: NonNull<u8>, layout: Layout) -> Self {
+        Self { address: block.addr().get(), layout }
+    }
+
+    pub(super) fn pointer(&self) -> NonNull<u8> {
+        crate::pool::pointer(self.address)
+    }
+}
+
+/// Work that passes in order, when the test says so or someone waits.
+#[derive(Default)]
+pub(super) struct Stream {
+    pub(super) id: u64,
+    recorded: AtomicUsize,
+    passed: AtomicUsize,
+    pub(super) waits: AtomicUsize,
+    /// Its fences fail, as after a trap.
+    pub(super) broken: AtomicBool,
+}
+
+impl Stream {
+    pub(super) fn new(id: u64) -> Arc<Self> {
+        Arc::new(Self { id, ..Self::default() })
+    }
+
+    pub(super) fn fence(self: &Arc<Self>) -> Arc<MockFence> {
+        Arc::new(MockFence { stream: self.clone(), position: self.recorded.fetch_add(1, SeqCst) + 1 })
+    }
+
+    /// Passes the next `fences`.
+    pub(super) fn advance(&self, fences: usize) {
+        self.passed.fetch_max(self.recorded.load(SeqCst).min(self.passed.load(SeqCst) + fences), SeqCst);
+    }
+}
+
+pub(super) struct MockFence {
+    pub(super) stream: Arc<Stream>,
+    position: usize,
+}
+
+impl MockFence {
+    pub(super) fn is_done(&self) -> bool {
+        self.stream.passed.load(SeqCst) >= self.position
+    }
+}
+
+impl Fence for MockFence {
+    fn has_passed(&self) -> Result<bool> {
+        if self.stream.broken.load(SeqCst) { Err(injected()) } else { Ok(self.is_done()) }
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.has_passed()?;
+        self.stream.waits.fetch_add(1, SeqCst);
+        self.stream.passed.fetch_max(self.position, SeqCst);
+        Ok(())
+    }
+
+    /// Stream 0 stands for several.
+    fn stream(&self) -> Option<u64> {
+        Some(self.stream.id).filter(|&id| id != 0)
+    }
+}

@@ -1,0 +1,15 @@
+//! The pool's tests, and the mocks and the model that they share with the fuzzer.
+
+#[cfg(all(test, not(loom)))]
+mod caching;
+#[cfg(all(test, not(loom)))]
+mod failures;
+#[cfg(all(test, not(loom)))]
+mod fences;
+#[cfg(all(test, loom))]
+mod interleavings;
+mod mocks;
+#[cfg(not(loom))]
+pub(crate) mod model;
+#[cfg(all(test, not(loom)))]
+mod placement;

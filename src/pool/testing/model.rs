@@ -1,0 +1,231 @@
+//! Runs a pool through operations and failures read from bytes, and checks all of it after each.
+
+use std::{
+    alloc::Layout,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::SeqCst},
+};
+
+use super::mocks::{Block, DEVICE_OFFSET, MIB, MockFence, Regions, Rig, Stream};
+use crate::{
+    RangeState,
+    pool::{Charge, Snapshot},
+    source::GRANULE,
+};
+
+/// How many bytes at a block's start are stamped. Its last one is too.
+const STAMPED: usize = 48;
+
+struct Live {
+    block: Block,
+    /// `Err` holds the stream of a block that the CPU must not touch.
+    stamp: Result<u8, Arc<Stream>>,
+}
+
+impl Live {
+    fn range(&self) -> Range<usize> {
+        self.block.address..self.block.address + self.block.layout.size()
+    }
+
+    fn stamped(size: usize) -> impl Iterator<Item = usize> {
+        (0..size.min(STAMPED)).chain(size.checked_sub(1))
+    }
+
+    fn write(&self) {
+        let Ok(stamp) = self.stamp else { return };
+        // SAFETY: the offsets are within a live block.
+        Self::stamped(self.range().len()).for_each(|at| unsafe { self.block.pointer().add(at).write(stamp) });
+    }
+
+    /// Checks what is left of the stamps that it got when it had `size` bytes.
+    fn verify(&self, size: usize) {
+        let Ok(stamp) = self.stamp else { return };
+        for at in Self::stamped(size).filter(|&at| at < self.range().len()) {
+            // SAFETY: the offset is within a live block.
+            assert_eq!(unsafe { self.block.pointer().add(at).read() }, stamp);
+        }
+    }
+}
+
+struct Model {
+    rig: Rig,
+    regions: Regions,
+    streams: [Arc<Stream>; 3],
+    live: Vec<Live>,
+    /// Freed blocks whose fences have not passed.
+    busy: Vec<(Range<usize>, Arc<MockFence>)>,
+    charges: Vec<Charge>,
+    peak: usize,
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
+
+/// Panics if the pool breaks a promise.
+pub fn run(script: &[u8]) {
+    let Some((&setup, script)) = script.split_first() else { return };
+    let regions = if setup % 2 == 0 { Regions::Segments } else { Regions::OneRange };
+    let limit = [2, 5, 8, 14, 24, 40, 256, 2048][usize::from(setup / 4 % 8)] * MIB;
+    let rig = Rig::with(regions, limit, |config| config.system_fence = setup & 2 == 0);
+    let (live, busy, charges) = Default::default();
+    let mut model = Model { rig, regions, streams: [0, 1, 2].map(Stream::new), live, busy, charges, peak: 0 };
+    for &[operation, pick, scale, fraction] in script.as_chunks().0 {
+        let size = ((256 + usize::from(fraction)) << (scale % 24) >> 8) - usize::from(scale >= 240);
+        let align = if operation >= 192 { 1 << (pick % 23) } else { 1 };
+        model.step(operation % 16, pick, Layout::from_size_align(size, align).unwrap());
+        model.check();
+    }
+    model.finish();
+}
+
+impl Model {
+    fn step(&mut self, operation: u8, pick: u8, layout: Layout) {
+        let stream = self.streams[usize::from(pick) % self.streams.len()].clone();
+        let chosen = usize::from(pick).checked_rem(self.live.len());
+        match (operation, chosen) {
+            (0..=3, _) => self.allocate(layout, Ok(pick)),
+            (4, _) => self.allocate(layout, Err(stream)),
+            (5..=6, Some(index)) => self.free(index, None),
+            (7..=8, Some(index)) => self.free(index, Some(stream)),
+            (9..=10, Some(index)) if self.live[index].stamp.is_ok() => self.resize(index, layout),
+            (11, _) => stream.advance(layout.size() % 4),
+            (12, _) => stream.broken.store(pick < 64, SeqCst),
+            (13, _) => self.rig.source().failures = (0..8).map(|bit| pick >> bit & 1 == 1).collect(),
+            (14, _) if pick < 96 => self.charges.extend(self.rig.pool.charge(layout.size())),
+            (14, _) => drop(self.charges.pop()),
+            (15, _) => {
+                let before = self.rig.pool.stats().reserved;
+                assert_eq!(self.rig.pool.trim(), before - self.rig.pool.stats().reserved);
+            }
+            _ => {}
+        }
+    }
+
+    fn allocate(&mut self, layout: Layout, stamp: Result<u8, Arc<Stream>>) {
+        let is_healthy = self.rig.source().failures.is_empty()
+            && self.streams.iter().all(|stream| !stream.broken.load(SeqCst));
+        let pool = &self.rig.pool;
+        let outcome = match &stamp {
+            Ok(_) => pool.allocate(layout),
+            Err(stream) => pool.allocate_on(layout, stream.id),
+        };
+        match outcome {
+            Ok(block) => self.admit(Live { block: Block::new(block, layout), stamp }),
+            Err(error) => {
+                assert_eq!(pool.last_error().as_ref(), Some(&error));
+                // Only regions with a live block in them may stand in the way.
+                let source = self.rig.source();
+                let in_use = |held: Range<usize>| {
+                    let rounded =
+                        |live: &Live| pool.block_of(live.block.pointer().as_ptr()).map_or(0, |block| block.1);
+                    // A slab may reach into the next region.
+                    let reach = |live: &Live| {
+                        live.block.address.saturating_sub(64 << 10)
+                            ..live.block.address + rounded(live) + (64 << 10)
+                    };
+                    self.live.iter().any(|live| overlap(&reach(live), &held))
+                };
+                let pinned_down = source.held.iter().filter(|held| in_use(held.host..held.host + held.len));
+                let pinned_down =
+                    pinned_down.map(|held| held.len).chain(self.charges.iter().map(Charge::bytes));
+                let fits = pinned_down.sum::<usize>() + layout.size().next_multiple_of(GRANULE) <= pool.limit;
+                assert!(!(is_healthy && fits && layout.align() <= GRANULE), "{layout:?}: {error}");
+            }
+        }
+    }
+
+    fn admit(&mut self, new: Live) {
+        let (range, layout) = (new.range(), new.block.layout);
+        let promised = [0, 16, 256][usize::from(layout.size() > 0) + usize::from(layout.size() >= 256)];
+        assert!(range.start.is_multiple_of(layout.align().max(promised)), "{layout:?} at {range:x?}");
+        assert!(!self.live.iter().any(|live| overlap(&live.range(), &range)));
+        for (_, fence) in self.busy.iter().filter(|(busy, fence)| overlap(busy, &range) && !fence.is_done()) {
+            assert!(new.stamp.as_ref().is_err_and(|stream| stream.id != 0 && stream.id == fence.stream.id));
+        }
+        if !range.is_empty() {
+            let last = new.block.pointer().as_ptr().wrapping_add(range.len() - 1);
+            assert_eq!(self.rig.pool.device_address(last), Ok(last.addr() as u64 + DEVICE_OFFSET));
+            let (start, len) = self.rig.pool.block_of(last).unwrap();
+            assert!(start == new.block.pointer() && len >= range.len());
+        }
+        new.write();
+        self.live.push(new);
+    }
+
+    fn free(&mut self, index: usize, after: Option<Arc<Stream>>) {
+        let live = self.live.swap_remove(index);
+        let range = live.range();
+        live.verify(range.len());
+        match live.stamp.err().or(after) {
+            Some(stream) => {
+                let fence = stream.fence();
+                self.busy.push((range, fence.clone()));
+                self.rig.free_after(live.block, fence);
+            }
+            None => self.rig.free(live.block),
+        }
+    }
+
+    fn resize(&mut self, index: usize, layout: Layout) {
+        let mut live = self.live.swap_remove(index);
+        let size = live.range().len();
+        let _ = self.rig.resize(&mut live.block, layout);
+        live.verify(size);
+        self.admit(live);
+    }
+
+    fn check(&mut self) {
+        self.busy.retain(|(_, fence)| !fence.is_done());
+        let (stats, snapshot, source) = (self.rig.pool.stats(), self.rig.pool.snapshot(), self.rig.source());
+        let in_use: usize = self.live.iter().map(|live| live.range().len()).sum();
+        let charged: usize = self.charges.iter().map(Charge::bytes).sum();
+        self.peak = self.peak.max(in_use);
+        assert_eq!((stats.in_use, stats.reserved), (in_use, source.bytes() + charged));
+        assert!(stats.reserved <= stats.limit && self.peak <= stats.peak && stats.peak <= stats.limit);
+        assert_eq!(self.rig.pool.available(), stats.limit - in_use - charged - stats.waiting);
+        assert_eq!(snapshot.ranges().iter().map(|range| range.len).sum::<usize>(), source.bytes());
+        assert_eq!(snapshot.bytes(RangeState::Waiting), stats.waiting);
+        let rounded = self.live.iter().filter(|live| !live.range().is_empty());
+        let rounded = rounded.map(|live| self.rig.pool.block_of(live.block.pointer().as_ptr()).unwrap().1);
+        assert_eq!(snapshot.bytes(RangeState::Used), rounded.sum::<usize>());
+        for range in self.live.iter().map(Live::range).filter(|range| !range.is_empty()) {
+            assert!(is_used(&snapshot, &range));
+            let holders =
+                source.held.iter().filter(|held| overlap(&(held.host..held.host + held.len), &range));
+            assert!(self.regions == Regions::OneRange || holders.count() == 1);
+        }
+        for (range, _) in self.busy.iter().filter(|(range, _)| !range.is_empty()) {
+            assert!(source.held.iter().any(|held| (held.host..held.host + held.len).contains(&range.start)));
+        }
+    }
+
+    fn finish(mut self) {
+        while !self.live.is_empty() {
+            self.free(0, None);
+        }
+        self.charges.clear();
+        self.rig.source().failures.clear();
+        self.streams.iter().for_each(|stream| stream.broken.store(false, SeqCst));
+        self.rig.assert_drains();
+    }
+}
+
+fn is_used(snapshot: &Snapshot, block: &Range<usize>) -> bool {
+    let mut used = snapshot.ranges().iter().filter(|range| range.state == RangeState::Used);
+    used.any(|range| range.address as usize <= block.start && block.end <= range.address as usize + range.len)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 64, ..Default::default() })]
+
+        #[test]
+        fn the_pool_keeps_its_promises_through_failures(script in vec(any::<u8>(), 0..500)) {
+            super::run(&script);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Where blocks go, and how much the pool takes and gives back.
+
+use std::{
+    iter,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
+use super::mocks::{MIB, Regions, Rig, bytes};
+use crate::{
+    Error, RangeState,
+    pool::{PAGE, Staging},
+};
+
+const BOTH: [Regions; 2] = [Regions::Segments, Regions::OneRange];
+
+#[test]
+fn a_limit_can_be_used_to_its_end() {
+    for (regions, size) in BOTH
+        .into_iter()
+        .flat_map(|regions| [48_000, 700_000, 5_000_000, 18_399_744].map(|size| (regions, size)))
+    {
+        let rig = Rig::new(regions, 512 * MIB);
+        let count = iter::from_fn(|| rig.take(size).ok()).count();
+        let stats = rig.pool.stats();
+        assert!(count * size >= 512 * MIB * 94 / 100, "{count} of {size} B in {regions:?}");
+        assert!(stats.driver_allocations <= 32, "{stats}");
+    }
+}
+
+#[test]
+fn a_pool_grows_by_half_up_to_a_bound() {
+    let rig = Rig::new(Regions::Segments, 1024 * MIB);
+    let _charge = rig.pool.charge(100 * MIB).unwrap();
+    (0..300).for_each(|_| drop(rig.take(2 * MIB).unwrap()));
+    let steps: Vec<_> = rig.source().held.iter().map(|region| region.len / MIB).collect();
+    assert_eq!(steps, [2, 2, 2, 4, 6, 8, 12, 18, 28, 42, 62, 94, 128, 128, 128]);
+}
+
+#[test]
+fn one_range_maps_only_what_its_free_end_lacks() {
+    let rig = Rig::new(Regions::OneRange, 16 * MIB);
+    let blocks = [5, 5, 6].map(|size| rig.take(size * MIB).unwrap().address);
+    assert_eq!(blocks.map(|address| (address - blocks[0]) / MIB), [0, 5, 10]);
+}
+
+#[test]
+fn trim_releases_holes_and_growth_fills_them() {
+    let rig = Rig::new(Regions::OneRange, 96 * MIB);
+    let [_first, middle, _last] = [32 * MIB; 3].map(|size| rig.take(size).unwrap());
+    let address = middle.address;
+    rig.free(middle);
+    assert_eq!(rig.pool.trim(), 32 * MIB);
+    assert_eq!(rig.pool.device_address(address as *const u8), Err(Error::ForeignPointer { address }));
+    assert_eq!(rig.take(32 * MIB).unwrap().address, address);
+}
+
+#[test]
+fn a_reserve_goes_back_only_as_far_as_that_makes_room() {
+    let rig = Rig::new(Regions::Segments, 16 * MIB);
+    [4, 4, 4].into_iter().for_each(|size| rig.pool.reserve(size * MIB).unwrap());
+    let _live = rig.take(1).unwrap();
+    assert!(matches!(rig.take(14 * MIB), Err(Error::LimitReached { reserved, .. }) if reserved == 12 * MIB));
+    let _large = rig.take(8 * MIB).unwrap();
+    assert_eq!((rig.pool.stats().reserved, rig.pool.stats().largest_free), (16 * MIB, 4 * MIB));
+}
+
+#[test]
+fn a_run_grows_and_shrinks_in_place_until_it_meets_a_neighbour() {
+    for regions in BOTH {
+        let rig = Rig::new(regions, 64 * MIB);
+        rig.pool.reserve(16 * MIB).unwrap();
+        let mut block = rig.take(40_000).unwrap();
+        let address = block.address;
+        for size in [40_001, 300_000, 16 * MIB, 50_000, 2 * MIB] {
+            rig.resize(&mut block, bytes(size)).unwrap();
+            assert_eq!((block.address, rig.pool.stats().in_use), (address, size));
+        }
+        assert_eq!(rig.take(2 * MIB).unwrap().address, address + 2 * MIB);
+        rig.resize(&mut block, bytes(2 * MIB + 1)).unwrap();
+        assert_ne!(block.address, address);
+    }
+}
+
+#[test]
+fn a_slot_stays_within_its_class_and_moves_out_of_it() {
+    let rig = Rig::new(Regions::Segments, 64 * MIB);
+    let mut block = rig.take(600).unwrap();
+    let address = block.address;
+    for (size, stays) in [(768, true), (513, true), (512, false)] {
+        rig.resize(&mut block, bytes(size)).unwrap();
+        assert_eq!(block.address == address, stays);
+    }
+}
+
+#[test]
+fn a_run_at_the_edge_of_one_range_grows_to_the_limit_without_moving() {
+    let rig = Rig::new(Regions::OneRange, 64 * MIB);
+    let (_small, mut block) = (rig.take(MIB).unwrap(), rig.take(38 * MIB).unwrap());
+    let address = block.address;
+    rig.resize(&mut block, bytes(63 * MIB)).unwrap();
+    assert_eq!(block.address, address);
+}
+
+#[test]
+fn shrinking_succeeds_in_a_full_pool() {
+    let rig = Rig::new(Regions::Segments, 2 * MIB);
+    let mut block = rig.take(2 * MIB).unwrap();
+    rig.resize(&mut block, bytes(10)).unwrap();
+    assert_eq!((rig.pool.stats().largest_free, rig.pool.last_error()), (2 * MIB - PAGE, None));
+    rig.free(block);
+    rig.assert_drains();
+}
+
+#[test]
+fn a_charge_counts_against_the_limit_and_displaces_idle_memory() {
+    let rig = Rig::new(Regions::OneRange, 8 * MIB);
+    rig.free(rig.take(8 * MIB).unwrap());
+    let charge = rig.pool.charge(8 * MIB).unwrap();
+    let full = Error::LimitReached { requested: 1, in_use: 8 * MIB, reserved: 8 * MIB, limit: 8 * MIB };
+    assert_eq!((rig.pool.charge(1).unwrap_err(), rig.pool.available()), (full, 0));
+    drop(charge);
+    assert!(rig.take(8 * MIB).is_ok());
+}
+
+#[test]
+fn only_a_live_block_is_found_from_a_pointer() {
+    let rig = Rig::new(Regions::OneRange, 64 * MIB);
+    let [run, slot] = [5 * MIB, 20_000].map(|size| rig.take(size).unwrap());
+    let find = |address: usize| {
+        rig.pool.block_of(address as *const u8).map(|(start, len)| (start.addr().get(), len))
+    };
+    assert_eq!(find(run.address + 5 * MIB - 1), Ok((run.address, 5 * MIB)));
+    assert_eq!(find(slot.address + 19_999), Ok((slot.address, 20_480)));
+    let address = slot.address;
+    rig.free(slot);
+    rig.pool.trim();
+    assert_eq!(find(address), Err(Error::ForeignPointer { address }));
+}
+
+#[test]
+fn the_figures_print_as_a_summary_with_staging_apart() {
+    #[derive(Default)]
+    struct Buffers(AtomicUsize);
+    impl Staging for Buffers {
+        fn bytes(&self) -> usize {
+            self.0.load(SeqCst)
+        }
+
+        fn release(&self) {
+            self.0.store(0, SeqCst);
+        }
+    }
+    let rig = Rig::new(Regions::Segments, 3 << 30);
+    let _block = rig.take(3 * MIB / 2).unwrap();
+    rig.pool.staging::<Buffers>().0.store(1000, SeqCst);
+    let summary = "1.5 MiB in use (peak 1.5 MiB), 0 B waiting on the GPU, largest free block 512.0 KiB; \
+                   2.0 MiB reserved of 3.0 GiB, 1 driver allocation";
+    assert_eq!(rig.pool.stats().to_string(), format!("{summary}; 1000 B of staging"));
+    rig.pool.trim();
+    assert_eq!(rig.pool.stats().to_string(), summary);
+    let map: Vec<_> = rig.pool.snapshot().ranges().iter().map(|range| (range.state, range.len)).collect();
+    assert_eq!(map, [(RangeState::Used, 3 * MIB / 2), (RangeState::Free, MIB / 2)]);
+}

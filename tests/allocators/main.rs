@@ -1,0 +1,140 @@
+//! One suite for all three allocators, on the host and on a GPU, and what is special to each.
+
+#![cfg_attr(feature = "nightly", feature(allocator_api, btreemap_alloc))]
+
+mod blocks;
+mod collections;
+mod gpu;
+mod limits;
+mod model;
+mod other_traits;
+#[cfg(target_os = "linux")]
+mod process;
+
+use std::{alloc::Layout, fmt::Debug, ptr::NonNull};
+
+use cuda_allocator::{
+    Backing, Builder, CudaAlloc, Device, DeviceArenaAlloc, Error, ManagedAlloc, PinnedAlloc, Result,
+    Snapshot, Stats, collections::Vec,
+};
+
+const MIB: usize = 1 << 20;
+
+/// The methods that the allocators have in common.
+trait Subject: CudaAlloc + Debug + 'static {
+    const ON_GPU: Backing;
+
+    fn builder(device: &Device) -> Builder<Self>;
+    fn stats(&self) -> Stats;
+    fn snapshot(&self) -> Snapshot;
+    fn trim(&self) -> usize;
+    fn available(&self) -> usize;
+    fn backing(&self) -> Backing;
+    fn last_error(&self) -> Option<Error>;
+    fn device_address(&self, ptr: *const u8) -> Result<u64>;
+    fn zeroed<T: bytemuck::Zeroable>(&self, len: usize) -> Result<Vec<T, Self>>;
+    fn copied<T: Copy>(&self, values: &[T]) -> Result<Vec<T, Self>>;
+
+    fn limited(device: &Device, limit: usize) -> Self {
+        Self::builder(device).limit(limit).build().unwrap()
+    }
+
+    /// A large limit. A GPU's managed memory is kept smaller, as running short of it can hang.
+    fn large(device: &Device) -> usize {
+        if Self::ON_GPU == Backing::Managed && device.context().is_some() { 256 * MIB } else { 1024 * MIB }
+    }
+
+    /// Holds `bytes` without touching them.
+    fn hold(&self, bytes: usize) -> Result<Vec<u8, &Self>> {
+        let mut block = Vec::new_in(self);
+        block.try_reserve_exact(bytes).map(|()| block).map_err(|_| self.last_error().unwrap())
+    }
+}
+
+fn layout(size: usize, align: usize) -> Layout {
+    Layout::from_size_align(size, align).unwrap()
+}
+
+/// # Safety
+/// The block is live and initialised, and is not otherwise borrowed.
+unsafe fn contents<'a>(mut block: NonNull<[u8]>) -> &'a mut [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { block.as_mut() }
+}
+
+macro_rules! suite {
+    ($cases:tt) => {
+        suite!(pinned, PinnedAlloc, Pinned, $cases);
+        suite!(managed, ManagedAlloc, Managed, $cases);
+        suite!(arena, DeviceArenaAlloc, Device, $cases);
+    };
+    ($module:ident, $alloc:ident, $backing:ident, [$($file:ident::$case:ident,)*]) => {
+        impl Subject for $alloc {
+            const ON_GPU: Backing = Backing::$backing;
+
+            fn builder(device: &Device) -> Builder<Self> { Self::builder(device) }
+            fn stats(&self) -> Stats { self.stats() }
+            fn snapshot(&self) -> Snapshot { self.snapshot() }
+            fn trim(&self) -> usize { self.trim() }
+            fn available(&self) -> usize { self.available() }
+            fn backing(&self) -> Backing { self.backing() }
+            fn last_error(&self) -> Option<Error> { self.last_error() }
+            fn device_address(&self, ptr: *const u8) -> Result<u64> { self.device_address(ptr) }
+            fn zeroed<T: bytemuck::Zeroable>(&self, len: usize) -> Result<Vec<T, Self>> { self.try_zeroed_vec(len) }
+            fn copied<T: Copy>(&self, values: &[T]) -> Result<Vec<T, Self>> { self.try_copy_slice(values) }
+        }
+
+        mod $module {
+            mod on_host {
+                $(#[test]
+                fn $case() {
+                    crate::$file::$case::<crate::$alloc>(&crate::Device::host());
+                })*
+            }
+
+            mod on_gpu {
+                use crate::{Device, gpu, $alloc};
+
+                $(#[test]
+                #[ignore = "needs a GPU"]
+                fn $case() {
+                    crate::$file::$case::<$alloc>(&Device::cuda(0).unwrap());
+                })*
+
+                #[test]
+                #[ignore = "needs a GPU"]
+                fn the_gpu_reaches_every_block_until_trim() {
+                    gpu::the_gpu_reaches_every_block_until_trim::<$alloc>();
+                }
+
+                #[test]
+                #[ignore = "needs a GPU"]
+                fn the_calling_threads_context_is_left_alone() {
+                    gpu::the_calling_threads_context_is_left_alone::<$alloc>();
+                }
+            }
+        }
+    };
+}
+
+suite!([
+    blocks::every_size_at_every_alignment_is_aligned_disjoint_and_writable,
+    blocks::blocks_are_aligned_as_cuda_libraries_assume,
+    blocks::contents_survive_growing_shrinking_and_realigning,
+    blocks::zeroed_memory_is_zero_even_when_reused,
+    blocks::a_large_block_grows_and_shrinks_in_place,
+    blocks::foreign_pointers_have_no_device_address,
+    collections::vec_box_and_map_work_and_leave_nothing,
+    collections::collections_agree_with_std,
+    collections::empty_collections_hold_nothing,
+    collections::a_collection_keeps_its_pool_alive,
+    limits::an_odd_size_is_not_rounded_to_a_power_of_two,
+    limits::tiny_objects_share_one_driver_allocation,
+    limits::trim_releases_what_any_thread_freed,
+    limits::freed_memory_makes_room_for_a_larger_block,
+    limits::a_reserve_is_taken_first_and_yields_to_a_larger_block,
+    limits::a_full_pool_refuses_and_frees_and_recovers,
+    limits::absurd_requests_fail_promptly_and_name_their_numbers,
+    limits::absurd_options_fail_at_build,
+    limits::the_default_limit_is_below_what_the_machine_has,
+]);
