@@ -38,8 +38,11 @@ proptest! {
     #![proptest_config(config(1000))]
 
     #[test]
-    fn narrow_ranges_agree_with_brute_force(items in items(), threads in 1..=1024u32, start in 1..500u32, width in 0..500u32) {
-        prop_assert_eq!(plan(items, threads, start..=start + width), brute_force(items, threads, start..=start + width));
+    fn narrow_ranges_agree_with_brute_force(
+        items in items(), threads in 1..=1024u32, start in 1..500u32, width in 0..500u32,
+    ) {
+        let blocks = start..=start + width;
+        prop_assert_eq!(plan(items, threads, blocks.clone()), brute_force(items, threads, blocks));
     }
 }
 
@@ -48,10 +51,12 @@ proptest! {
 
     #[test]
     fn wide_ranges_agree_with_brute_force(
-        items in items(), threads in 1..=64u32, start in 1..2_000_000_000u32, shift in 0..32u32, width in 270_000..400_000u32,
+        items in items(), threads in 1..=64u32, start in 1..2_000_000_000u32,
+        shift in 0..32u32, width in 270_000..400_000u32,
     ) {
         let start = (start >> shift).max(1);
-        prop_assert_eq!(plan(items, threads, start..=start + width), brute_force(items, threads, start..=start + width));
+        let blocks = start..=start + width;
+        prop_assert_eq!(plan(items, threads, blocks.clone()), brute_force(items, threads, blocks));
     }
 }
 

@@ -2,6 +2,7 @@
 
 using u64 = unsigned long long;
 using Map = cuda_allocator::HashMap<u64, const u64>;
+using Table = cuda_allocator::detail::table::View;
 
 extern "C" __global__ void look_up(Map map, const u64* keys, u64* values, u64 count) {
   for (auto i : cuda_allocator::grid_stride(count)) {
@@ -11,9 +12,10 @@ extern "C" __global__ void look_up(Map map, const u64* keys, u64* values, u64 co
 }
 
 // The floor: the same streams of keys and values, and one read of a random bucket of the same table.
-extern "C" __global__ void gather(cuda_allocator::detail::table::View table, const u64* keys, u64* values, u64 count) {
+extern "C" __global__ void gather(Table table, const u64* keys, u64* values, u64 count) {
   for (auto i : cuda_allocator::grid_stride(count)) {
     const u64 bucket = (keys[i] >> 20) & table.mask;
-    values[i] = *reinterpret_cast<const u64*>(table.control - (bucket + 1) * table.stride + table.value_offset);
+    const unsigned char* entry = table.control - (bucket + 1) * table.stride;
+    values[i] = *reinterpret_cast<const u64*>(entry + table.value_offset);
   }
 }

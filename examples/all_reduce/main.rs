@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | `RANK`, `WORLD_SIZE` | this process's number, and how many there are | 0, 1 |
 //! | `LOCAL_RANK` | the GPU to use | `RANK` modulo the GPUs present |
-//! | `NCCL_ID_FILE` | a new path that all ranks can read, where rank 0 leaves NCCL's id | needed above one rank |
+//! | `NCCL_ID_FILE` | a new path that all ranks can read, for NCCL's id | needed above one rank |
 //!
 //! cudarc looks for NCCL as `libnccl.so`, which NCCL's development package provides.
 

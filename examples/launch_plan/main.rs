@@ -1,7 +1,6 @@
-//! Times launch plans against one item a thread, for cheap and for costly items.
+//! Times launch plans against one item a thread, for many cheap items and for a few costly ones.
 //!
-//! Read the table for what matters: enough blocks to fill the GPU come first, fewer threads help when
-//! each has a fixed cost, and waste counts only when it is a large share of the items.
+//! Enough blocks to fill the GPU matter most. Waste matters when it adds a turn to only a few.
 
 use std::{error::Error, time::Instant};
 
@@ -9,7 +8,7 @@ use cuda_allocator::{
     Device, DeviceArenaAlloc, LaunchPlan, OnDevice, collections::Vec, compile, cudarc::driver::PushKernelArg,
 };
 
-const THREADS: u32 = 256;
+const SLOTS: u32 = 1 << 16;
 const REPEATS: u32 = 5;
 
 /// The kernel's sum. An item's result is linear in its index, so two items give all of them.
@@ -25,45 +24,38 @@ fn main() -> Result<(), Box<dyn Error>> {
     let stream = device.context().ok_or("no context")?.default_stream();
     let arena = DeviceArenaAlloc::new(&device)?;
     let kernel = compile(&device, include_str!("work.cu"))?.load_function("work")?;
-    let resident = LaunchPlan::for_kernel(&device, &kernel).threads_per_block(THREADS);
-    let full = resident.build(u32::MAX.into())?.blocks();
-    let just_over_one_wave = u64::from(full * THREADS) + 1;
+    let multiprocessors = device.capabilities().multiprocessors;
+    let few = u64::from(multiprocessors) * 32 + 1;
 
-    for (items, rounds) in [(25_600_229, 1), (25_600_229, 100), (just_over_one_wave, 10_000)] {
-        println!("\n{items} items of {rounds} round(s)");
-        println!("{:<34}{:>8}{:>14}{:>9}{:>10}", "", "blocks", "items/thread", "waste", "ms");
-        let one_each = items.div_ceil(THREADS.into()) as u32;
+    for (items, rounds, threads) in [(25_600_229, 1, 256), (25_600_229, 100, 256), (few, 200_000, 32)] {
+        println!("\n{items} items of {rounds} round(s), {threads} threads a block");
+        println!("{:<36}{:>8}{:>14}{:>9}{:>10}", "", "blocks", "items/thread", "waste", "ms");
+        let resident = LaunchPlan::for_kernel(&device, &kernel).threads_per_block(threads);
+        let full = resident.build(u32::MAX.into())?.blocks();
+        let one_each = items.div_ceil(threads.into()) as u32;
+        let least_waste = |blocks| LaunchPlan::least_waste(items, threads, blocks);
         for (name, plan) in [
-            ("one item a thread", LaunchPlan::least_waste(items, THREADS, one_each..=one_each)?),
-            ("least waste, 1 block to a full GPU", LaunchPlan::least_waste(items, THREADS, 1..=full)?),
-            ("least waste, half to a full GPU", LaunchPlan::least_waste(items, THREADS, full / 2..=full)?),
+            ("one item a thread", least_waste(one_each..=one_each)?),
+            ("one block a multiprocessor", least_waste(multiprocessors..=multiprocessors)?),
+            ("least waste, from one block", least_waste(1..=full)?),
+            ("least waste, from half a full GPU", least_waste(full / 2..=full)?),
             ("resident", resident.build(items)?),
         ] {
-            let mut sum = OnDevice::<Vec<u32, _>>::zeroed(&arena, 1, &stream)?;
+            let mut sums = OnDevice::<Vec<u32, _>>::zeroed(&arena, SLOTS as usize, &stream)?;
             let mut best = f64::INFINITY;
             for _ in 0..REPEATS {
-                let start = Instant::now();
+                let (start, mut launch) = (Instant::now(), stream.launch_builder(&kernel));
                 // SAFETY: the arguments match the kernel's, and blocks are whole warps.
-                unsafe {
-                    stream
-                        .launch_builder(&kernel)
-                        .arg(&mut sum)
-                        .arg(&items)
-                        .arg(&rounds)
-                        .launch(plan.config())
-                }?;
+                unsafe { launch.arg(&mut sums).arg(&SLOTS).arg(&items).arg(&rounds).launch(plan.config()) }?;
                 stream.synchronize()?;
                 best = best.min(start.elapsed().as_secs_f64() * 1e3);
             }
-            if sum.into_host()?[0] != expected(items, rounds).wrapping_mul(REPEATS) {
+            let sum = sums.into_host()?.into_iter().fold(0, u32::wrapping_add);
+            if sum != expected(items, rounds).wrapping_mul(REPEATS) {
                 return Err(format!("the sum is wrong with the plan \"{name}\"").into());
             }
-            println!(
-                "{name:<34}{:>8}{:>14}{:>9}{best:>10.3}",
-                plan.blocks(),
-                plan.items_per_thread(),
-                plan.waste()
-            );
+            let (blocks, turns, waste) = (plan.blocks(), plan.items_per_thread(), plan.waste());
+            println!("{name:<36}{blocks:>8}{turns:>14}{waste:>9}{best:>10.3}");
         }
     }
     println!("\nevery sum is right");

@@ -56,6 +56,21 @@ macro_rules! device_array {
     };
 }
 
-device_array!(Vec<T, A>, |xs: &mut Self| extent(xs.as_mut_ptr(), xs.len(), xs.capacity()), Vec::as_slice, Vec::as_mut_slice);
-device_array!(Box<[T], A>, |xs: &mut Self| extent(xs.as_mut_ptr(), xs.len(), xs.len()), Box::as_ref, Box::as_mut);
-device_array!(Box<T, A>, |x: &mut Self| extent(&raw mut **x, 1, 1), slice::from_ref::<T>, slice::from_mut::<T>);
+device_array!(
+    Vec<T, A>,
+    |xs: &mut Self| extent(xs.as_mut_ptr(), xs.len(), xs.capacity()),
+    Vec::as_slice,
+    Vec::as_mut_slice
+);
+device_array!(
+    Box<[T], A>,
+    |xs: &mut Self| extent(xs.as_mut_ptr(), xs.len(), xs.len()),
+    Box::as_ref,
+    Box::as_mut
+);
+device_array!(
+    Box<T, A>,
+    |x: &mut Self| extent(&raw mut **x, 1, 1),
+    slice::from_ref::<T>,
+    slice::from_mut::<T>
+);

@@ -147,7 +147,8 @@ impl<C: DeviceArray> OnDevice<C> {
     /// of both. Does not wait, except that CUDA does a copy from pinned to pinned memory at once.
     ///
     /// # Errors
-    /// [`Error::LengthMismatch`] or [`Error::Driver`].
+    /// [`Error::LengthMismatch`], or [`Error::Driver`], also for a failure that cudarc had put aside for
+    /// its next call.
     pub fn copy_from(&mut self, source: &impl DevicePtr<C::Element>) -> Result<()> {
         self.slice_mut(..)?.copy_from(source)
     }
@@ -175,6 +176,8 @@ impl<C: DeviceArray<Allocator: ZeroCopyAlloc> + DerefMut> OnDevice<C> {
         Ok(self.loan.collection_mut().0)
     }
 }
+
+static_assertions::assert_impl_all!(OnDevice<Vec<u8, crate::PinnedAlloc>>: Send, Sync);
 
 /// Leaves the elements out: the GPU may be writing them.
 impl<C: IntoDevice> fmt::Debug for OnDevice<C> {

@@ -90,7 +90,8 @@ mod tests {
 
         #[test]
         fn shards_tile_the_array_and_share_no_page(
-            block in 1..1usize << 20, size in 1..300usize, len_bits in 0..26u32, seed: usize, count in 1..9usize,
+            block in 1..1usize << 20, size in 1..300usize,
+            len_bits in 0..26u32, seed: usize, count in 1..9usize,
         ) {
             let array = Array { address: block * 256, size, len: seed % (1 << len_bits) };
             let shards = array.cut(count, &PAGES);

@@ -5,20 +5,20 @@ use std::{fmt, ops::Range, sync::Arc};
 use cudarc::driver::CudaStream;
 
 use super::{DeviceArray, DeviceViewMut, Refused, loan::Loan, partition::Array, view::Span};
-use crate::{Backing, Result, pool::PAGE};
+use crate::{Backing, Result};
 
-/// The sizes of page that the driver moves managed memory in.
-const MANAGED_BOUNDARIES: [usize; 3] = [2 << 20, 64 << 10, PAGE];
+/// The GPU's large and small pages. The small one is a multiple of the system's.
+const MANAGED_BOUNDARIES: [usize; 2] = [2 << 20, 64 << 10];
 
 /// CUDA's libraries like 256-byte alignment, but here it is not worth uneven shards.
 const OTHER_BOUNDARIES: [usize; 2] = [256, 1];
 
-/// Lends the array with one part for each stream, and gives the parts' elements.
+/// Lends the array with one part for each stream.
 fn spread<C: DeviceArray>(
     array: C,
     streams: &[Arc<CudaStream>],
     operation: &'static str,
-) -> Result<(Loan<C>, Vec<Range<usize>>), Refused<C>> {
+) -> Result<Shards<C>, Refused<C>> {
     let size = size_of::<C::Element>();
     let mut ranges = Vec::new();
     let loan = Loan::new(array, streams, operation, |extent, backing| {
@@ -28,7 +28,7 @@ fn spread<C: DeviceArray>(
             .cut(streams.len(), boundaries);
         ranges.iter().map(|range| range.start * size..range.end * size).collect()
     })?;
-    Ok((loan, ranges))
+    Ok(Shards { loan, ranges })
 }
 
 /// An array that [`split`](crate::IntoDevice::split) cut into one shard for each stream.
@@ -56,7 +56,7 @@ pub struct Shards<C: DeviceArray> {
 
 impl<C: DeviceArray> Shards<C> {
     pub(super) fn new(array: C, streams: &[Arc<CudaStream>]) -> Result<Self, Refused<C>> {
-        spread(array, streams, "`split`").map(|(loan, ranges)| Self { loan, ranges })
+        spread(array, streams, "`split`")
     }
 
     /// The shards, in the order of their streams. Each has its stream as its home.
@@ -90,7 +90,7 @@ pub struct Shared<C: DeviceArray> {
 impl<C: DeviceArray> Shared<C> {
     /// Managed pages start out spread over the GPUs: moving them in bulk beats a fault for each.
     pub(super) fn new(array: C, streams: &[Arc<CudaStream>]) -> Result<Self, Refused<C>> {
-        spread(array, streams, "`share`").map(|(loan, _)| Self { loan })
+        spread(array, streams, "`share`").map(|shards| Self { loan: shards.loan })
     }
 
     /// The number of elements.

@@ -23,7 +23,7 @@ use crate::{
     pool::Fence,
 };
 
-/// Streams that get an event each between two writes. For any more, the CPU waits.
+/// Streams that get an event each. For any more the CPU waits, so a write forgets them from half of it.
 const MAX_VISITORS: usize = 64;
 
 const NO_GUARD: SyncOnDrop<'static> = SyncOnDrop::Sync(None);
@@ -39,6 +39,7 @@ struct Visitor {
     context: Context,
     /// `None` stands for any stream of the context, where cudarc's guards could not be trusted.
     stream: Option<u64>,
+    /// Without one, the whole context is waited for.
     event: Option<GuardEvent>,
     /// The strongest [`Access`] that the home stream has yet to wait for, or 0.
     pending: AtomicU8,
@@ -79,7 +80,7 @@ impl Timeline {
     /// Prepares the home stream to write. `&mut` proves that every guard has recorded its event.
     pub(super) fn before_write(&mut self) -> Result<()> {
         self.await_visitors(Access::Read)?;
-        if self.visitors().count() >= MAX_VISITORS {
+        if self.visitors().count() >= MAX_VISITORS / 2 {
             self.visitors.take();
         }
         Ok(())
@@ -167,13 +168,13 @@ impl Timeline {
         }
         StreamRef::with(stream, |guest| {
             let home = self.home.get();
-            let home_captures = home.is_capturing() == Ok(true);
-            let guest_captures = guest.is_capturing() == Ok(true);
+            let captures = |stream: StreamRef<'_>| stream.is_capturing() == Ok(true);
             // A capturing guest cannot follow a running stream; any guest can join the home's capture.
-            if (guest_captures && !home_captures) || guest.follow(home).is_err() {
+            if (captures(guest) && !captures(home)) || guest.follow(home).is_err() {
                 let _ = home.synchronize();
             }
-            if home_captures || guest_captures {
+            // Asked again: the guest may have joined a capture just now, or failed to join a spoilt one.
+            if captures(guest) {
                 // Nothing runs until the graph is launched.
                 return NO_GUARD;
             }

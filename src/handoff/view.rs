@@ -131,7 +131,7 @@ impl<T> DeviceViewMut<'_, T> {
     /// As [`OnDevice::copy_from`](crate::OnDevice::copy_from).
     ///
     /// # Errors
-    /// [`Error::LengthMismatch`] or [`Error::Driver`].
+    /// The same.
     pub fn copy_from(&mut self, source: &impl DevicePtr<T>) -> Result<()> {
         let (source_len, destination_len) = (source.len(), self.len());
         if source_len != destination_len {
@@ -147,11 +147,14 @@ impl<T> DeviceViewMut<'_, T> {
         let copy = |from: u64| unsafe { home.get().copy(self.span.address, from, bytes) };
         // cudarc's guards bind their context, and leaving puts the thread's own back.
         let _entered = home.context().enter()?;
-        if source.stream().context() == home.cudarc().context() {
+        let context = source.stream().context();
+        // While it holds an error, cudarc would skip the ordering of a `CudaSlice`.
+        context.check_err()?;
+        if Arc::ptr_eq(context, home.cudarc().context()) {
             let (from, _guard) = source.device_ptr(home.cudarc());
             return copy(from);
         }
-        // A `CudaSlice` cannot record its events in another context, so its own stream stands in.
+        // cudarc orders a `CudaSlice` only within one `CudaContext`, so its own stream stands in.
         let (from, _guard) = source.device_ptr(source.stream());
         StreamRef::with(source.stream(), |theirs| {
             home.get().follow(theirs)?;

@@ -51,7 +51,8 @@ mod tests {
 
         #[test]
         fn factoring_agrees_with_a_scan(rows in 1..1u64 << 40, fewest in 1..3000u64, width in 0..3000u64) {
-            prop_assert_eq!(by_factoring(rows, fewest, fewest + width), best_of(rows, fewest..=fewest + width));
+            let most = fewest + width;
+            prop_assert_eq!(by_factoring(rows, fewest, most), best_of(rows, fewest..=most));
         }
     }
 }

@@ -101,3 +101,35 @@ fn pools_grow_and_other_streams_take_handoffs_during_a_capture() {
     graph.launch().unwrap();
     assert_all(&xs.into_host().unwrap(), 2);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_second_stream_joins_the_homes_capture() {
+    let rig = Rig::new();
+    let [stream, other, _] = &rig.streams;
+    let mut xs = on_device(&rig.arena, 100, 1, stream);
+    let graph = capture(stream, || {
+        rig.kernels.add(stream, &mut xs, 100, 1);
+        other.memset_zeros(&mut xs).unwrap();
+        stream.join(other).unwrap();
+        rig.kernels.add(stream, &mut xs, 100, 5);
+    });
+    graph.launch().unwrap();
+    assert_all(&xs.into_host().unwrap(), 5);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_visit_during_a_spoilt_capture_is_waited_for() {
+    let rig = Rig::new();
+    let [stream, other, _] = &rig.streams;
+    let mut xs = on_device(&rig.pinned, 100, 1, stream);
+    let twos = on_device(&rig.arena, 100, 2, other);
+    let gate = rig.gate(other);
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    assert!(stream.synchronize().is_err());
+    let copied = other.memcpy_dtod(&twos, &mut xs);
+    assert!(stream.end_capture(sys::CUgraphInstantiate_flags(0)).is_err());
+    copied.unwrap();
+    gate.open_during(|| assert_all(xs.wait().unwrap(), 2));
+}

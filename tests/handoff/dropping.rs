@@ -25,7 +25,8 @@ fn a_queued_copy_delivers_the_old_bytes() {
             assert!(alloc.stats().waiting >= 4 * range.end);
 
             let by_cpu = filled(alloc, range.end, 2);
-            let by_gpu = [third, home].map(|stream| OnDevice::<Vec<u32, _>>::zeroed(alloc, range.end, stream).unwrap());
+            let zeroed = |stream| OnDevice::<Vec<u32, _>>::zeroed(alloc, range.end, stream).unwrap();
+            let by_gpu = [third, home].map(zeroed);
             gate.open();
             assert_all(&copy.into_host().unwrap(), 1);
             by_gpu.into_iter().for_each(|zeroes| assert_all(&zeroes.into_host().unwrap(), 0));

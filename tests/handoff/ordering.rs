@@ -170,6 +170,8 @@ fn a_pinned_host_slice_is_refilled_only_after_its_copy() {
 fn visit_then_add(rig: &Rig, held: &Arc<CudaStream>, visit: impl FnOnce(&mut Buffer<'_>)) {
     let home = &rig.streams[0];
     let mut xs = on_device(&rig.arena, LEN, 1, home);
+    // This leaves an event that has passed, which must not be taken for the next visit's.
+    held.memcpy_htod(&[2], &mut xs).unwrap();
     rig.gate(held).open_during(|| {
         visit(&mut xs);
         rig.kernels.add(home, &mut xs, LEN, 5);
@@ -251,4 +253,18 @@ fn copy_from_another_context_is_ordered_on_both_sides() {
         pinned.copy_from(&ours).unwrap();
     });
     assert_all(&pinned.into_host().unwrap(), 5);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn copy_from_a_slice_of_another_handle_to_the_context_waits_for_its_stream() {
+    let rig = Rig::new();
+    let lone_default = Device::cuda(0).unwrap().context().unwrap().default_stream();
+    let mut theirs = lone_default.clone_htod(&[3u32; LEN]).unwrap();
+    let mut xs = on_device(&rig.arena, LEN, 1, &rig.streams[0]);
+    let gate = rig.gate(&lone_default);
+    lone_default.memset_zeros(&mut theirs).unwrap();
+    xs.copy_from(&theirs).unwrap();
+    gate.open();
+    assert_all(&xs.into_host().unwrap(), 0);
 }

@@ -51,7 +51,8 @@ fn boxes_come_back_changed() {
         rig.kernels.add(stream, &mut slice, 100, 2);
         assert_all(&slice.into_host().unwrap(), 3);
 
-        let mut value = Box::new_in(Padded { count: 1, flag: 2, wide: 3 }, alloc).into_device(stream).unwrap();
+        let value = Box::new_in(Padded { count: 1, flag: 2, wide: 3 }, alloc);
+        let mut value = value.into_device(stream).unwrap();
         rig.kernels.add(stream, &mut value, 1, 4);
         assert_eq!(*value.into_host().unwrap(), Padded { count: 5, flag: 2, wide: 3 });
     });
@@ -104,12 +105,14 @@ fn slices_work_in_kernels_and_cudarcs_copies() {
         stream.memset_zeros(&mut xs.slice_mut(7..).unwrap()).unwrap();
         let theirs = stream.clone_dtod(&xs.slice(1..3).unwrap()).unwrap();
         xs.slice_mut(5..7).unwrap().copy_from(&theirs).unwrap();
+        let mut first = xs.slice_mut(..1).unwrap();
         // SAFETY: the slice stays in place, and is used on its home stream.
-        unsafe { xs.slice_mut(..1).unwrap().with_cuda_slice(|first| stream.memcpy_htod(&[9], first)) }.unwrap().unwrap();
+        unsafe { first.with_cuda_slice(|slice| stream.memcpy_htod(&[9], slice)) }.unwrap().unwrap();
         assert_eq!(stream.clone_dtoh(&xs).unwrap(), [9, 2, 13, 11, 11, 2, 13, 0]);
 
         assert!(matches!(xs.slice(4..9), Err(Error::OutOfRange { start: 4, end: 9, len: 8, .. })));
-        assert!(matches!(xs.copy_from(&theirs), Err(Error::LengthMismatch { source_len: 2, destination_len: 8, .. })));
+        let uneven = xs.copy_from(&theirs);
+        assert!(matches!(uneven, Err(Error::LengthMismatch { source_len: 2, destination_len: 8, .. })));
     });
 }
 

@@ -13,14 +13,15 @@ use crate::rig::{GRID, Kernels, Rig, assert_all, filled, on_device};
 fn shards_tile_the_array_and_join_waits_for_each() {
     let rig = Rig::new();
     with_each!(alloc in rig {
-        for (len, held) in [(0, 0), (2, 0), (5000, 1), (7_000_001, 2)] {
+        for (len, held) in [(0, 0), (2, 0), (50_000, 1), (7_000_001, 2)] {
             let mut shards = filled(alloc, len, 1).split(&rig.streams).unwrap();
             let (gate, mut expected) = (rig.gate(&rig.streams[held]), std::vec::Vec::new());
             for ((mut shard, stream), amount) in shards.iter_mut().zip(&rig.streams).zip(1..) {
                 let range = shard.range();
                 assert_eq!((shard.stream(), range.start), (stream, expected.len()));
                 if alloc.backing() == Backing::Managed && range.start > 0 && !range.is_empty() {
-                    assert_eq!(shard.device_ptr(stream).0 % if len > 1 << 22 { 2 << 20 } else { 4096 }, 0);
+                    let page = if len > 1 << 22 { 2 << 20 } else { 64 << 10 };
+                    assert_eq!(shard.device_ptr(stream).0 % page, 0);
                 }
                 rig.kernels.add(stream, &mut shard, range.len(), amount);
                 expected.resize(range.end, 1 + amount);
@@ -61,7 +62,8 @@ fn two_contexts_write_one_array() {
         kernels[1].add(&streams[1], &mut moving, len, 3);
         gate.open();
         assert_all(&moving.into_host().unwrap(), 3);
-        assert_all(&OnDevice::<Vec<u32, _>>::zeroed(alloc, len, &streams[1]).unwrap().into_host().unwrap(), 0);
+        let zeroed = OnDevice::<Vec<u32, _>>::zeroed(alloc, len, &streams[1]).unwrap();
+        assert_all(&zeroed.into_host().unwrap(), 0);
         assert_eq!(alloc.last_error(), None);
     });
 }

@@ -74,11 +74,8 @@ fn agrees_with_get<K: DeviceKey, V: AnyBitPattern>(
         };
         for key in (0..2 * len + 50).map(key) {
             // SAFETY: the view is of a live table of these types, at the CPU's addresses.
-            assert_eq!(
-                unsafe { find(&view, key) },
-                map.get(&key).map_or(ptr::null(), ptr::from_ref),
-                "{name}, {len}"
-            );
+            let found = unsafe { find(&view, key) };
+            assert_eq!(found, map.get(&key).map_or(ptr::null(), ptr::from_ref), "{name}, {len}");
         }
     }
 }
