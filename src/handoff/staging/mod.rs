@@ -26,7 +26,7 @@ use crate::{
 /// Enough threads to fill the bus. It bounds an arena's pinned memory, however many threads transfer.
 const MAX_LANES: usize = 8;
 
-/// Below this, the driver's own staging is as fast.
+/// Below this, staging gains too little to be worth pinning its buffers.
 const MIN_STAGED_BYTES: usize = 256 << 10;
 
 /// What makes another thread worth starting.
