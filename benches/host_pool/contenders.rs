@@ -72,7 +72,7 @@ struct Pool<A>(A);
 impl<A: CudaAlloc> Heap for Pool<A> {
     #[inline(always)]
     fn allocate(&self, size: usize) -> usize {
-        self.0.allocate(layout(size)).expect("the pool is full").cast::<u8>().expose_provenance().get()
+        self.0.allocate(layout(size)).expect("the pool is full").as_ptr().expose_provenance()
     }
 
     #[inline(always)]
@@ -90,7 +90,10 @@ impl<A: GlobalAlloc + Sync> Heap for Global<A> {
     #[inline(always)]
     fn allocate(&self, size: usize) -> usize {
         // SAFETY: no size here is 0.
-        NonNull::new(unsafe { self.0.alloc(layout(size)) }).expect("out of memory").expose_provenance().get()
+        NonNull::new(unsafe { self.0.alloc(layout(size)) })
+            .expect("out of memory")
+            .as_ptr()
+            .expose_provenance()
     }
 
     #[inline(always)]

@@ -7,7 +7,10 @@ use crate::{
     Device, Error, Result,
     driver::memory::Advice,
     pool::{Config, MAX_SPAN, Pool},
-    source::{self, GRANULE, HostRange, HostSegments, Managed, Source, budget::Budget},
+    source::{
+        self, GRANULE, HostRange, HostSegments, Managed, Source,
+        budget::{Budget, Restraint},
+    },
 };
 
 /// An arena reserves this many times its limit in addresses, so that its holes seldom block it.
@@ -84,10 +87,15 @@ impl<A> Builder<A> {
         if self.reserve > MAX_SPAN {
             return Err(budget.shortage(self.reserve, budget.headroom()?));
         }
+        let restraint = match (self.limit, &budget, self.kind) {
+            (None, ..) | (_, Budget::Pinned, _) => Restraint::Headroom,
+            (_, _, Kind::ManagedAlloc) => Restraint::None,
+            _ => Restraint::Free,
+        };
         let pool = Pool::new(Config {
             source: self.source(limit, &budget)?,
             limit,
-            may_oversubscribe: self.limit.is_some() && !matches!(budget, Budget::Pinned),
+            restraint,
             budget: Some(budget),
             prefetch: self.prefetch,
             system_fence: true,

@@ -40,7 +40,7 @@ pub fn run(script: &[u8]) {
         // Lengths of every magnitude, and positions that often fall on a block's edge.
         let len = (1 + usize::from(a)) << (scale % 8) >> (scale / 8 % 8);
         let (len, align) = (len.max(1), 1 << (operation / 8 % 12));
-        let start = (usize::from(u16::from_le_bytes([b, c])) * units >> 16) / align * align;
+        let start = ((usize::from(u16::from_le_bytes([b, c])) * units) >> 16) / align * align;
         let range = start..units.min(start + len);
         match operation % 8 {
             0 => {

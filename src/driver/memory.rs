@@ -188,20 +188,15 @@ pub(crate) unsafe fn prefetch(stream: &CudaStream, address: u64, len: usize, to:
 pub(crate) struct PinnedBuffer {
     context: Context,
     address: usize,
-    len: usize,
 }
 
 impl PinnedBuffer {
     pub(crate) fn new(context: &Context, len: usize) -> Result<Self> {
-        Ok(Self { address: allocate_pinned(context, len)?, context: context.clone(), len })
+        Ok(Self { address: allocate_pinned(context, len)?, context: context.clone() })
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         pointer(self.address).cast()
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.len
     }
 }
 

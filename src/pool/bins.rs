@@ -4,9 +4,9 @@ use super::class::{CLASSES, Class};
 
 /// The most blocks in a bin.
 const MAX_BLOCKS: usize = if cfg!(loom) { 2 } else { 128 };
-/// The most bytes in a bin.
+/// The most bytes in a thread's bin.
 const MAX_BYTES: usize = 2 << 20;
-/// A bin holds at most the pool's limit divided by this.
+/// A thread's bin holds at most the pool's limit divided by this.
 const LIMIT_SHARE: usize = 2048;
 
 /// `bottom <= top <= end`, and the bin's blocks are `addresses[bottom..top]`, oldest first.
@@ -25,8 +25,9 @@ pub(super) struct Bins {
 }
 
 impl Bins {
-    pub(super) fn new(limit: usize) -> Self {
-        let bytes = MAX_BYTES.min(limit / LIMIT_SHARE);
+    /// Bins as large as those of this many threads, in a pool with this limit.
+    pub(super) fn new(limit: usize, threads: usize) -> Self {
+        let bytes = threads * MAX_BYTES.min(limit / LIMIT_SHARE);
         let (mut bins, mut end) = ([Bin::default(); CLASSES], 0);
         for class in Class::all() {
             let bottom = end;

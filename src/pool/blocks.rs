@@ -3,15 +3,22 @@
 use std::ops::Range;
 
 use super::{
+    bins::Bins,
     class::{Class, PAGE, Shape},
     slab::Slabs,
     space::{Owner, Space},
 };
 
+/// The size of the bins for parked runs, in threads' bins.
+const PARKING: usize = 8;
+
 /// A block is known by its address alone, so it may be larger than its holder thinks.
 pub(super) struct Blocks {
     pub(super) space: Space,
     pub(super) slabs: Slabs,
+    /// Runs that threads' caches had no room for. Passing them on whole keeps the lock short. They
+    /// go back to the buddy as soon as it lacks room, so they never make the pool grow.
+    pub(super) parked: Bins,
     /// The bytes of every block that is live, cached or waiting.
     pub(super) handed_out: usize,
     /// The most that `handed_out` has been.
@@ -19,11 +26,40 @@ pub(super) struct Blocks {
 }
 
 impl Blocks {
-    pub(super) fn new(span: Option<usize>) -> Self {
-        Self { space: Space::new(span), slabs: Slabs::new(), handed_out: 0, peak: 0 }
+    pub(super) fn new(span: Option<usize>, limit: usize) -> Self {
+        Self {
+            space: Space::new(span),
+            slabs: Slabs::new(),
+            parked: Bins::new(limit, PARKING),
+            handed_out: 0,
+            peak: 0,
+        }
     }
 
     pub(super) fn take(&mut self, shape: Shape) -> Option<usize> {
+        let parked = shape.class.and_then(|class| self.parked.pop(class));
+        parked.or_else(|| self.cut(shape)).or_else(|| {
+            self.unpark();
+            self.cut(shape)
+        })
+    }
+
+    /// Takes back a block of `class` that is likely to be asked for again.
+    pub(super) fn park(&mut self, class: Class, address: usize) {
+        if class.is_slotted() || self.parked.push(class, address).is_none() {
+            self.give(address);
+        }
+    }
+
+    pub(super) fn unpark(&mut self) {
+        for class in Class::all() {
+            while let Some(address) = self.parked.pop(class) {
+                self.give(address);
+            }
+        }
+    }
+
+    fn cut(&mut self, shape: Shape) -> Option<usize> {
         let address = match shape.slab_class() {
             Some(class) => self.slabs.take(class, &mut self.space)?,
             None => {
@@ -36,11 +72,9 @@ impl Blocks {
         Some(address)
     }
 
-    /// Takes a block only if that needs no more pages.
+    /// Takes a slot only if that needs no more pages.
     pub(super) fn take_spare(&mut self, class: Class) -> Option<usize> {
-        let address = self.slabs.take_open(class)?;
-        self.hand_out(class.size());
-        Some(address)
+        self.slabs.take_open(class).inspect(|_| self.hand_out(class.size()))
     }
 
     pub(super) fn give(&mut self, address: usize) {

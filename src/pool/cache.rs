@@ -94,7 +94,7 @@ impl Caches {
             inside: AtomicBool::new(false),
             gate: AtomicU8::new(self.resting_gate),
             in_use: AtomicUsize::new(0),
-            bins: UnsafeCell::new(Bins::new(self.limit)),
+            bins: UnsafeCell::new(Bins::new(self.limit, 1)),
         });
         self.all.push(cache.clone());
         cache

@@ -23,9 +23,9 @@ pub(super) struct Central {
 }
 
 impl Central {
-    pub(super) fn new(span: Option<usize>, caches: Caches) -> Self {
+    pub(super) fn new(blocks: Blocks, caches: Caches) -> Self {
         Self {
-            blocks: Blocks::new(span),
+            blocks,
             caches,
             waiting: Waiting::default(),
             in_use: 0,
@@ -49,6 +49,7 @@ impl Central {
     /// Takes back every cached block.
     pub(super) fn reclaim_caches(&mut self) {
         self.caches.visit(|bins| bins.drain(|address| self.blocks.give(address)));
+        self.blocks.unpark();
     }
 
     /// Takes back the cache of a thread that is done with it.

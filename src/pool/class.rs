@@ -93,6 +93,11 @@ impl Class {
         SIZES[self.index()] as usize
     }
 
+    /// Whether its blocks are slots of slabs, and not runs of pages.
+    pub(super) fn is_slotted(self) -> bool {
+        self.size() <= MAX_SLOT_SIZE
+    }
+
     fn align(self) -> usize {
         PAGE.min(1 << self.size().trailing_zeros())
     }
@@ -125,7 +130,7 @@ impl Shape {
 
     /// Its class, if it comes from a slab.
     pub(super) fn slab_class(self) -> Option<Class> {
-        self.class.filter(|_| self.size <= MAX_SLOT_SIZE)
+        self.class.filter(|class| class.is_slotted())
     }
 
     /// The bytes that the buddy must find for it: a whole slab, if it comes from one.

@@ -7,7 +7,7 @@ use super::{
     central::Central,
     class::{PAGE, Shape},
     space::GRANULE_PAGES,
-    sync::lock,
+    sync::{MutexGuard, lock},
 };
 use crate::{
     Error, Result,
@@ -51,7 +51,7 @@ impl Drop for Charge {
 }
 
 impl Pool {
-    /// Takes `bytes` from the source now, or as much of them as whole granules under the limit hold.
+    /// Has an empty pool take `bytes` from the source now, or as much of them as whole granules under the limit hold.
     pub(crate) fn reserve(&self, bytes: usize) -> Result<()> {
         let _growing = lock(&self.growing);
         let plan = {
@@ -59,7 +59,7 @@ impl Pool {
             let bytes = bytes.min(self.room(&central)).next_multiple_of(GRANULE);
             self.plan(&central, bytes).ok_or_else(|| self.limit_reached(&central, bytes))?
         };
-        self.grow(Plan { wanted: plan.needed, ..plan }, |_| Some(())).map(drop)
+        self.grow(plan, |_| Some(())).map(drop)
     }
 
     /// Counts memory that the caller takes from the same device against the limit.
@@ -87,9 +87,10 @@ impl Pool {
         if let Some(staging) = self.staging.get() {
             staging.release();
         }
-        let released = self.release_idle(|_| Some(usize::MAX));
+        let releasing = lock(&self.releasing);
+        let released = self.release_idle(&releasing, |_| Some(usize::MAX));
         if self.source.is_pageable() {
-            self.discard_free_pages();
+            self.discard_free_pages(&releasing);
         }
         released
     }
@@ -99,17 +100,20 @@ impl Pool {
         let shape = Shape::of(layout);
         self.insist(shape.footprint(), || {
             let _growing = lock(&self.growing);
-            let mut central = self.central()?;
-            if let Some(address) = central.blocks.take(shape) {
-                return Ok(address);
+            // It repeats only if another thread took the free pages that the new ones were to extend.
+            loop {
+                let mut central = self.central()?;
+                if let Some(address) = central.blocks.take(shape) {
+                    return Ok(address);
+                }
+                let plan = self
+                    .plan_for(&central, shape)
+                    .ok_or_else(|| self.limit_reached(&central, layout.size()))?;
+                drop(central);
+                if let Some(address) = self.grow(plan, |central| central.blocks.take(shape))? {
+                    return Ok(address);
+                }
             }
-            let plan =
-                self.plan_for(&central, shape).ok_or_else(|| self.limit_reached(&central, layout.size()))?;
-            drop(central);
-            self.grow(plan, |central| central.blocks.take(shape))?.ok_or_else(|| {
-                // Another thread took the free pages that the new ones were to extend.
-                self.limit_reached(&lock(&self.central), layout.size())
-            })
         })
     }
 
@@ -141,33 +145,40 @@ impl Pool {
         if let Ok(done) = attempt() {
             return Ok(done);
         }
+        let mut waited = Ok(());
         loop {
             self.collect();
-            lock(&self.central).reclaim_caches();
-            let mut refusal = match attempt() {
-                Ok(done) => return Ok(done),
-                Err(refusal) => refusal,
-            };
-            loop {
-                let released = self.release_idle(|central| self.worth_releasing(central, bytes, &refusal));
-                // Even with nothing released: another thread's release may have ended meanwhile.
-                refusal = match attempt() {
-                    Ok(done) => return Ok(done),
-                    Err(refusal) => refusal,
-                };
-                if released == 0 {
-                    break;
-                }
+            let mut central = lock(&self.central);
+            central.reclaim_caches();
+            // Asked before the attempt, because another thread may free the last of them after it.
+            let may_wait = !central.waiting.fronts(ticket).is_empty();
+            drop(central);
+            let outcome = attempt().or_else(|refusal| self.release_for(bytes, refusal, &attempt));
+            if outcome.is_ok() || !may_wait {
+                return outcome;
             }
-            if !self.wait_for_one(ticket)? {
-                return Err(refusal);
+            waited?;
+            waited = self.wait_for_one(ticket).map(drop);
+        }
+    }
+
+    /// Gives idle regions back and repeats `attempt`, for as long as that can help.
+    fn release_for<T>(&self, bytes: usize, mut refusal: Error, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        // Held across the attempts, so that none fails for pages that a `trim` has in hand.
+        let releasing = lock(&self.releasing);
+        loop {
+            let released =
+                self.release_idle(&releasing, |central| self.worth_releasing(central, bytes, &refusal));
+            match attempt() {
+                Err(again) if released != 0 => refusal = again,
+                outcome => return outcome,
             }
         }
     }
 
     /// How many idle bytes to give back for a refused request. None if even all would not do,
     /// because what was reserved should stay so.
-    fn worth_releasing(&self, central: &Central, bytes: usize, refusal: &Error) -> Option<usize> {
+    pub(super) fn worth_releasing(&self, central: &Central, bytes: usize, refusal: &Error) -> Option<usize> {
         let idle: usize = central.blocks.space.idle_regions().map(|(_, region)| region.len).sum();
         let missing = match *refusal {
             Error::NotEnoughMemory { requested, free, .. } => requested - free,
@@ -266,8 +277,11 @@ impl Pool {
 
     /// Gives back idle regions, the highest first, until they make up the bytes that `goal` names.
     /// Returns how many bytes went.
-    pub(super) fn release_idle(&self, goal: impl FnOnce(&Central) -> Option<usize>) -> usize {
-        let _releasing = lock(&self.releasing);
+    pub(super) fn release_idle(
+        &self,
+        _releasing: &MutexGuard<'_, ()>,
+        goal: impl FnOnce(&Central) -> Option<usize>,
+    ) -> usize {
         let mut central = lock(&self.central);
         let Some(goal) = goal(&central) else { return 0 };
         let mut idle: Vec<_> = central.blocks.space.idle_regions().collect();
@@ -294,8 +308,7 @@ impl Pool {
     }
 
     /// Gives back the RAM behind free pages. They are taken meanwhile, so the lock need not be held.
-    fn discard_free_pages(&self) {
-        let _releasing = lock(&self.releasing);
+    fn discard_free_pages(&self, _releasing: &MutexGuard<'_, ()>) {
         let runs: Vec<_> = lock(&self.central).blocks.space.pages.free_runs().collect();
         for pages in runs {
             let mut central = lock(&self.central);
@@ -310,12 +323,7 @@ impl Pool {
     }
 
     fn admit(&self, bytes: usize) -> Result<()> {
-        match &self.budget {
-            Some(budget) if self.may_oversubscribe => budget.force(bytes),
-            Some(budget) => budget.admit(bytes)?,
-            None => {}
-        }
-        Ok(())
+        self.budget.as_ref().map_or(Ok(()), |budget| budget.admit(bytes, self.restraint))
     }
 
     fn refund(&self, bytes: usize) {

@@ -30,6 +30,8 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use bins::Bins;
+use blocks::Blocks;
 use cache::{Cache, Caches};
 use central::Central;
 pub(crate) use class::PAGE;
@@ -43,7 +45,11 @@ pub(crate) use waiting::Fence;
 
 use crate::{
     Device, Error, Result,
-    source::{Backing, Source, budget::Budget, os},
+    source::{
+        Backing, Source,
+        budget::{Budget, Restraint},
+        os,
+    },
 };
 
 /// When a handoff moves managed pages ahead of their use, instead of leaving that to page faults.
@@ -74,8 +80,7 @@ pub(crate) struct Config {
     pub(crate) limit: usize,
     /// The memory that the pool shares with others.
     pub(crate) budget: Option<Budget>,
-    /// The pool counts in the budget, but is not held to it.
-    pub(crate) may_oversubscribe: bool,
+    pub(crate) restraint: Restraint,
     pub(crate) prefetch: Prefetch,
     /// Whether thread caches may rely on the system to fence them, if it can.
     pub(crate) system_fence: bool,
@@ -89,6 +94,7 @@ pub struct Pool {
     /// Held while memory is added, so that two threads do not both grow the pool.
     growing: Mutex<()>,
     /// Held while memory is on its way out. That may wait for a kernel, so growth does not share it.
+    /// It is taken before `growing`.
     releasing: Mutex<()>,
     /// Leaked in the child of a `fork`, and while a GPU may still use its memory.
     source: ManuallyDrop<Box<dyn Source>>,
@@ -96,7 +102,7 @@ pub struct Pool {
     device: Device,
     limit: usize,
     budget: Option<Budget>,
-    may_oversubscribe: bool,
+    restraint: Restraint,
     prefetch: Prefetch,
 }
 
@@ -110,11 +116,11 @@ fn pointer(address: usize) -> NonNull<u8> {
 
 impl Pool {
     pub(crate) fn new(config: Config) -> Self {
-        let Config { device, source, limit, budget, may_oversubscribe, prefetch, system_fence } = config;
+        let Config { device, source, limit, budget, restraint, prefetch, system_fence } = config;
         let caches = Caches::new(limit, system_fence && os::can_fence_all_threads());
         Self {
             id: PoolId::new(),
-            central: Arc::new(Mutex::new(Central::new(source.span(), caches))),
+            central: Arc::new(Mutex::new(Central::new(Blocks::new(source.span(), limit), caches))),
             growing: Mutex::new(()),
             releasing: Mutex::new(()),
             source: ManuallyDrop::new(source),
@@ -122,7 +128,7 @@ impl Pool {
             device,
             limit,
             budget,
-            may_oversubscribe,
+            restraint,
             prefetch,
         }
     }
@@ -221,7 +227,7 @@ impl Pool {
 
     /// The fast path: no lock, and no atomic read-modify-write.
     #[inline(always)]
-    fn with_bins<R>(&self, action: impl FnOnce(&Cache, &mut bins::Bins) -> Option<R>) -> Option<R> {
+    fn with_bins<R>(&self, action: impl FnOnce(&Cache, &mut Bins) -> Option<R>) -> Option<R> {
         // SAFETY: it is this thread's own cache, and the actions only push, pop and count.
         unsafe { local::with_recent(self.id, |cache| cache.enter(|bins| action(cache, bins))) }
     }
@@ -289,15 +295,16 @@ impl Pool {
             let central = &mut *lock(&self.central);
             central.count(0, layout.size());
             let Central { caches, blocks, .. } = central;
-            let keep = |bins: &mut bins::Bins, class| {
-                bins.push(class, address).or_else(|| {
-                    bins.shed(class, |address| blocks.give(address));
-                    bins.push(class, address)
-                })
-            };
-            // SAFETY: it is this thread's cache for this pool.
-            let kept =
-                cached.and_then(|(class, cache)| unsafe { caches.own(&cache, |bins| { keep }(bins, class)) });
+            let kept = cached.and_then(|(class, cache)| {
+                let keep = |bins: &mut Bins| {
+                    bins.push(class, address).or_else(|| {
+                        bins.shed(class, |address| blocks.park(class, address));
+                        bins.push(class, address)
+                    })
+                };
+                // SAFETY: it is this thread's cache for this pool.
+                unsafe { caches.own(&cache, keep) }
+            });
             if kept.is_none() {
                 blocks.give(address);
             }
@@ -333,7 +340,7 @@ impl Drop for Pool {
             central.reclaim_caches();
             let _fences = central.waiting.abandon();
             drop(central);
-            self.release_idle(|_| Some(usize::MAX));
+            self.release_idle(&lock(&self.releasing), |_| Some(usize::MAX));
             return;
         }
         let regions: Vec<_> = central.blocks.space.regions().collect();

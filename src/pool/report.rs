@@ -153,11 +153,11 @@ impl Pool {
             move |bytes: Range<usize>| MemoryRange { address: bytes.start as u64, len: bytes.len(), state }
         };
         let mut unused: Vec<_> = central.waiting.blocks().map(is(RangeState::Waiting)).collect();
-        central.caches.visit(|bins| {
-            unused.extend(
-                bins.blocks().filter_map(|address| blocks.around(address)).map(is(RangeState::Cached)),
-            );
-        });
+        let mut cached: Vec<_> = blocks.parked.blocks().collect();
+        central.caches.visit(|bins| cached.extend(bins.blocks()));
+        unused.extend(
+            cached.into_iter().filter_map(|address| blocks.around(address)).map(is(RangeState::Cached)),
+        );
         let free_pages = blocks.space.pages.free_runs().map(|pages| blocks.addresses(pages));
         unused.extend(free_pages.chain(blocks.slabs.free_slots()).map(is(RangeState::Free)));
         let held = blocks.space.regions().map(|(pages, _)| blocks.addresses(pages));

@@ -16,7 +16,7 @@ impl Pool {
         old: Layout,
         new: Layout,
     ) -> Result<NonNull<u8>> {
-        let address = block.expose_provenance().get();
+        let address = block.addr().get();
         let (from, to) = (Shape::of(old), Shape::of(new));
         let may_stay = old.size() != 0 && new.size() != 0 && address.is_multiple_of(to.align);
         let may_stay = may_stay && self.check(new).is_ok();

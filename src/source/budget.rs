@@ -35,6 +35,17 @@ impl Ledger {
     }
 }
 
+/// What holds a pool's growth back, besides its limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Restraint {
+    /// What other pools have left, less a margin.
+    Headroom,
+    /// What the system reports as free, so that a hopeless request does not first take all there is.
+    Free,
+    /// Nothing: it may oversubscribe.
+    None,
+}
+
 /// The memory that a pool draws on.
 #[derive(Clone, Debug)]
 pub(crate) enum Budget {
@@ -60,14 +71,17 @@ impl Budget {
         }
     }
 
-    /// Counts `bytes` as held, if they fit.
-    pub(crate) fn admit(&self, bytes: usize) -> Result<()> {
-        self.ledger().admit(bytes, self.free()?).map_err(|free| self.shortage(bytes, free))
-    }
-
-    /// Counts `bytes` as held, whether they fit or not.
-    pub(crate) fn force(&self, bytes: usize) {
-        self.ledger().held.fetch_add(bytes, Relaxed);
+    /// Counts `bytes` as held, if `restraint` allows them.
+    pub(crate) fn admit(&self, bytes: usize, restraint: Restraint) -> Result<()> {
+        let free = if restraint == Restraint::None { usize::MAX } else { self.free()? };
+        if restraint == Restraint::Headroom {
+            self.ledger().admit(bytes, free).map_err(|headroom| self.shortage(bytes, headroom))
+        } else if bytes > free {
+            Err(self.shortage(bytes, free))
+        } else {
+            self.ledger().held.fetch_add(bytes, Relaxed);
+            Ok(())
+        }
     }
 
     pub(crate) fn refund(&self, bytes: usize) {

@@ -40,12 +40,27 @@ fn a_cache_fills_and_sheds_by_halves_and_is_bounded() {
     blocks.into_iter().for_each(|block| rig.free(block));
     assert_eq!(cached(&rig), 66 * 64);
 
-    for (limit, most) in [(64 * MIB, 0), (512 * MIB, MIB / 4), (1 << 40, 2 * MIB)] {
+    // Beyond a thread's own bin, eight times as much is parked for any thread.
+    for (limit, most) in [(64 * MIB, 0), (1024 * MIB, 9 * MIB / 2), (1 << 40, 18 * MIB)] {
         let rig = Rig::new(Regions::Segments, limit);
-        let blocks: Vec<_> = (0..9).map(|_| rig.take(MIB / 4).unwrap()).collect();
-        let highest = blocks.into_iter().map(|block| (rig.free(block), cached(&rig)).1).max();
-        assert_eq!(highest, Some(most));
+        let blocks: Vec<_> = (0..100).map(|_| rig.take(MIB / 4).unwrap()).collect();
+        blocks.into_iter().for_each(|block| rig.free(block));
+        assert_eq!(cached(&rig), most);
+        rig.assert_drains();
     }
+}
+
+#[test]
+fn parked_runs_serve_their_class_and_then_any_other_before_the_pool_grows() {
+    let rig = Rig::new(Regions::Segments, 4096 * MIB);
+    rig.pool.reserve(16 * MIB).unwrap();
+    let blocks: Vec<_> = (0..16).map(|_| rig.take(MIB).unwrap()).collect();
+    blocks.into_iter().for_each(|block| rig.free(block));
+    let blocks = [MIB; 3].map(|size| rig.take(size).unwrap());
+    assert_eq!(cached(&rig), 13 * MIB);
+    let _large = rig.take(13 * MIB).unwrap();
+    assert_eq!((cached(&rig), rig.pool.stats().reserved), (0, 16 * MIB));
+    blocks.into_iter().for_each(|block| rig.free(block));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What happens when the source refuses.
 
 use super::mocks::{MIB, Regions, Rig, bytes, injected};
+use crate::Error;
 
 const BOTH: [Regions; 2] = [Regions::Segments, Regions::OneRange];
 
@@ -95,4 +96,15 @@ fn the_last_handle_releases_even_leaked_blocks() {
         drop(pool);
         assert_eq!(script.lock().unwrap().held, []);
     }
+}
+
+#[test]
+fn a_short_budget_costs_only_the_idle_memory_that_makes_up_for_it() {
+    let rig = Rig::new(Regions::Segments, 1024 * MIB);
+    rig.pool.reserve(8 * MIB).unwrap();
+    let goal = |requested, free| {
+        let refusal = Error::NotEnoughMemory { requested, free, memory: "RAM" };
+        rig.pool.worth_releasing(&rig.pool.central().unwrap(), requested, &refusal)
+    };
+    assert_eq!((goal(20 * MIB, 16 * MIB), goal(20 * MIB, 10 * MIB)), (Some(4 * MIB), None));
 }

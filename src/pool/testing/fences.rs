@@ -1,8 +1,9 @@
 //! Frees that wait for a stream.
 
-use std::sync::{Arc, atomic::Ordering::SeqCst};
+use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
 
-use super::mocks::{MIB, Regions, Rig, Stream, injected};
+use super::mocks::{Block, MIB, MockFence, Regions, Rig, Stream, bytes, injected};
+use crate::{Result, pool::Fence};
 
 #[test]
 fn a_block_is_reused_only_after_its_fence() {
@@ -101,4 +102,50 @@ fn the_last_handle_waits_for_every_fence() {
     let Rig { pool, script } = rig;
     drop(pool);
     assert!(fence.is_done() && script.lock().unwrap().held.is_empty());
+}
+
+#[test]
+fn empty_and_refused_requests_take_no_waiting_block() {
+    let (rig, stream) = (Rig::new(Regions::OneRange, 64 * MIB), Stream::new(1));
+    rig.free_after(rig.take(8 * MIB).unwrap(), stream.fence());
+    assert_eq!(rig.take_on(0, &stream).unwrap().address, 1);
+    assert!(rig.pool.allocate_on(bytes(1).align_to(4 * MIB).unwrap(), stream.id).is_err());
+    assert_eq!(rig.pool.stats().waiting, 8 * MIB);
+}
+
+#[test]
+fn touching_blocks_of_one_stream_are_joined_into_one() {
+    let (rig, stream) = (Rig::new(Regions::OneRange, 64 * MIB), Stream::new(1));
+    let blocks = [2 * MIB; 4].map(|size| rig.take(size).unwrap());
+    let address = blocks[0].address;
+    blocks.into_iter().rev().for_each(|block| rig.free_after(block, stream.fence()));
+    let joined = rig.take_on(5 * MIB, &stream).unwrap();
+    assert_eq!((joined.address, rig.pool.stats().waiting), (address, 3 * MIB));
+    let last = joined.pointer().as_ptr().wrapping_add(5 * MIB - 1);
+    assert_eq!(rig.pool.block_of(last), Ok((joined.pointer(), 5 * MIB)));
+}
+
+/// Were it to wait for later frees too, a busy thread could keep it from ever returning.
+#[test]
+fn trim_waits_only_for_the_frees_before_it() {
+    struct FreesAnother(Rig, Mutex<Option<(Block, Arc<MockFence>)>>);
+    impl Fence for FreesAnother {
+        fn has_passed(&self) -> Result<bool> {
+            Ok(false)
+        }
+
+        fn wait(&self) -> Result<()> {
+            let (block, fence) = self.1.lock().unwrap().take().unwrap();
+            self.0.free_after(block, fence);
+            Ok(())
+        }
+
+        fn stream(&self) -> Option<u64> {
+            None
+        }
+    }
+    let (rig, stream) = (Rig::new(Regions::Segments, 64 * MIB), Stream::new(1));
+    let later = Mutex::new(Some((rig.take(2 * MIB).unwrap(), stream.fence())));
+    rig.free_after(rig.take(2 * MIB).unwrap(), Arc::new(FreesAnother(rig.clone(), later)));
+    assert_eq!((rig.pool.trim(), stream.waits.load(SeqCst)), (2 * MIB, 0));
 }

@@ -1,1 +1,148 @@
+//! Every interleaving of a few operations, under loom. loom has no call that fences all threads, so
+//! the caches run with the owner's own fence, for which that call stands in.
 
+use loom::thread;
+
+use super::mocks::{MIB, Regions, Rig, Stream};
+
+/// Runs the two on their own threads, with the main thread as `first`, and then `check`.
+fn race<S: Clone + Send + 'static, A: 'static, B: Send + 'static>(
+    setup: fn() -> S,
+    first: fn(&S) -> A,
+    second: fn(&S) -> B,
+    check: fn(&S, A, B),
+) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound.get_or_insert(3);
+    model.max_branches = 10_000;
+    model.check(move || {
+        let state = setup();
+        let shared = state.clone();
+        let other = thread::Builder::new().stack_size(MIB).spawn(move || second(&shared)).unwrap();
+        let mine = first(&state);
+        check(&state, mine, other.join().unwrap());
+    });
+}
+
+/// A pool of one region, of which this thread's cache holds two blocks.
+fn warm() -> Rig {
+    let rig = Rig::new(Regions::Segments, 2 * MIB);
+    rig.free(rig.take(16).unwrap());
+    rig
+}
+
+#[test]
+fn a_block_is_taken_from_a_cache_or_reclaimed_and_never_both() {
+    race(
+        warm,
+        |rig| [16; 2].map(|size| rig.take(size).unwrap()),
+        |rig| {
+            rig.pool.central().unwrap().reclaim_caches();
+            rig.take(16).unwrap()
+        },
+        |rig, [a, b], c| {
+            assert!(a != b && a != c && b != c);
+            [a, b, c].into_iter().for_each(|block| rig.free(block));
+            rig.assert_drains();
+        },
+    );
+}
+
+#[test]
+fn a_free_during_a_trim_is_not_lost() {
+    race(
+        warm,
+        |rig| rig.free(rig.take(16).unwrap()),
+        |rig| rig.pool.trim(),
+        |rig, (), _| rig.assert_drains(),
+    );
+}
+
+#[test]
+fn a_request_at_the_limit_and_a_caches_owner_never_share_memory() {
+    race(
+        warm,
+        |rig| rig.take(16).ok(),
+        |rig| rig.take(2 * MIB).ok(),
+        |rig, small, whole| {
+            assert!(small.is_some() != whole.is_some(), "exactly one of them fits");
+            small.into_iter().chain(whole).for_each(|block| rig.free(block));
+            rig.assert_drains();
+        },
+    );
+}
+
+#[test]
+fn a_thread_exits_while_its_cache_is_reclaimed() {
+    race(
+        warm,
+        |rig| rig.pool.trim(),
+        |rig| rig.free(rig.take(16).unwrap()),
+        |rig, _, ()| rig.assert_drains(),
+    );
+}
+
+#[test]
+fn two_threads_that_both_need_memory_grow_the_pool_once() {
+    let take = |rig: &Rig| rig.take(MIB).unwrap();
+    race(
+        || Rig::new(Regions::OneRange, 2 * MIB),
+        take,
+        take,
+        |rig, a, b| assert!(a != b && rig.source().calls == 1),
+    );
+}
+
+type Busy = (Rig, std::sync::Arc<Stream>);
+
+/// A pool whose only region is one block that waits for the stream.
+fn busy() -> Busy {
+    let (rig, stream) = (Rig::new(Regions::Segments, 2 * MIB), Stream::new(1));
+    rig.free_after(rig.take(2 * MIB).unwrap(), stream.fence());
+    (rig, stream)
+}
+
+#[test]
+fn two_threads_that_see_a_fence_pass_free_its_block_once() {
+    let take = |(rig, _): &Busy| rig.take(MIB).unwrap();
+    race(busy, take, take, |(rig, _), a, b| {
+        assert_ne!(a, b);
+        [a, b].into_iter().for_each(|block| rig.free(block));
+        rig.assert_drains();
+    });
+}
+
+#[test]
+fn a_block_that_its_stream_reuses_is_not_also_freed_by_its_old_fence() {
+    race(
+        busy,
+        |(rig, stream)| rig.take_on(MIB, stream).unwrap(),
+        |(rig, stream)| {
+            stream.advance(1);
+            rig.take(MIB).unwrap()
+        },
+        |(rig, stream), reused, fresh| {
+            assert_ne!(reused, fresh);
+            rig.free_after(reused, stream.fence());
+            rig.free(fresh);
+            rig.assert_drains();
+        },
+    );
+}
+
+#[test]
+fn trim_never_releases_a_block_whose_new_fence_is_pending() {
+    race(
+        busy,
+        |(rig, stream)| {
+            let fence = stream.fence();
+            rig.free_after(rig.take_on(2 * MIB, stream).unwrap(), fence.clone());
+            fence
+        },
+        |(rig, _)| rig.pool.trim(),
+        |(rig, _), fence, _| {
+            assert!(fence.is_done() || rig.source().bytes() == 2 * MIB);
+            rig.assert_drains();
+        },
+    );
+}

@@ -13,7 +13,7 @@ use std::{
 use crate::{
     Device, Error, Result,
     pool::{Config, Fence, Pool, Prefetch},
-    source::{Backing, HostRange, HostSegments, Region, Source},
+    source::{Backing, HostRange, HostSegments, Region, Source, budget::Restraint},
 };
 
 pub(super) const MIB: usize = 1 << 20;
@@ -121,7 +121,7 @@ impl Rig {
             source: Box::new(MockSource { memory, script: script.clone() }),
             limit,
             budget: None,
-            may_oversubscribe: false,
+            restraint: Restraint::Headroom,
             prefetch: Prefetch::default(),
             system_fence: !cfg!(loom),
         };

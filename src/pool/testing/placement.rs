@@ -7,7 +7,7 @@ use std::{
 
 use super::mocks::{MIB, Regions, Rig, bytes};
 use crate::{
-    Error, RangeState,
+    Error, Prefetch, RangeState,
     pool::{PAGE, Staging},
 };
 
@@ -31,7 +31,7 @@ fn a_limit_can_be_used_to_its_end() {
 fn a_pool_grows_by_half_up_to_a_bound() {
     let rig = Rig::new(Regions::Segments, 1024 * MIB);
     let _charge = rig.pool.charge(100 * MIB).unwrap();
-    (0..300).for_each(|_| drop(rig.take(2 * MIB).unwrap()));
+    (0..300).for_each(|_| assert!(rig.take(2 * MIB).is_ok()));
     let steps: Vec<_> = rig.source().held.iter().map(|region| region.len / MIB).collect();
     assert_eq!(steps, [2, 2, 2, 4, 6, 8, 12, 18, 28, 42, 62, 94, 128, 128, 128]);
 }
@@ -55,9 +55,9 @@ fn trim_releases_holes_and_growth_fills_them() {
 }
 
 #[test]
-fn a_reserve_goes_back_only_as_far_as_that_makes_room() {
+fn idle_memory_goes_back_only_as_far_as_that_makes_room() {
     let rig = Rig::new(Regions::Segments, 16 * MIB);
-    [4, 4, 4].into_iter().for_each(|size| rig.pool.reserve(size * MIB).unwrap());
+    [4 * MIB; 3].map(|size| rig.take(size).unwrap()).into_iter().for_each(|block| rig.free(block));
     let _live = rig.take(1).unwrap();
     assert!(matches!(rig.take(14 * MIB), Err(Error::LimitReached { reserved, .. }) if reserved == 12 * MIB));
     let _large = rig.take(8 * MIB).unwrap();
@@ -160,4 +160,10 @@ fn the_figures_print_as_a_summary_with_staging_apart() {
     assert_eq!(rig.pool.stats().to_string(), summary);
     let map: Vec<_> = rig.pool.snapshot().ranges().iter().map(|range| (range.state, range.len)).collect();
     assert_eq!(map, [(RangeState::Used, 3 * MIB / 2), (RangeState::Free, MIB / 2)]);
+}
+
+#[test]
+fn a_pool_keeps_its_prefetch_policy() {
+    let rig = Rig::with(Regions::Segments, 2 * MIB, |config| config.prefetch = Prefetch::Never);
+    assert_eq!(rig.pool.prefetch(), Prefetch::Never);
 }

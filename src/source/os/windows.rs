@@ -71,7 +71,7 @@ pub(crate) unsafe fn decommit(address: usize, len: usize) {
 }
 
 pub(crate) unsafe fn discard(address: usize, len: usize) {
-    // SAFETY: the caller's promise. This call rounds the range inwards to whole pages.
+    // SAFETY: the caller's promise. The pool's pages are the system's here.
     unsafe { VirtualAlloc(pointer(address), len, MEM_RESET, PAGE_READWRITE) };
 }
 
