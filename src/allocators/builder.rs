@@ -79,6 +79,7 @@ impl<A> Builder<A> {
     /// the machine has no room for the pool or its reserve.
     pub fn build(self) -> Result<A> {
         let budget = match self.device.gpu("a pool").ok() {
+            None if self.limit.is_some() => Budget::PageableApart,
             None => Budget::Pageable,
             Some(_) if self.kind == Kind::PinnedAlloc => Budget::Pinned,
             Some(context) => Budget::Card(context.clone()),
@@ -89,7 +90,7 @@ impl<A> Builder<A> {
         }
         let restraint = match (self.limit, &budget, self.kind) {
             (None, ..) | (_, Budget::Pinned, _) => Restraint::Headroom,
-            (_, _, Kind::ManagedAlloc) => Restraint::None,
+            (_, Budget::Card(_), Kind::ManagedAlloc) => Restraint::None,
             _ => Restraint::Free,
         };
         let pool = Pool::new(Config {

@@ -4,8 +4,8 @@ use std::{
     cell::{Cell, RefCell},
     ptr,
     sync::{
-        Arc, Once, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -37,8 +37,12 @@ pub(super) struct PoolId(u64);
 
 impl PoolId {
     pub(super) fn new() -> Self {
-        static WATCH_FORKS: Once = Once::new();
-        WATCH_FORKS.call_once(|| os::after_fork(disown_pools));
+        // Not a `Once`, which a `fork` could leave running for ever. A second handler does no harm.
+        static WATCHING_FORKS: AtomicBool = AtomicBool::new(false);
+        if !WATCHING_FORKS.load(Relaxed) {
+            os::after_fork(disown_pools);
+            WATCHING_FORKS.store(true, Relaxed);
+        }
         Self(NEXT_ID.fetch_add(1, Relaxed))
     }
 

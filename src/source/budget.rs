@@ -51,8 +51,10 @@ pub(crate) enum Restraint {
 pub(crate) enum Budget {
     /// RAM that is page-locked.
     Pinned,
-    /// RAM of pools on the host device.
+    /// RAM of pools on the host device that have the default limit.
     Pageable,
+    /// RAM of those with a limit of their own. Much of it is never touched, so it is counted apart.
+    PageableApart,
     Card(Context),
 }
 
@@ -66,7 +68,7 @@ impl Budget {
     /// The size of the whole memory.
     pub(crate) fn capacity(&self) -> Result<usize> {
         match self {
-            Self::Pinned | Self::Pageable => Ok(os::total_ram()),
+            Self::Pinned | Self::Pageable | Self::PageableApart => Ok(os::total_ram()),
             Self::Card(context) => Ok(context.memory()?.1),
         }
     }
@@ -95,7 +97,7 @@ impl Budget {
 
     fn free(&self) -> Result<usize> {
         match self {
-            Self::Pinned | Self::Pageable => Ok(os::free_ram()),
+            Self::Pinned | Self::Pageable | Self::PageableApart => Ok(os::free_ram()),
             Self::Card(context) => Ok(context.memory()?.0),
         }
     }
@@ -103,10 +105,12 @@ impl Budget {
     fn ledger(&self) -> &'static Ledger {
         static PINNED: Ledger = Ledger::new();
         static PAGEABLE: Ledger = Ledger::new();
+        static PAGEABLE_APART: Ledger = Ledger::new();
         static CARDS: [Ledger; 64] = [const { Ledger::new() }; 64];
         match self {
             Self::Pinned => &PINNED,
             Self::Pageable => &PAGEABLE,
+            Self::PageableApart => &PAGEABLE_APART,
             Self::Card(context) => &CARDS[context.cudarc().ordinal() % CARDS.len()],
         }
     }

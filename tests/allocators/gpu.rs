@@ -44,7 +44,8 @@ fn enter_a_new_context() {
     type Create = unsafe extern "C" fn(*mut sys::CUcontext, u32, sys::CUdevice) -> sys::CUresult;
     // SAFETY: that is the function's type, and the out-pointer is to a temporary.
     unsafe {
-        let driver = libloading::Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }).unwrap();
+        let driver =
+            libloading::Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }).unwrap();
         driver.get::<Create>("cuCtxCreate_v2").unwrap()(&mut ptr::null_mut(), 0, 0).result().unwrap();
     }
 }

@@ -61,7 +61,10 @@ fn default_limits_hold_for_all_pools_together() {
         let most = first.stats().limit / 3 * 2;
         let block = first.hold(most).unwrap();
         assert!(matches!(second.hold(most), Err(Error::NotEnoughMemory { .. })));
-        assert!(PinnedAlloc::limited(&Device::host(), 2 * most).hold(most).is_ok());
+        assert!(
+            PinnedAlloc::limited(&Device::host(), 2 * most).hold(most).is_ok(),
+            "a limit of its own opts out"
+        );
         drop(block);
         first.trim();
         assert!(second.hold(most / 2).is_ok());

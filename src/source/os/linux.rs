@@ -1,6 +1,6 @@
 //! Free RAM and process-wide fences on Linux.
 
-use std::{fs, path::Path, sync::OnceLock};
+use std::{fs, path::Path};
 
 /// The RAM that this process could take without swapping or meeting a cgroup's limit.
 pub(crate) fn free_ram() -> usize {
@@ -74,8 +74,8 @@ fn membarrier(command: libc::c_int) -> bool {
 /// Whether [`fence_all_threads`] works here. Old kernels and some sandboxes refuse it.
 pub(crate) fn can_fence_all_threads() -> bool {
     const REGISTER_PRIVATE_EXPEDITED: libc::c_int = 1 << 4;
-    static WORKS: OnceLock<bool> = OnceLock::new();
-    *WORKS.get_or_init(|| membarrier(REGISTER_PRIVATE_EXPEDITED) && fence_all_threads())
+    // A process must register first, and only once.
+    fence_all_threads() || (membarrier(REGISTER_PRIVATE_EXPEDITED) && fence_all_threads())
 }
 
 /// Has every thread of the process execute a full memory fence, and says whether it did.
