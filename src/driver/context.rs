@@ -97,7 +97,7 @@ impl Drop for Context {
 
 /// Runs `action`, which may bind the context whose handle is `bound`, as cudarc's calls and drops
 /// do, and then gives the thread its own context back.
-pub(crate) fn keeping_current_context<T>(bound: usize, action: impl FnOnce() -> T) -> T {
+fn keeping_current_context<T>(bound: usize, action: impl FnOnce() -> T) -> T {
     let mut before = ptr::null_mut();
     // SAFETY: the out-pointer is to a local.
     let known = unsafe { call!(cuCtxGetCurrent(&mut before)) }.is_ok();

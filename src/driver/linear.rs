@@ -1,1 +1,48 @@
-//! Plain device memory and blocking copies.
+//! Blocking copies and fills of device memory, on the default stream.
+
+use std::ptr;
+
+use super::{Context, call};
+use crate::Result;
+
+/// Copies `len` bytes to the host.
+///
+/// # Safety
+/// `from` is mapped device memory and `to` is writable, both for `len` bytes.
+pub(crate) unsafe fn download(context: &Context, from: u64, to: *mut u8, len: usize) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise. A copy to the host has finished when the call returns.
+    unsafe { call!(cuMemcpyDtoH_v2(to.cast(), from, len)) }
+}
+
+/// Zeroes `len` bytes, and waits.
+///
+/// # Safety
+/// They are device memory that the caller owns.
+pub(crate) unsafe fn zero(context: &Context, address: u64, len: usize) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        call!(cuMemsetD8_v2(address, 0, len)).and_then(|()| call!(cuStreamSynchronize(ptr::null_mut())))
+    }
+}
+
+/// Sets `count` words that lie `stride` bytes apart to `value`, and waits.
+///
+/// # Safety
+/// They are aligned device memory that the caller owns.
+pub(crate) unsafe fn fill_words(
+    context: &Context,
+    first: u64,
+    stride: usize,
+    count: usize,
+    value: u64,
+) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise. Each call writes one half of every word.
+    unsafe {
+        call!(cuMemsetD2D32_v2(first, stride, value as u32, 1, count))?;
+        call!(cuMemsetD2D32_v2(first + 4, stride, (value >> 32) as u32, 1, count))?;
+        call!(cuStreamSynchronize(ptr::null_mut()))
+    }
+}

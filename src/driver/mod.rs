@@ -8,7 +8,7 @@ pub(crate) mod nvrtc;
 pub(crate) mod stream;
 pub(crate) mod vmm;
 
-pub(crate) use context::{Context, Feature, keeping_current_context};
+pub(crate) use context::{Context, Feature};
 use cudarc::driver::{DriverError, sys};
 
 use crate::{Error, Result};

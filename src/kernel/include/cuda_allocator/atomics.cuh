@@ -1,0 +1,115 @@
+// Atomics at device scope, each with its memory order. CUDA's `atomicAdd` and its kin are all relaxed.
+#pragma once
+
+#include "cuda_allocator/warp.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+// `fenced` is a release after `release_fence`, and `deferred` an acquire before `acquire_deferred`, so
+// that one fence serves several atomics. In plain C++ they are an ordinary release and acquire, because
+// ThreadSanitizer does not follow fences.
+enum Order { relaxed, acquire, release, fenced, deferred };
+
+#if defined(__CUDACC__)
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define CUDA_ALLOCATOR_ONE_WAY_FENCES 1
+#else
+#define CUDA_ALLOCATOR_ONE_WAY_FENCES 0
+#endif
+
+#define CUDA_ALLOCATOR_ORDERED(instruction, rest, ...)                                 \
+  if constexpr (order == acquire || (order == deferred && !CUDA_ALLOCATOR_ONE_WAY_FENCES)) \
+    asm volatile(instruction ".acquire.gpu.global." rest : __VA_ARGS__ : "memory");      \
+  else if constexpr (order == release) asm volatile(instruction ".release.gpu.global." rest : __VA_ARGS__ : "memory"); \
+  else asm volatile(instruction ".relaxed.gpu.global." rest : __VA_ARGS__ : "memory")
+
+#define CUDA_ALLOCATOR_UPDATE(function, Word, operation, constraint)                                    \
+  template <Order order>                                                                                \
+  CUDA_ALLOCATOR_FN Word function(Word* word, Word operand) {                                           \
+    Word old;                                                                                           \
+    CUDA_ALLOCATOR_ORDERED("atom", operation " %0, [%1], %2;",                                          \
+                           "=" constraint(old) : "l"(word), constraint(operand));                       \
+    return old;                                                                                         \
+  }
+
+#define CUDA_ALLOCATOR_ATOMICS(Word, bits, constraint)                                                  \
+  CUDA_ALLOCATOR_UPDATE(fetch_add, Word, "add.u" bits, constraint)                                      \
+  CUDA_ALLOCATOR_UPDATE(fetch_min, Word, "min.u" bits, constraint)                                      \
+  CUDA_ALLOCATOR_UPDATE(fetch_max, Word, "max.u" bits, constraint)                                      \
+  CUDA_ALLOCATOR_UPDATE(fetch_or, Word, "or.b" bits, constraint)                                        \
+  CUDA_ALLOCATOR_UPDATE(fetch_and, Word, "and.b" bits, constraint)                                      \
+  CUDA_ALLOCATOR_UPDATE(exchange, Word, "exch.b" bits, constraint)                                      \
+  template <Order order>                                                                                \
+  CUDA_ALLOCATOR_FN Word load(const Word* word) {                                                       \
+    Word value;                                                                                         \
+    CUDA_ALLOCATOR_ORDERED("ld", "b" bits " %0, [%1];", "=" constraint(value) : "l"(word));             \
+    return value;                                                                                       \
+  }                                                                                                     \
+  template <Order order>                                                                                \
+  CUDA_ALLOCATOR_FN bool replace(Word* word, Word expected, Word desired) {                             \
+    Word old;                                                                                           \
+    CUDA_ALLOCATOR_ORDERED("atom", "cas.b" bits " %0, [%1], %2, %3;",                                   \
+                           "=" constraint(old) : "l"(word), constraint(expected), constraint(desired)); \
+    return old == expected;                                                                             \
+  }
+
+CUDA_ALLOCATOR_ATOMICS(u32, "32", "r")
+CUDA_ALLOCATOR_ATOMICS(u64, "64", "l")
+#undef CUDA_ALLOCATOR_ATOMICS
+#undef CUDA_ALLOCATOR_UPDATE
+#undef CUDA_ALLOCATOR_ORDERED
+
+#if CUDA_ALLOCATOR_ONE_WAY_FENCES
+CUDA_ALLOCATOR_FN void release_fence() { asm volatile("fence.release.gpu;" ::: "memory"); }
+CUDA_ALLOCATOR_FN void acquire_deferred() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
+#else
+CUDA_ALLOCATOR_FN void release_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+CUDA_ALLOCATOR_FN void acquire_deferred() {}
+#endif
+#undef CUDA_ALLOCATOR_ONE_WAY_FENCES
+#else
+constexpr int builtin(Order order) {
+  return order == relaxed ? __ATOMIC_RELAXED : order == acquire || order == deferred ? __ATOMIC_ACQUIRE : __ATOMIC_RELEASE;
+}
+
+#define CUDA_ALLOCATOR_UPDATE(function, operation)   \
+  template <Order order, class Word>                 \
+  Word function(Word* word, Word operand) {          \
+    before_atomic();                                 \
+    return operation(word, operand, builtin(order)); \
+  }
+CUDA_ALLOCATOR_UPDATE(fetch_add, __atomic_fetch_add)
+CUDA_ALLOCATOR_UPDATE(fetch_or, __atomic_fetch_or)
+CUDA_ALLOCATOR_UPDATE(fetch_and, __atomic_fetch_and)
+CUDA_ALLOCATOR_UPDATE(exchange, __atomic_exchange_n)
+#undef CUDA_ALLOCATOR_UPDATE
+
+template <Order order, class Word>
+Word load(const Word* word) {
+  before_atomic();
+  return __atomic_load_n(word, builtin(order));
+}
+
+template <Order order, class Word>
+bool replace(Word* word, Word expected, Word desired) {
+  before_atomic();
+  return __atomic_compare_exchange_n(word, &expected, desired, false, builtin(order), __ATOMIC_RELAXED);
+}
+
+template <Order order, class Word>
+void fetch_min(Word* word, Word bound) {
+  for (Word old = load<relaxed>(word); old > bound && !replace<order>(word, old, bound);) old = load<relaxed>(word);
+}
+
+template <Order order, class Word>
+void fetch_max(Word* word, Word bound) {
+  for (Word old = load<relaxed>(word); old < bound && !replace<order>(word, old, bound);) old = load<relaxed>(word);
+}
+
+inline void release_fence() {}
+inline void acquire_deferred() {}
+#endif
+
+}  // namespace detail
+}  // namespace cuda_allocator

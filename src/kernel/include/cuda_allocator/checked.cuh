@@ -1,0 +1,51 @@
+// The checked mode: a pointer is compared with the metadata before it is trusted.
+#pragma once
+
+#include "cuda_allocator/slab.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+#if defined(CUDA_ALLOCATOR_CHECKED)
+constexpr bool CHECKED = true;
+#else
+constexpr bool CHECKED = false;
+#endif
+
+// The first page of the slab or large block that `page` is part of, if it says so.
+CUDA_ALLOCATOR_FN u32 first_page(u32 page, State state) { return page - (state.kind() == FOLLOWER ? state.extent() : 0); }
+
+// True if `block` is live, and then it is freed if `frees`. Otherwise the misuse is counted.
+CUDA_ALLOCATOR_COLD bool check(Region region, const void* block, bool frees) {
+  Control* control = region.control();
+  u64 offset = region.offset(block);
+  if (offset >= u64(region.pages) * PAGE_BYTES || offset % UNIT_BYTES) {
+    fetch_add<relaxed>(&control->foreign_pointers.value, u64(1));
+    return false;
+  }
+  u32 page = first_page(offset / PAGE_BYTES, {load<relaxed>(&region.page(offset / PAGE_BYTES)->state)});
+  u32 unit = (offset - u64(page) * PAGE_BYTES) / UNIT_BYTES;
+
+  // As a visitor, this thread keeps the page from closing while it looks.
+  State state = {fetch_add<acquire>(&region.page(page)->state, u64(1))};
+  bool live = false, inside_block = false;
+  if (state.kind() != UNUSED && state.kind() != FOLLOWER) {
+    bool large = state.kind() == LARGE;
+    u32 units = large ? PAGE_UNITS : SizeClass::of_kind(state.kind()).units, slot = unit / units;
+    inside_block = unit % units || slot >= (large ? 1 : state.extent());
+    if (!inside_block) {
+      u32* word = &region.page(page)->taken[slot / WORD_SLOTS];
+      u32 bit = 1u << slot % WORD_SLOTS;
+      live = (frees ? fetch_and<release>(word, ~bit) : load<relaxed>(word)) & bit;
+    }
+  } else {
+    // Either free memory, or a later page of a large block.
+    inside_block = !(load<relaxed>(PageSet::free_pages(region).word(0, page / 64)) & PageSet::bit(page));
+  }
+  if (!live) fetch_add<relaxed>(&(inside_block ? control->foreign_pointers : control->double_frees).value, u64(1));
+  leave<release>(region, page, live && frees ? 2 : 1);
+  return live;
+}
+
+}  // namespace detail
+}  // namespace cuda_allocator

@@ -1,0 +1,92 @@
+// The heap that kernels allocate from.
+#pragma once
+
+#include "cuda_allocator/allocate.cuh"
+#include "cuda_allocator/checked.cuh"
+#include "cuda_allocator/copy.cuh"
+#include "cuda_allocator/release.cuh"
+
+namespace cuda_allocator {
+
+// The kernel's side of a Rust `KernelHeap`. Take it as a kernel parameter, and copy it freely.
+//
+// Every method works in divergent code, and any thread of any later launch may free a block. Blocks are
+// aligned to 16 bytes. Each null result is counted in the heap's statistics.
+class Heap {
+  using size_t = detail::size_t;
+
+ public:
+  // A block of at least `bytes`, or null if the heap has none. Zero bytes give a smallest block.
+  CUDA_ALLOCATOR_FN void* malloc(size_t bytes) const { return counted(detail::allocate(region_, bytes)); }
+
+  // A zeroed block for `count` elements, or null, also if its size overflows.
+  CUDA_ALLOCATOR_FN void* calloc(size_t count, size_t element_bytes) const {
+    bool overflows = (count | element_bytes) >> 32 && element_bytes && count > TOO_LARGE / element_bytes;
+    size_t bytes = overflows ? TOO_LARGE : count * element_bytes;
+    void* block = malloc(bytes);
+    if (block) detail::fill(block, nullptr, detail::units_for(bytes));
+    return block;
+  }
+
+  // A block at a multiple of `alignment`, or null, also if that is no power of two.
+  CUDA_ALLOCATOR_FN void* aligned_alloc(size_t alignment, size_t bytes) const {
+    using namespace detail;
+    if (!alignment || alignment & (alignment - 1)) return counted(nullptr);
+    if (alignment <= PAGE_BYTES) return malloc(((smaller(bytes ? bytes - 1 : 0, TOO_LARGE / 2)) | (alignment - 1)) + 1);
+    return counted(allocate_large(region_, pages_for(region_, bytes), pages_for(region_, alignment)));
+  }
+
+  // Resizes a block, keeping its contents. It stays in place if it still fills half its slot, or if it
+  // is made of whole pages and can return some or take those after it. Null means that it could not
+  // grow, and is as it was. A null `block` makes this `malloc`.
+  CUDA_ALLOCATOR_FN void* realloc(void* block, size_t bytes) const {
+    using namespace detail;
+    size_t held = usable_size(block);
+    if (CHECKED && block && !held) return nullptr;
+    if (block && resize_in_place(block, held, bytes)) return block;
+    void* moved = allocate(region_, bytes);
+    if (!moved) return block && bytes <= held ? block : counted(nullptr);
+    fill(moved, block, units_for(smaller(held, bytes)));
+    free(block);
+    return moved;
+  }
+
+  // Frees a live block of this heap. Null does nothing.
+  CUDA_ALLOCATOR_FN void free(void* block) const {
+    if (!block) return;
+    if (detail::CHECKED) detail::check(region_, block, true);
+    else detail::deallocate(region_, block);
+  }
+
+  // How many bytes of a live block may be used: at least as many as were asked for. Null has 0.
+  CUDA_ALLOCATOR_FN size_t usable_size(const void* block) const {
+    using namespace detail;
+    if (!block || (CHECKED && !check(region_, block, false))) return 0;
+    u32 page = region_.offset(block) / PAGE_BYTES;
+    State state = {load<relaxed>(&region_.page(page)->state)};
+    if (state.kind() == FOLLOWER) state = {load<relaxed>(&region_.page(first_page(page, state))->state)};
+    return state.kind() == LARGE ? size_t(state.extent()) * PAGE_BYTES : SizeClass::of_kind(state.kind()).bytes();
+  }
+
+ private:
+  static constexpr size_t TOO_LARGE = ~size_t(0);
+
+  CUDA_ALLOCATOR_FN void* counted(void* block) const {
+    if (!block) detail::tally(region_.control()->failures);
+    return block;
+  }
+
+  CUDA_ALLOCATOR_FN bool resize_in_place(void* block, size_t held, size_t bytes) const {
+    using namespace detail;
+    // No class is a whole number of pages, so the size tells a large block.
+    if (held % PAGE_BYTES) return bytes <= held && (bytes > held / 2 || held == UNIT_BYTES);
+    if (bytes <= PAGE_BYTES / 2) return false;
+    return resize_large(region_, region_.offset(block) / PAGE_BYTES, held / PAGE_BYTES, pages_for(region_, bytes));
+  }
+
+  detail::Region region_;
+};
+
+static_assert(sizeof(Heap) == 24 && alignof(Heap) == 8 && __is_trivially_copyable(Heap));
+
+}  // namespace cuda_allocator

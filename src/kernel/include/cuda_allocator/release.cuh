@@ -1,0 +1,58 @@
+// Freeing for a warp. Lanes whose blocks share a page lower its count with one atomic, whose result
+// also says what the page is.
+#pragma once
+
+#include "cuda_allocator/slab.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+// Merging one word's bits costs the warp about as much as this many lanes' own atomics.
+constexpr u32 LANES_WORTH_MERGING = 4;
+constexpr u32 MOST_MERGED_WORDS = 4;
+
+// Gathers the bits of lanes that have the same `word` in one of them, and leaves the others zero.
+CUDA_ALLOCATOR_FN u32 merge_bits(u32 lanes, u32 candidates, u32 word, u32 bits) {
+#pragma unroll 1
+  for (u32 merged = 0; candidates && merged < MOST_MERGED_WORDS; merged++) {
+    u32 keeper = lowest(candidates);
+    bool same = word == shuffle(lanes, word, keeper);
+    u32 all = union_of(lanes, same ? bits : 0);
+    if (same) bits = lane() == keeper ? all : 0;
+    candidates &= ~ballot(lanes, same);
+  }
+  return bits;
+}
+
+// Frees a live block.
+CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
+  u32 lanes = lanes_sharing(region.base);
+  u32 page = region.offset(block) / PAGE_BYTES, unit = region.offset(block) % PAGE_BYTES / UNIT_BYTES;
+  u32 peers = match(lanes, page), leader = lowest(peers), freed = count_ones(peers);
+  converge(lanes);
+  release_fence();
+
+  State before = {0};
+  u32 distance = 0;
+  if (lane() == leader) {
+    before = {fetch_add<fenced>(&region.page(page)->state, -u64(freed))};
+    if (before.kind() == FOLLOWER) {
+      distance = before.extent();
+      fetch_add<relaxed>(&region.page(page)->state, u64(freed));
+      before = {fetch_add<release>(&region.page(page - distance)->state, -u64(freed))};
+    }
+  }
+  u32 packed = shuffle(lanes, distance << 8 | before.kind(), leader);
+  page -= packed >> 8;
+  unit += (packed >> 8) * PAGE_UNITS;
+
+  // The page may have closed and opened again by now. Until the bit is cleared nobody else can own it.
+  u32 slot = quotient(unit, SizeClass::of_kind(packed & 0xff).units), word = slot / WORD_SLOTS;
+  u32 crowded = ballot(lanes, freed >= LANES_WORTH_MERGING);
+  u32 bits = merge_bits(lanes, crowded, page * (PAGE_UNITS / WORD_SLOTS) + word, 1u << slot % WORD_SLOTS);
+  if (bits) fetch_and<fenced>(&region.page(page)->taken[word], ~bits);
+  if (lane() == leader) settle(region, page, {before.bits - freed}, freed);
+}
+
+}  // namespace detail
+}  // namespace cuda_allocator

@@ -1,0 +1,56 @@
+// One allocation for a whole thread block, for kernels that never free singly.
+#pragma once
+
+#include "cuda_allocator/heap.cuh"
+
+#if defined(__CUDACC__)
+namespace cuda_allocator {
+
+// Every thread of the block calls `allocate` and later `free`, at the same place, as for `__syncthreads`.
+class Scratch {
+ public:
+  // Each thread states its size. The allocation is aligned to 128 bytes, and the parts lie in it in
+  // thread order, each aligned to 16. If the heap has no room, every thread's `data()` is null.
+  static CUDA_ALLOCATOR_FN Scratch allocate(Heap heap, detail::size_t bytes) {
+    using namespace detail;
+    __shared__ u64 warp_bytes[32];
+    __shared__ char* shared_block;
+
+    u32 threads = blockDim.x * blockDim.y * blockDim.z, warp = thread() / 32;
+    u32 warp_lanes = smaller(threads - warp * 32, 32u);
+    u64 own = units_for(smaller<u64>(bytes, LARGER_THAN_ANY_HEAP)) * UNIT_BYTES, end = own;
+    for (u32 distance = 1; distance < warp_lanes; distance *= 2) {
+      u64 earlier = __shfl_up_sync(low_bits<u32>(warp_lanes), end, distance);
+      if (lane() >= distance) end += earlier;
+    }
+    if (lane() == warp_lanes - 1) warp_bytes[warp] = end;
+    __syncthreads();
+    for (u32 earlier = 0; earlier < warp; earlier++) end += warp_bytes[earlier];
+    if (thread() == threads - 1) shared_block = static_cast<char*>(heap.aligned_alloc(ALIGNMENT, end));
+    __syncthreads();
+    return Scratch(shared_block ? shared_block + (end - own) : nullptr);
+  }
+
+  // This thread's part.
+  CUDA_ALLOCATOR_FN void* data() const { return part_; }
+
+  // Waits for the block's threads and frees every part. After a failed `allocate` it only waits.
+  CUDA_ALLOCATOR_FN void free(Heap heap) {
+    __syncthreads();
+    if (thread() == 0) heap.free(part_);
+    part_ = nullptr;
+  }
+
+ private:
+  static constexpr detail::size_t ALIGNMENT = 128;
+  // Small enough that a block's worth of them cannot overflow.
+  static constexpr detail::u64 LARGER_THAN_ANY_HEAP = 1ull << 48;
+
+  CUDA_ALLOCATOR_FN explicit Scratch(void* part) : part_(part) {}
+  static CUDA_ALLOCATOR_FN unsigned thread() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
+
+  void* part_;
+};
+
+}  // namespace cuda_allocator
+#endif

@@ -1,0 +1,47 @@
+// Size classes: every 16 bytes up to 512, sixteen to a doubling up to 8 KiB, and eight up to 512 KiB.
+// A small heap uses fewer of them, because each class in use costs it a page.
+#pragma once
+
+#include "cuda_allocator/bits.cuh"
+#include "cuda_allocator/layout.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+constexpr u32 FULL_PRECISION = 4;
+constexpr u32 ONE_PAGE_SLAB_UNITS = 8 * 1024 / UNIT_BYTES;
+constexpr u32 LARGEST_CLASS_BYTES = 512 * 1024;
+
+struct SizeClass {
+  u32 units;
+
+  // For 0 to LARGEST_CLASS_BYTES bytes.
+  static CUDA_ALLOCATOR_FN SizeClass of_bytes(u32 bytes, u32 precision) {
+    u32 last = saturating_sub(bytes, 1) / UNIT_BYTES;
+    if (last >= ONE_PAGE_SLAB_UNITS) precision = smaller(precision, FULL_PRECISION - 1);
+    u32 step = saturating_sub(highest(last | 1), precision);
+    return {((last >> step) + 1) << step};
+  }
+
+  static CUDA_ALLOCATOR_FN SizeClass of_kind(u32 kind) {
+    u32 step = saturating_sub((kind - 1) >> FULL_PRECISION, 1);
+    return {(kind - (step << FULL_PRECISION)) << step};
+  }
+
+  CUDA_ALLOCATOR_FN u32 kind() const {
+    u32 step = saturating_sub(highest(units), FULL_PRECISION);
+    return (step << FULL_PRECISION) + (units >> step);
+  }
+
+  CUDA_ALLOCATOR_FN u32 bytes() const { return units * UNIT_BYTES; }
+
+  // Above 8 KiB, one page would leave a long tail: take the fewest pages that leave none.
+  CUDA_ALLOCATOR_FN u32 slab_pages() const { return units <= ONE_PAGE_SLAB_UNITS ? 1 : units >> lowest(units); }
+  CUDA_ALLOCATOR_FN u32 slab_slots() const { return quotient(slab_pages() * PAGE_UNITS, units); }
+
+  // Such a size is as well served by a large block.
+  CUDA_ALLOCATOR_FN bool is_whole_pages() const { return units % PAGE_UNITS == 0; }
+};
+
+}  // namespace detail
+}  // namespace cuda_allocator

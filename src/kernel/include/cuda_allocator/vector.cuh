@@ -1,0 +1,64 @@
+// A growable array in a heap.
+#pragma once
+
+#include "cuda_allocator/heap.cuh"
+
+namespace cuda_allocator {
+
+// A plain value of 16 bytes, which Rust reads as a `KernelVector<T>`; all zeros is an empty one. It does
+// not free itself, so that it can outlive the kernel. Pass the same heap to every call.
+template <class T>
+class Vector {
+  static_assert(__is_trivially_copyable(T), "elements are moved as bytes");
+  static_assert(alignof(T) <= detail::UNIT_BYTES, "blocks are aligned to 16 bytes");
+
+ public:
+  CUDA_ALLOCATOR_FN T* data() const { return data_; }
+  CUDA_ALLOCATOR_FN unsigned size() const { return size_; }
+  CUDA_ALLOCATOR_FN unsigned capacity() const { return capacity_; }
+  CUDA_ALLOCATOR_FN bool empty() const { return size_ == 0; }
+  CUDA_ALLOCATOR_FN T* begin() const { return data_; }
+  CUDA_ALLOCATOR_FN T* end() const { return data_ + size_; }
+  CUDA_ALLOCATOR_FN T& operator[](unsigned index) const { return data_[index]; }
+
+  // Makes room for `capacity` elements in all. False if the heap has none, and then nothing changes.
+  [[nodiscard]] CUDA_ALLOCATOR_FN bool reserve(Heap heap, unsigned capacity) {
+    if (capacity <= capacity_) return true;
+    void* grown = heap.realloc(data_, sizeof(T) * capacity);
+    if (!grown) return false;
+    data_ = static_cast<T*>(grown);
+    capacity_ = capacity;
+    return true;
+  }
+
+  // Appends `value`. False if the heap has no room, or at 2^32 - 1 elements, and then nothing changes.
+  [[nodiscard]] CUDA_ALLOCATOR_FN bool push(Heap heap, T value) {
+    if (size_ == capacity_) {
+      unsigned doubled = capacity_ > MOST / 2 ? MOST : capacity_ ? 2 * capacity_ : FIRST_CAPACITY;
+      if (size_ == MOST || !reserve(heap, doubled)) return false;
+    }
+    data_[size_++] = value;
+    return true;
+  }
+
+  // Keeps at most the first `size` elements, and the capacity.
+  CUDA_ALLOCATOR_FN void truncate(unsigned size) { size_ = detail::smaller(size, size_); }
+
+  // Frees the elements' block, leaving an empty vector.
+  CUDA_ALLOCATOR_FN void free(Heap heap) {
+    heap.free(data_);
+    *this = Vector();
+  }
+
+ private:
+  static constexpr unsigned MOST = ~0u;
+  static constexpr unsigned FIRST_CAPACITY = (detail::UNIT_BYTES + sizeof(T) - 1) / sizeof(T);
+
+  T* data_ = nullptr;
+  unsigned size_ = 0;
+  unsigned capacity_ = 0;
+};
+
+static_assert(sizeof(Vector<char>) == 16 && alignof(Vector<char>) == 8);
+
+}  // namespace cuda_allocator

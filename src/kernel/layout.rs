@@ -1,0 +1,222 @@
+//! The heap's memory as `include/cuda_allocator/layout.cuh` lays it out. Both sides assert the same numbers.
+
+use std::mem::offset_of;
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::DeviceRepr;
+use static_assertions::const_assert_eq;
+
+pub(super) const UNIT_BYTES: usize = 16;
+pub(super) const PAGE_BYTES: usize = 64 << 10;
+pub(super) const GROUP_PAGES: usize = 64;
+pub(super) const CLASSES: usize = 192;
+pub(super) const SET_LEVELS: usize = 3;
+const SETS: usize = 1 + 2 * CLASSES;
+/// The set of free pages. Set `kind` holds that class's slabs with room.
+pub(super) const FREE_SET: usize = 0;
+
+const LARGE: u8 = 254;
+const FOLLOWER: u8 = 255;
+const FULL_PRECISION: u32 = 4;
+const ONE_PAGE_SLAB_BYTES: usize = 8 << 10;
+
+/// The `Heap` that a kernel receives.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(super) struct Region {
+    pub(super) base: u64,
+    pub(super) pages: u32,
+    pub(super) groups: u32,
+    row_shift: u32,
+    precision: u32,
+}
+
+// SAFETY: it is `repr(C)` plain numbers, with the layout of the header's struct.
+unsafe impl DeviceRepr for Region {}
+
+impl Region {
+    pub(super) fn new(base: u64, pages: usize, multiprocessors: u32) -> Self {
+        /// A row of open slabs can hold a page for each class, so it is worth this much of the heap.
+        const PAGES_FOR_A_ROW: usize = 128;
+        const WARPS_IN_A_MULTIPROCESSOR: u32 = 64;
+        let sharing = (multiprocessors as usize).div_ceil(pages.div_ceil(PAGES_FOR_A_ROW)).max(1);
+        // Each class in use costs a page, so a small heap has fewer of them.
+        let precision = [32, 64, 256, 1024].into_iter().filter(|&least| pages >= least).count() as u32;
+        Self {
+            base,
+            pages: pages as u32,
+            groups: pages.div_ceil(GROUP_PAGES) as u32,
+            row_shift: WARPS_IN_A_MULTIPROCESSOR.ilog2() + sharing.ilog2(),
+            precision,
+        }
+    }
+
+    pub(super) fn page_address(&self, page: usize) -> u64 {
+        self.base + (page * PAGE_BYTES) as u64
+    }
+
+    pub(super) fn control_address(&self) -> u64 {
+        self.base - size_of::<Control>() as u64
+    }
+
+    pub(super) fn group_address(&self, group: usize) -> u64 {
+        self.control_address() - ((group + 1) * size_of::<Group>()) as u64
+    }
+
+    pub(super) fn record_address(&self, page: usize) -> u64 {
+        let offset = offset_of!(Group, pages) + page % GROUP_PAGES * size_of::<Page>();
+        self.group_address(page / GROUP_PAGES) + offset as u64
+    }
+
+    /// Word `index` of a level of the free set.
+    pub(super) fn free_word_address(&self, level: usize, index: usize) -> u64 {
+        self.group_address(index) + (offset_of!(Group, sets) + (level * SETS + FREE_SET) * 8) as u64
+    }
+}
+
+/// The bytes below the first page, rounded so that the pages stay aligned.
+pub(super) fn metadata_bytes(pages: usize) -> usize {
+    (size_of::<Control>() + pages.div_ceil(GROUP_PAGES) * size_of::<Group>()).next_multiple_of(PAGE_BYTES)
+}
+
+/// The most pages that fit in `bytes` together with their metadata.
+pub(super) fn pages_in(bytes: usize) -> usize {
+    let fits = |pages: usize| metadata_bytes(pages) + pages * PAGE_BYTES <= bytes;
+    let too_few = bytes.saturating_sub(metadata_bytes(bytes / PAGE_BYTES)) / PAGE_BYTES;
+    (too_few..).find(|pages| !fits(pages + 1)).unwrap_or(too_few)
+}
+
+/// What a page's state word says that it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    /// Free, or inside a large block.
+    Unused,
+    /// The first page of a slab, or of a large block, which has one slot and no class.
+    First { class: Option<usize>, block_bytes: usize, slots: usize, pages: usize },
+    /// A later page of a slab.
+    Follower { distance: usize },
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Page {
+    pub(super) state: u64,
+    pub(super) taken: [u32; PAGE_BYTES / UNIT_BYTES / 32],
+    padding: [u64; 3],
+}
+
+impl Page {
+    const KIND_SHIFT: u32 = 21;
+    const EXTENT_SHIFT: u32 = 29;
+    const TICKET_SHIFT: u32 = 52;
+
+    pub(super) fn count(&self) -> usize {
+        self.state as usize & ((1 << Self::KIND_SHIFT) - 1)
+    }
+
+    /// `None` for a state that the heap never makes.
+    pub(super) fn role(&self) -> Option<Role> {
+        let extent = (self.state & ((1 << Self::TICKET_SHIFT) - 1)) as usize >> Self::EXTENT_SHIFT;
+        match (self.state >> Self::KIND_SHIFT) as u8 {
+            0 => (self.state == 0).then_some(Role::Unused),
+            _ if extent == 0 => None,
+            FOLLOWER => Some(Role::Follower { distance: extent }),
+            LARGE => {
+                Some(Role::First { class: None, block_bytes: extent * PAGE_BYTES, slots: 1, pages: extent })
+            }
+            kind if usize::from(kind) <= CLASSES => {
+                let block_bytes = class_bytes(kind.into());
+                let one_page = block_bytes <= ONE_PAGE_SLAB_BYTES;
+                let pages = if one_page { 1 } else { block_bytes >> block_bytes.trailing_zeros() };
+                let slots = pages * PAGE_BYTES / block_bytes;
+                (slots == extent).then_some(Role::First {
+                    class: Some(kind.into()),
+                    block_bytes,
+                    slots,
+                    pages,
+                })
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_taken(&self, slot: usize) -> bool {
+        self.taken.get(slot / 32).is_some_and(|word| word >> (slot % 32) & 1 == 1)
+    }
+
+    /// A first page as a kernel would leave it.
+    #[cfg(test)]
+    pub(super) fn with_blocks(class: Option<u8>, extent: u64, slots: &[usize]) -> Self {
+        let shape = u64::from(class.unwrap_or(LARGE)) << Self::KIND_SHIFT | extent << Self::EXTENT_SHIFT;
+        let mut page = Self { state: shape + slots.len() as u64, ..Self::zeroed() };
+        slots.iter().for_each(|slot| page.taken[slot / 32] |= 1 << (slot % 32));
+        page
+    }
+}
+
+/// The block size of class `kind`, from 1 to [`CLASSES`].
+pub(super) fn class_bytes(kind: usize) -> usize {
+    let step = ((kind - 1) >> FULL_PRECISION).saturating_sub(1);
+    ((kind - (step << FULL_PRECISION)) << step) * UNIT_BYTES
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Group {
+    open: [u32; CLASSES],
+    pub(super) sets: [[u64; SETS]; SET_LEVELS],
+    before_pages: u64,
+    pub(super) pages: [Page; GROUP_PAGES],
+    after_pages: [u64; 12],
+}
+
+/// A number on a cache line of its own.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Counter {
+    pub(super) value: u64,
+    padding: [u64; 15],
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Control {
+    pub(super) rovers: [Counter; 2],
+    pub(super) failures: Counter,
+    pub(super) double_frees: Counter,
+    pub(super) foreign_pointers: Counter,
+    opening: [u32; CLASSES],
+}
+
+const_assert_eq!(size_of::<Region>(), 24);
+const_assert_eq!(offset_of!(Region, pages), 8);
+const_assert_eq!(offset_of!(Region, precision), 20);
+const_assert_eq!(size_of::<Page>(), 544);
+const_assert_eq!(size_of::<Group>(), 44928);
+const_assert_eq!(offset_of!(Group, sets), 768);
+const_assert_eq!(offset_of!(Group, pages), 10016);
+const_assert_eq!(size_of::<Control>(), 1408);
+const_assert_eq!(offset_of!(Control, failures), 256);
+const_assert_eq!(offset_of!(Control, opening), 640);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_and_metadata_fill_the_size_as_far_as_they_can() {
+        let sizes = (16..600).map(|pages| pages * PAGE_BYTES + pages % 3 * 1000);
+        for bytes in sizes.chain([2 << 30, 8 << 30, 512 << 30]) {
+            let footprint = |pages: usize| metadata_bytes(pages) + pages * PAGE_BYTES;
+            let pages = pages_in(bytes);
+            assert!(footprint(pages) <= bytes && footprint(pages + 1) > bytes, "{bytes}");
+        }
+        assert_eq!(pages_in(1 << 20), 15);
+    }
+
+    #[test]
+    fn classes_match_the_headers() {
+        let sizes = [1, 32, 33, 48, 49, 96, 98, CLASSES].map(class_bytes);
+        assert_eq!(sizes, [16, 512, 544, 1024, 1088, 8 << 10, 9 << 10, 512 << 10]);
+    }
+}

@@ -1,0 +1,73 @@
+//! Bad input gets an error that names the cause.
+
+use cuda_allocator::{Device, DeviceArenaAlloc, Error, KernelHeap, Result, compile, write_headers};
+
+use crate::rig::{MIB, assert_like_new};
+
+#[test]
+fn the_host_has_no_heap_and_compiles_nothing() -> Result<()> {
+    let arena = DeviceArenaAlloc::new(&Device::host())?;
+    assert!(matches!(KernelHeap::new(&arena, MIB), Err(Error::NeedsGpu { .. })));
+    assert!(matches!(compile(&Device::host(), ""), Err(Error::NeedsGpu { .. })));
+    Ok(())
+}
+
+#[test]
+fn a_wrong_ordinal_or_a_missing_driver_is_named() {
+    for ordinal in [4096, 1 << 32, usize::MAX] {
+        let error = Device::cuda(ordinal).unwrap_err();
+        match Device::auto().context() {
+            Some(_) => assert!(error.to_string().starts_with(&format!("there is no CUDA device {ordinal}"))),
+            None => assert!(error.to_string().starts_with("no usable CUDA driver"), "{error}"),
+        }
+    }
+}
+
+#[test]
+fn the_written_headers_have_all_that_they_include() -> std::io::Result<()> {
+    let folder = std::env::temp_dir().join(format!("cuda-allocator-headers-{}", std::process::id()));
+    write_headers(&folder)?;
+    let (mut unread, mut read) = (vec!["cuda_allocator.cuh".to_owned()], 0);
+    while let Some(name) = unread.pop() {
+        let text = std::fs::read_to_string(folder.join(name))?;
+        let includes = text.lines().filter_map(|line| line.strip_prefix("#include \"")?.strip_suffix('"'));
+        unread.extend(includes.map(str::to_owned));
+        read += 1;
+    }
+    assert!(read > std::fs::read_dir(folder.join("cuda_allocator"))?.count());
+    std::fs::remove_dir_all(folder)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sizes_that_cannot_be_had_leave_the_heap_and_the_arena_usable() -> Result<()> {
+    let arena = DeviceArenaAlloc::builder(&Device::cuda(0)?).limit(64 * MIB).build()?;
+    for bytes in [0, MIB - 1, 1 << 50, usize::MAX] {
+        assert!(
+            matches!(KernelHeap::new(&arena, bytes), Err(Error::HeapSize { requested, .. }) if requested == bytes)
+        );
+    }
+    assert!(matches!(KernelHeap::new(&arena, 65 * MIB), Err(Error::LimitReached { .. })));
+    drop(KernelHeap::new(&arena, 64 * MIB)?);
+
+    let mut heap = KernelHeap::new(&arena, 32 * MIB)?;
+    assert!(matches!(heap.grow(33 * MIB), Err(Error::LimitReached { .. })));
+    assert!(matches!(heap.grow(usize::MAX), Err(Error::HeapSize { .. })));
+    heap.grow(32 * MIB)?;
+    assert_eq!((heap.size(), arena.available()), (64 * MIB, 0));
+    drop(arena);
+    assert_like_new(&heap);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_kernel_that_does_not_compile_gives_the_compilers_log() -> Result<()> {
+    let device = Device::cuda(0)?;
+    for (source, cause) in
+        [("__global__ void broken() { missing(); }", "\"missing\" is undefined"), ("\0", "NUL")]
+    {
+        assert!(matches!(compile(&device, source), Err(Error::Compile { log, .. }) if log.contains(cause)));
+    }
+    compile(&device, "#include <cuda_allocator.cuh>").map(drop)
+}

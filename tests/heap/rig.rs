@@ -1,0 +1,111 @@
+//! What the heap's tests share.
+
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::{Pod, Zeroable};
+use cuda_allocator::{
+    CompileOptions, Device, DeviceArenaAlloc, IntoDevice, KernelHeap, OnDevice, Result,
+    collections::Vec,
+    compile_with,
+    cudarc::driver::{CudaFunction, CudaModule, CudaStream, LaunchConfig, PushKernelArg},
+};
+
+pub const MIB: usize = 1 << 20;
+pub const PAGE: u64 = 64 << 10;
+
+pub type Buffer<T> = OnDevice<Vec<T, DeviceArenaAlloc>>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Tally {
+    pub operations: u64,
+    pub nulls: u64,
+    pub faults: u64,
+}
+
+pub fn grid(threads: usize) -> LaunchConfig {
+    // Not a multiple of 32, so every block has a partial warp.
+    const BLOCK: u32 = 200;
+    LaunchConfig {
+        grid_dim: ((threads as u32).div_ceil(BLOCK), 1, 1),
+        block_dim: (BLOCK, 1, 1),
+        shared_mem_bytes: 0,
+    }
+}
+
+pub struct Rig {
+    pub arena: DeviceArenaAlloc,
+    pub stream: Arc<CudaStream>,
+    module: Arc<CudaModule>,
+}
+
+impl Rig {
+    pub fn new() -> Result<Self> {
+        Self::with_mode(false)
+    }
+
+    pub fn with_mode(checked: bool) -> Result<Self> {
+        static MODULES: [OnceLock<Arc<CudaModule>>; 2] = [OnceLock::new(), OnceLock::new()];
+        let device = Device::cuda(0)?;
+        let module = MODULES[usize::from(checked)].get_or_init(|| {
+            let options = if checked { CompileOptions::new().checked() } else { CompileOptions::new() };
+            let source = concat!(include_str!("kernels.cu"), include_str!("features.cu"));
+            compile_with(&device, source, &options).unwrap_or_else(|error| panic!("{error}"))
+        });
+        let stream = device.context().unwrap().new_stream()?;
+        Ok(Self { arena: DeviceArenaAlloc::new(&device)?, stream, module: module.clone() })
+    }
+
+    pub fn kernel(&self, name: &str) -> CudaFunction {
+        self.module.load_function(name).unwrap()
+    }
+
+    pub fn heap(&self, bytes: usize) -> Result<KernelHeap> {
+        KernelHeap::new(&self.arena, bytes)
+    }
+
+    pub fn zeroed<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::zeroed(self.arena.clone(), len, &self.stream)
+    }
+
+    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>> {
+        self.arena.try_copy_slice(values)?.into_device(&self.stream)
+    }
+
+    /// Gives each null entry of `blocks` a painted block of its size, and counts those that stay null.
+    pub fn allocate(&self, heap: &KernelHeap, blocks: &mut [u64], sizes: &[u32]) -> Result<u64> {
+        let (mut addresses, sizes) = (self.upload(blocks)?, self.upload(sizes)?);
+        let (mut tally, kernel, n) = (self.zeroed::<Tally>(1)?, self.kernel("allocate"), blocks.len() as u32);
+        let mut launch = self.stream.launch_builder(&kernel);
+        launch.arg(heap).arg(&mut addresses).arg(&sizes).arg(&n).arg(&mut tally);
+        // SAFETY: the arguments match the kernel's.
+        unsafe { launch.launch(grid(blocks.len())) }?;
+        blocks.copy_from_slice(&addresses.into_host()?);
+        let tally = tally.into_host()?[0];
+        assert_eq!(tally.faults, 0);
+        Ok(tally.nulls)
+    }
+
+    /// Checks every block, and frees it from another thread, but for one in `keep` if that is not 0.
+    pub fn release(&self, heap: &KernelHeap, blocks: &mut [u64], keep: u32) -> Result<()> {
+        const PRIME: u32 = 2_147_483_647;
+        let mut addresses = self.upload(blocks)?;
+        let (mut tally, kernel, n) = (self.zeroed::<Tally>(1)?, self.kernel("release"), blocks.len() as u32);
+        let mut launch = self.stream.launch_builder(&kernel);
+        launch.arg(heap).arg(&mut addresses).arg(&n).arg(&PRIME).arg(&keep).arg(&mut tally);
+        // SAFETY: the arguments match the kernel's, and the blocks are live or null.
+        unsafe { launch.launch(grid(blocks.len())) }?;
+        blocks.copy_from_slice(&addresses.into_host()?);
+        assert_eq!(tally.into_host()?[0].faults, 0);
+        Ok(())
+    }
+}
+
+/// The metadata is consistent, and all of the heap is one free block.
+#[track_caller]
+pub fn assert_like_new(heap: &KernelHeap) {
+    let stats = heap.stats().unwrap();
+    assert_eq!((stats.in_use, stats.blocks, stats.double_frees, stats.foreign_pointers), (0, 0, 0, 0));
+    assert_eq!(stats.largest_free, stats.free);
+    assert!(stats.free as usize >= heap.size() / 100 * 98 - 2 * PAGE as usize, "{stats}");
+}

@@ -1,0 +1,51 @@
+//! The header's protocol, compiled as plain C++. Run with `cargo test --test protocol -- --ignored`.
+//!
+//! `CXX` names the compiler. The sources are embedded, so the test runs without the checkout.
+
+use std::{env, fs, process::Command};
+
+macro_rules! sources {
+    ($($name:literal),*) => { [$(($name, include_str!($name))),*] };
+}
+
+const CHECKED: &str = "-DCUDA_ALLOCATOR_CHECKED";
+const SANITIZED: &str = "-fsanitize=address,undefined";
+
+fn build_and_run(test: &str, program: &str, flags: &[&str], arguments: &[&str]) {
+    let folder = env::temp_dir().join(format!("cuda-allocator-{test}-{}", std::process::id()));
+    cuda_allocator::write_headers(&folder).unwrap();
+    for (name, text) in
+        sources!("cases.cpp", "scheduled.cpp", "simulated_warp.h", "test_heap.h", "threads.cpp", "workload.h")
+    {
+        fs::write(folder.join(name), text).unwrap();
+    }
+    let mut build = Command::new(env::var("CXX").unwrap_or_else(|_| "c++".into()));
+    build.args(["-std=c++17", "-O1", "-g", "-pthread", "-I.", "-fno-sanitize-recover=all", "-o", "test"]);
+    build.args(["-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas", program]).args(flags);
+    for command in [&mut build, Command::new(folder.join("test")).args(arguments)] {
+        let output = command.current_dir(&folder).output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{}: {}", output.status, log.rsplit('\r').next().unwrap());
+    }
+    fs::remove_dir_all(folder).unwrap();
+}
+
+macro_rules! tests {
+    ($($name:ident: $program:literal, $flags:expr, $arguments:expr;)*) => {$(
+        #[test]
+        #[ignore = "needs a C++ compiler"]
+        fn $name() {
+            build_and_run(stringify!($name), $program, &$flags, &$arguments);
+        }
+    )*};
+}
+
+tests! {
+    one_thread: "cases.cpp", [SANITIZED], [];
+    one_thread_in_checked_mode: "cases.cpp", [SANITIZED, CHECKED], [];
+    threads_under_thread_sanitizer: "threads.cpp", ["-fsanitize=thread"], ["20000"];
+    threads_in_checked_mode: "threads.cpp", ["-fsanitize=thread", CHECKED], ["10000"];
+    warps_under_a_seeded_scheduler: "scheduled.cpp", [], ["0", "2000"];
+    warps_in_checked_mode: "scheduled.cpp", [CHECKED], ["2000", "400"];
+    warps_that_run_out_of_patience: "scheduled.cpp", ["-DCUDA_ALLOCATOR_PATIENCE=3"], ["3000", "600"];
+}

@@ -1,0 +1,104 @@
+// A heap in ordinary memory, and a check of all its metadata.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <cuda_allocator.cuh>
+
+#define REQUIRE(condition) \
+  ((condition) ? void() : (std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition), std::abort()))
+
+using namespace cuda_allocator::detail;
+using cuda_allocator::Heap;
+
+class TestHeap {
+ public:
+  // It can grow to `most_pages`.
+  TestHeap(u32 pages, u32 precision, u32 row_shift, u32 most_pages = 0) {
+    if (most_pages < pages) most_pages = pages;
+    size_t metadata = sizeof(Control) + (most_pages + GROUP_PAGES - 1) / GROUP_PAGES * sizeof(Group);
+    memory_ = static_cast<char*>(std::malloc(metadata + (most_pages + size_t(1)) * PAGE_BYTES));
+    REQUIRE(memory_);
+    char* base = memory_ + metadata + -(u64(memory_) + metadata) % PAGE_BYTES;
+    std::memset(base - metadata, 0, metadata);
+    region = {base, 0, 0, row_shift, precision};
+    grow(pages);
+  }
+  TestHeap(const TestHeap&) = delete;
+  ~TestHeap() { std::free(memory_); }
+
+  void grow(u32 pages) {
+    for (u32 page = region.pages; page < pages; page++) {
+      for (u32 level = 0, index = page; level < SET_LEVELS; level++, index /= 64) {
+        *region.set_word(0, level, index / 64) |= 1ull << index % 64;
+      }
+    }
+    region.pages = pages;
+    region.groups = (pages + GROUP_PAGES - 1) / GROUP_PAGES;
+    region.control()->rovers[top].value = 0;
+  }
+
+  Heap heap() const {
+    Heap heap;
+    std::memcpy(static_cast<void*>(&heap), &region, sizeof heap);
+    return heap;
+  }
+
+  size_t bytes() const { return size_t(region.pages) * PAGE_BYTES; }
+  u64 failures() const { return region.control()->failures.value; }
+
+  // Checks every invariant that holds when no thread is in the heap, and gives the live blocks' number.
+  u64 validate() const {
+    u64 live = 0;
+    for (u32 page = 0; page < region.pages;) {
+      State state = {region.page(page)->state};
+      if (in_set(0, page)) {
+        REQUIRE(state.bits == 0 && taken(page, PAGE_UNITS) == 0);
+        page++;
+        continue;
+      }
+      bool large = state.kind() == LARGE;
+      REQUIRE(large || (state.kind() >= 1 && state.kind() <= CLASSES));
+      SizeClass size = SizeClass::of_kind(state.kind());
+      u32 slots = large ? 1 : size.slab_slots(), pages = large ? state.extent() : size.slab_pages();
+      REQUIRE(state.count() > 0 && state.count() == taken(page, slots) && state.count() == taken(page, PAGE_UNITS));
+      REQUIRE(large || state.extent() == slots);
+      REQUIRE(state.count() == slots || in_set(state.kind(), page));
+      REQUIRE(pages > 0 && page + pages <= region.pages);
+      for (u32 distance = 1; distance < pages; distance++) {
+        REQUIRE(region.page(page + distance)->state == (large ? 0 : follower_state(distance)));
+        REQUIRE(!in_set(0, page + distance) && taken(page + distance, PAGE_UNITS) == 0);
+      }
+      live += state.count();
+      page += pages;
+    }
+    for (u32 kind = 1; kind <= CLASSES; kind++) {
+      REQUIRE(region.control()->opening[kind - 1] == 0);
+      for (u32 row = 0; row < region.groups; row++) REQUIRE(*region.open(row, kind) != REFILLING);
+    }
+    for (u32 set = 0; set < SETS; set++) {
+      for (u32 level = 0, words = region.groups; level + 1 < SET_LEVELS; level++, words = (words + 63) / 64) {
+        for (u32 index = 0; index < words; index++) {
+          REQUIRE(!*region.set_word(set, level, index) || in_set(set, index, level + 1));
+        }
+      }
+    }
+    return live;
+  }
+
+  Region region;
+
+ private:
+  bool in_set(u32 set, u32 index, u32 level = 0) const { return *region.set_word(set, level, index / 64) >> index % 64 & 1; }
+
+  u32 taken(u32 page, u32 slots) const {
+    u32 count = 0;
+    for (u32 slot = 0; slot < slots; slot += WORD_SLOTS) {
+      count += count_ones(region.page(page)->taken[slot / WORD_SLOTS] & low_bits<u32>(smaller(slots - slot, WORD_SLOTS)));
+    }
+    return count;
+  }
+
+  char* memory_;
+};
