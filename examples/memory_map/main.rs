@@ -1,0 +1,66 @@
+//! Draws a pool's memory as an SVG, and a kernel heap's too where there is a GPU.
+//!
+//! `memory_map [file]` writes `memory_map.svg` in the temporary folder by default.
+
+mod svg;
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use cuda_allocator::{
+    Device, DeviceArenaAlloc, IntoDevice, KernelHeap, RangeState,
+    cudarc::driver::{LaunchConfig, PushKernelArg},
+};
+
+/// About a quarter of a second.
+const LINGER_CYCLES: i64 = 400_000_000;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let path = env::args_os().nth(1).map_or_else(|| env::temp_dir().join("memory_map.svg"), PathBuf::from);
+    let device = Device::auto();
+    let arena = DeviceArenaAlloc::builder(&device).limit(1 << 30).build()?;
+
+    // Sizes from 1 KiB to 2 MiB, of which a third are freed again.
+    let size = |index: usize| (1024 + index * 397 % 1024) << (index * 7 % 11);
+    let blocks = (0..160).map(|index| arena.try_zeroed_vec::<u8>(size(index)));
+    let mut blocks = blocks.collect::<Result<Vec<_>, _>>()?;
+    blocks.retain(|block| block.len() % 3 != 0);
+
+    let mut heap_panel = None;
+    let mut busy_stream = None;
+    if let Some(context) = device.context() {
+        let stream = context.new_stream()?;
+        let module = cuda_allocator::compile(&device, include_str!("kernels.cu"))?;
+        let (scatter, linger) = (module.load_function("scatter")?, module.load_function("linger")?);
+        let grid = |blocks, threads| LaunchConfig {
+            grid_dim: (blocks, 1, 1),
+            block_dim: (threads, 1, 1),
+            shared_mem_bytes: 0,
+        };
+
+        let heap = KernelHeap::new(&arena, 64 << 20)?;
+        // SAFETY: the kernel takes just a heap.
+        unsafe { stream.launch_builder(&scatter).arg(&heap).launch(grid(120, 256)) }?;
+        heap_panel = Some(("KernelHeap", heap.snapshot()?));
+        drop(heap);
+
+        // Buffers that are dropped while their stream is busy wait for it.
+        let handed_over = blocks.drain(..blocks.len() / 4).map(|block| block.into_device(&stream));
+        let handed_over = handed_over.collect::<Result<Vec<_>, _>>()?;
+        // SAFETY: the kernel takes just a count.
+        unsafe { stream.launch_builder(&linger).arg(&LINGER_CYCLES).launch(grid(1, 1)) }?;
+        drop(handed_over);
+        busy_stream = Some(stream);
+    }
+
+    let (snapshot, stats) = (arena.snapshot(), arena.stats());
+    println!("{stats}");
+    assert_eq!(snapshot.ranges().iter().map(|range| range.len).sum::<usize>(), stats.reserved);
+    assert!(snapshot.bytes(RangeState::Used) >= blocks.iter().map(|block| block.len()).sum());
+    busy_stream.map(|stream| stream.synchronize()).transpose()?;
+
+    let panels: Vec<_> = [("DeviceArenaAlloc", snapshot)].into_iter().chain(heap_panel).collect();
+    fs::write(&path, svg::draw(&panels)?)
+        .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+    println!("wrote {}", path.display());
+    Ok(())
+}
