@@ -22,12 +22,21 @@ mod kernel;
 
 mod plan;
 
-pub use allocators::*;
+pub use allocators::{Builder, CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc};
 pub use device::{Capabilities, Device};
+pub use driver::memory::Location;
 pub use error::{Error, Result};
-pub use handoff::*;
-pub use kernel::*;
-pub use plan::*;
+pub use handoff::{
+    DeviceArray, DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey, DeviceView, DeviceViewMut,
+    IntoDevice, OnDevice, Refused, Shards, Shared, ZeroCopyAlloc,
+};
+pub use kernel::{
+    ClassStats, CompileOptions, HeapStats, Jagged, KernelHeap, KernelVector, compile, compile_with,
+    write_headers,
+};
+pub use plan::{LaunchPlan, LaunchPlanBuilder};
+pub use pool::{MemoryRange, Prefetch, RangeState, Snapshot, Stats};
+pub use source::Backing;
 pub use {allocator_api2, bytemuck, cudarc, hashbrown};
 
 /// Collections that take an allocator, on stable Rust.
@@ -35,6 +44,17 @@ pub mod collections {
     pub use allocator_api2::{boxed::Box, vec::Vec};
     pub use hashbrown::{HashMap, HashSet};
 }
+
+/// The models that the fuzz targets run.
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::{buddy::model::run as buddy, pool::testing::model::run as pool};
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/memory.md")]
+struct MemoryManual;
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("CUDA needs a 64-bit target");

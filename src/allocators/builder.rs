@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Location, ManagedAlloc, Prefetch};
+use super::ManagedAlloc;
 use crate::{
-    Device, Error, Result,
+    Device, Error, Location, Prefetch, Result,
     driver::memory::Advice,
     pool::{Config, MAX_SPAN, Pool},
     source::{

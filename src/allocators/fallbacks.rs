@@ -2,8 +2,8 @@
 
 use cudarc::driver::result;
 
-use super::{Backing, CudaAlloc, DeviceArenaAlloc, Location, ManagedAlloc, PinnedAlloc};
-use crate::{Capabilities, Device};
+use super::{CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc};
+use crate::{Backing, Capabilities, Device, Location};
 
 const MIB: usize = 1 << 20;
 

@@ -11,25 +11,14 @@ use allocator_api2::{alloc::Allocator, vec::Vec};
 pub use builder::Builder;
 use bytemuck::Zeroable;
 
-use crate::{Device, Error, Result, pool::Pool, source::budget::Budget};
-pub use crate::{
-    driver::memory::Location,
-    pool::{MemoryRange, Prefetch, RangeState, Snapshot, Stats},
-    source::Backing,
-};
-
-/// The models that the fuzz targets run.
-#[cfg(fuzzing)]
-#[doc(hidden)]
-pub mod fuzzing {
-    pub use crate::{buddy::model::run as buddy, pool::testing::model::run as pool};
-}
+use crate::{Backing, Device, Error, Result, Snapshot, Stats, pool::Pool, source::budget::Budget};
 
 pub(crate) mod sealed {
     use super::{Arc, Pool};
 
     pub trait Sealed {
         /// The pool that the allocator is a handle to.
+        #[doc(hidden)]
         fn pool(&self) -> &Arc<Pool>;
     }
 }
