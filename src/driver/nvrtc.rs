@@ -111,6 +111,13 @@ pub(crate) fn compile(source: &str, headers: &[(&str, &str)], options: &[String]
             return Err(if log.is_empty() { failure } else { Error::Compile { log } });
         }
         let cubin = program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?;
-        if cubin.is_empty() { program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX) } else { Ok(cubin) }
+        let image =
+            if cubin.is_empty() { program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)? } else { cubin };
+        // The driver takes an image without its length, so it would read past the end of an empty one.
+        if image.len() <= 1 {
+            let log = "the options give neither a cubin nor PTX; leave out -dlto and --optix-ir".into();
+            return Err(Error::Compile { log });
+        }
+        Ok(image)
     }
 }

@@ -33,7 +33,8 @@ impl CompileOptions {
         self.flag("-DCUDA_ALLOCATOR_CHECKED")
     }
 
-    /// Passes one option to NVRTC, such as `-DN=4` or `--use_fast_math`.
+    /// Passes one option to NVRTC, such as `-DN=4` or `--use_fast_math`. One that gives neither a cubin
+    /// nor PTX, such as `-dlto`, makes compiling fail.
     pub fn flag(mut self, flag: impl Into<String>) -> Self {
         self.flags.push(flag.into());
         self
@@ -83,8 +84,8 @@ fn architecture_flag((major, minor): (u32, u32), known: &[u32]) -> Result<String
 /// Compiles CUDA C++ for `device` and loads it. The source may `#include <cuda_allocator.cuh>`.
 ///
 /// # Errors
-/// [`Error::NeedsGpu`] on the host, [`Error::NoCompiler`] without NVRTC, and [`Error::Compile`]
-/// with the compiler's log.
+/// [`Error::NeedsGpu`] on the host, [`Error::NoCompiler`] without NVRTC, [`Error::Compile`] with the
+/// compiler's log, [`Error::Unsupported`] for a GPU that is too old, or the driver's refusal to load it.
 pub fn compile(device: &Device, source: &str) -> Result<Arc<CudaModule>> {
     compile_with(device, source, &CompileOptions::new())
 }

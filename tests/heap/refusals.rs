@@ -1,6 +1,8 @@
 //! Bad input gets an error that names the cause.
 
-use cuda_allocator::{Device, DeviceArenaAlloc, Error, KernelHeap, Result, compile, write_headers};
+use cuda_allocator::{
+    CompileOptions, Device, DeviceArenaAlloc, Error, KernelHeap, Result, compile, write_headers,
+};
 
 use crate::rig::{MIB, assert_like_new};
 
@@ -70,4 +72,13 @@ fn a_kernel_that_does_not_compile_gives_the_compilers_log() -> Result<()> {
         assert!(matches!(compile(&device, source), Err(Error::Compile { log, .. }) if log.contains(cause)));
     }
     compile(&device, "#include <cuda_allocator.cuh>").map(drop)
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn options_that_give_nothing_to_load_are_refused() {
+    for flag in ["-dlto", "--optix-ir"] {
+        let image = CompileOptions::new().flag(flag).image("__global__ void idle() {}", (9, 0));
+        assert!(matches!(&image, Err(Error::Compile { log, .. }) if log.contains(flag)), "{image:?}");
+    }
 }
