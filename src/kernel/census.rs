@@ -94,7 +94,7 @@ impl Metadata {
         while page < end {
             let damaged = |fault: &'static str| Err(Error::HeapDamaged { page: page as u64, fault });
             let record = self.page(page);
-            let taken: usize = record.taken.iter().map(|word| word.count_ones() as usize).sum();
+            let taken = taken_from(record, 0);
             let (class, block_bytes, slots, pages) = match record.role() {
                 Some(Role::Unused) if self.is_in(FREE_SET, page) && taken == 0 => {
                     page += 1;
@@ -103,17 +103,20 @@ impl Metadata {
                 Some(Role::First { class, block_bytes, slots, pages }) => (class, block_bytes, slots, pages),
                 _ => return damaged("it is neither free nor the start of a slab or a block"),
             };
-            if taken != record.count() || !(1..=slots).contains(&taken) {
+            if taken != record.count() || taken == 0 || taken_from(record, slots) > 0 {
                 return damaged("its count and its bitmap disagree");
             }
             if class.is_some_and(|class| taken < slots && !self.is_in(class, page)) {
                 return damaged("its free slots cannot be found");
             }
-            let follows =
-                |distance: usize| if class.is_some() { Role::Follower { distance } } else { Role::Unused };
+            let follows = |distance: usize| {
+                let role = if class.is_some() { Role::Follower { distance } } else { Role::Unused };
+                let record = self.page(page + distance);
+                record.role() == Some(role) && taken_from(record, 0) == 0
+            };
             if page + pages > end
                 || (page..page + pages).any(|page| self.is_in(FREE_SET, page))
-                || (1..pages).any(|distance| self.page(page + distance).role() != Some(follows(distance)))
+                || !(1..pages).all(follows)
             {
                 return damaged("it overlaps other pages");
             }
@@ -179,6 +182,13 @@ impl Metadata {
         extend_to(self.region.page_address(self.region.pages as usize), RangeState::Free);
         Ok(Snapshot::new(ranges))
     }
+}
+
+/// How many of a page's slots from `first` on are marked as taken.
+fn taken_from(record: &Page, first: usize) -> usize {
+    let mut words = record.taken.iter().skip(first / 32).copied();
+    let head = words.next().map_or(0, |word| (word >> (first % 32)).count_ones());
+    (head + words.map(u32::count_ones).sum::<u32>()) as usize
 }
 
 /// The usable size of the live block that starts at `address`. All of it is within the heap's pages.
@@ -253,10 +263,12 @@ mod tests {
 
     #[test]
     fn damage_is_reported() {
-        let damages: [fn(&mut Group); 6] = [
+        let damages: [fn(&mut Group); 8] = [
             |group| group.pages[9].state -= 1,
             |group| group.pages[4].state = u64::MAX,
             |group| group.pages[4].taken[7] = 1,
+            |group| group.pages[1].taken[0] = 1,
+            |group| group.pages[9] = Page::with_blocks(Some(3), 1365, &[0, 1365]),
             |group| group.sets[0][FREE_SET] |= 2,
             |group| group.sets[1][FREE_SET] = 0,
             |group| group.sets[0][3] = 0,
