@@ -1,6 +1,6 @@
 //! The host's handle to a heap that kernels allocate from.
 
-use std::mem::offset_of;
+use std::{mem::offset_of, ops::Range};
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{LaunchArgs, PushKernelArg};
@@ -20,10 +20,14 @@ use crate::{
 ///
 /// Pass `&heap` as a kernel argument for a parameter of type `cuda_allocator::Heap`. Any number of
 /// kernels may use it at once, on any streams of its device's context. That they keep to their own
-/// blocks, and free each once, is part of each launch's safety condition.
+/// blocks, and free each once, is part of each launch's safety condition. So is that a graph which
+/// captured the launch is not replayed during or after the heap's drop, nor during a call that takes
+/// `&mut self`.
 ///
 /// Every method but [`new`](Self::new) and [`size`](Self::size) waits for all work in the context, as
-/// the drop does, so none may run while a stream of that context captures a graph.
+/// the drop does. While a stream of that context captures a graph, CUDA refuses the wait and ends the
+/// capture with an error. A method then gives [`Error::Capturing`] and changes nothing. The drop leaks
+/// the memory, which stays counted against the arena, and leaves that error in its `last_error`.
 ///
 /// ```no_run
 /// # use cuda_allocator::{Device, DeviceArenaAlloc, KernelHeap};
@@ -48,17 +52,18 @@ pub struct KernelHeap {
 
 impl KernelHeap {
     /// An empty heap of `bytes`, of which about 1.1% is metadata. It needs no compiler, and is ready
-    /// when this returns. Its memory, rounded up to the driver's 2 MiB, counts against `arena`'s limit.
+    /// when this returns, for which it waits for the default stream. Its memory, rounded up to the
+    /// driver's 2 MiB, counts against `arena`'s limit.
     ///
     /// # Errors
     /// [`Error::NeedsGpu`] on the host, [`Error::HeapSize`] below 1 MiB or above the card's memory or
-    /// 512 GiB, [`Error::LimitReached`], or the driver's refusal.
+    /// 512 GiB, [`Error::LimitReached`], [`Error::NotEnoughMemory`], or the driver's refusal.
     pub fn new(arena: &DeviceArenaAlloc, bytes: usize) -> Result<Self> {
         let memory = HeapMemory::new(arena.pool(), bytes)?;
         let multiprocessors = arena.pool().device().capabilities().multiprocessors;
         let region = Region::new(memory.base(), pages_in(bytes), multiprocessors);
         let mut heap = Self { memory, region, size: bytes, multiprocessors };
-        heap.format(0)?;
+        heap.format(region, 0)?;
         Ok(heap)
     }
 
@@ -68,38 +73,41 @@ impl KernelHeap {
     }
 
     /// Adds `bytes` to the heap. Every live block stays where it is, and the counters keep their values.
-    /// A `Heap` that a kernel or a graph stored earlier stays valid, but cannot take the new pages.
+    /// A `Heap` that a kernel or a graph stored earlier stays valid, but cannot take the new pages,
+    /// and in checked mode counts a block that lies on them as foreign.
     ///
     /// # Errors
-    /// [`Error::Unsupported`] on a device without virtual memory management, and otherwise as for
-    /// [`new`](Self::new). The heap is then as it was.
+    /// [`Error::Unsupported`] on a device without virtual memory management, [`Error::Capturing`], and
+    /// otherwise as for [`new`](Self::new). The heap then has its old size and all its blocks.
     pub fn grow(&mut self, bytes: usize) -> Result<()> {
         let (size, largest) = (self.size.saturating_add(bytes), self.memory.largest());
         if size > largest {
             return Err(Error::HeapSize { requested: size, min: self.size, max: largest });
         }
-        self.context().synchronize()?;
-        let old_pages = self.region.pages as usize;
-        self.memory.cover(pages_in(size))?;
-        self.region = Region::new(self.region.base, pages_in(size), self.multiprocessors);
-        self.size = size;
-        self.format(old_pages)
+        self.wait()?;
+        let grown = Region::new(self.region.base, pages_in(size), self.multiprocessors);
+        self.memory.cover(grown.pages as usize)?;
+        // Kernels must not learn of pages whose metadata a failure left unwritten.
+        self.format(grown, self.region.pages as usize)?;
+        (self.region, self.size) = (grown, size);
+        Ok(())
     }
 
     /// Frees every block at once, and zeroes the counters.
     ///
     /// # Errors
-    /// The driver's, such as an earlier kernel's fault.
+    /// [`Error::Capturing`], or the driver's, such as an earlier kernel's fault.
     pub fn reset(&mut self) -> Result<()> {
-        self.context().synchronize()?;
-        self.format(0)
+        self.wait()?;
+        self.format(self.region, 0)
     }
 
     /// What the heap holds, and why a `malloc` gave null. It reads and checks all the metadata.
     ///
     /// # Errors
-    /// The driver's, or [`Error::HeapDamaged`] if a kernel freed what it did not own, wrote outside its
-    /// blocks, or was launched by another thread during this call.
+    /// [`Error::HeapDamaged`] if a kernel freed what it did not own, wrote outside its blocks, or was
+    /// launched by another thread during this call. [`Error::System`] if the host has no room for a copy
+    /// of the metadata, and otherwise as for [`reset`](Self::reset).
     pub fn stats(&self) -> Result<HeapStats> {
         self.metadata()?.stats()
     }
@@ -116,13 +124,17 @@ impl KernelHeap {
         self.memory.context()
     }
 
+    pub(super) fn wait(&self) -> Result<()> {
+        self.memory.wait()
+    }
+
     pub(super) fn region(&self) -> &Region {
         &self.region
     }
 
     /// Waits for the device and copies the metadata.
     pub(super) fn metadata(&self) -> Result<Metadata> {
-        self.context().synchronize()?;
+        self.wait()?;
         let count = self.region.groups as usize;
         let mut groups = try_vec::<Group>(count)?;
         // SAFETY: the groups lie in the heap's memory, the last one lowest. They are plain numbers, and
@@ -146,41 +158,47 @@ impl KernelHeap {
         Ok(value)
     }
 
-    /// Writes the metadata of the pages from `first` on as free, and keeps that of those before.
-    fn format(&mut self, first: usize) -> Result<()> {
-        let (context, region) = (self.context(), &self.region);
+    /// Writes the metadata of `region`'s pages from `first` on as free, and keeps that of those before.
+    /// Wherever it fails, no page of a live block has been marked free.
+    fn format(&mut self, region: Region, first: usize) -> Result<()> {
+        let context = self.context();
         let lowest = region.group_address(region.groups as usize - 1);
         let kept = match first.div_ceil(GROUP_PAGES) {
             0 => region.base,
             groups => region.group_address(groups - 1),
         };
         let rovers = region.control_address() + offset_of!(Control, rovers) as u64;
-        // SAFETY: all of it is this heap's metadata, and the caller has waited for its kernels.
+        // SAFETY: all of it is this heap's metadata, which the caller has mapped and waited for.
         unsafe {
             linear::zero(context, lowest, (kept - lowest) as usize)?;
             linear::zero(context, rovers, size_of::<[Counter; 2]>())?;
         }
         let mut bits = first..region.pages as usize;
         for level in 0..SET_LEVELS {
-            if bits.is_empty() {
-                break;
+            for (words, mask) in word_masks(bits.clone()) {
+                // A later word lies in a lower group.
+                let address = region.free_word_address(level, words.end - 1);
+                // SAFETY: as above, and each level has no more words than the heap has groups.
+                unsafe {
+                    let value = self.fetch::<u64>(address)? | mask;
+                    linear::fill_words(context, address, size_of::<Group>(), words.len(), value)?;
+                }
             }
-            let words = bits.start / 64..bits.end.div_ceil(64);
-            let (low, high) = (words.start, words.end - 1);
-            let address = |word: usize| region.free_word_address(level, word);
-            // SAFETY: as above, and each level has no more words than the heap has groups.
-            unsafe {
-                let head = self.fetch::<u64>(address(low))? | u64::MAX << (bits.start % 64);
-                let tail =
-                    u64::MAX >> (words.end * 64 - bits.end) & if low == high { head } else { u64::MAX };
-                linear::fill_words(context, address(high), size_of::<Group>(), words.len(), u64::MAX)?;
-                linear::fill_words(context, address(low), size_of::<Group>(), 1, head)?;
-                linear::fill_words(context, address(high), size_of::<Group>(), 1, tail)?;
-            }
-            bits = words;
+            bits = bits.start / 64..bits.end.div_ceil(64);
         }
         Ok(())
     }
+}
+
+/// Exactly `bits` of a bitmap, as runs of words with the mask of each. Only whole words share a run.
+fn word_masks(bits: Range<usize>) -> impl Iterator<Item = (Range<usize>, u64)> {
+    let head_end = bits.start.next_multiple_of(64).min(bits.end);
+    let tail_start = (bits.end / 64 * 64).max(head_end);
+    let parts = [bits.start..head_end, head_end..tail_start, tail_start..bits.end];
+    parts.into_iter().filter(|part| !part.is_empty()).map(|part| {
+        let mask = u64::MAX >> (64 - part.len().min(64)) << (part.start % 64);
+        (part.start / 64..part.end.div_ceil(64), mask)
+    })
 }
 
 /// An empty vector with room for `len` elements.
@@ -211,6 +229,18 @@ static_assertions::assert_impl_all!(KernelHeap: Send, Sync);
 mod tests {
     use super::*;
     use crate::Device;
+
+    #[test]
+    fn formatting_sets_each_new_bit_once_and_no_other() {
+        for bits in (0..200).flat_map(|start| (start..330).map(move |end| start..end)) {
+            let mut set = Vec::new();
+            for (words, mask) in word_masks(bits.clone()) {
+                assert!(words.len() == 1 || mask == u64::MAX);
+                set.extend((words.start * 64..words.end * 64).filter(|bit| mask >> (bit % 64) & 1 == 1));
+            }
+            assert!(set.into_iter().eq(bits.clone()), "{bits:?}");
+        }
+    }
 
     #[test]
     #[ignore = "needs a GPU"]

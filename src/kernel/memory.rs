@@ -1,6 +1,10 @@
 //! The device memory under a kernel heap.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    mem,
+    ops::{Range, RangeInclusive},
+    sync::Arc,
+};
 
 use super::layout::{PAGE_BYTES, metadata_bytes, pages_in};
 use crate::{
@@ -12,6 +16,8 @@ use crate::{
 pub(super) const SMALLEST_HEAP: usize = 1 << 20;
 /// A page's state word has 23 bits for a length in pages.
 const LARGEST_HEAP: usize = 512 << 30;
+/// `CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED` to `CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD`.
+const CAPTURE_ERRORS: RangeInclusive<u32> = 900..=908;
 
 #[derive(Debug)]
 enum Backing {
@@ -75,6 +81,16 @@ impl HeapMemory {
         self.largest
     }
 
+    /// Waits for all work in the context, any of which may use the heap.
+    pub(super) fn wait(&self) -> Result<()> {
+        self.context.synchronize().map_err(|error| match error {
+            Error::Driver { code, .. } if CAPTURE_ERRORS.contains(&code) => {
+                Error::Capturing { operation: "waiting for a kernel heap" }
+            }
+            error => error,
+        })
+    }
+
     /// Maps what `pages` pages and their metadata still lack. A failure changes nothing.
     pub(super) fn cover(&mut self, pages: usize) -> Result<()> {
         let Backing::Mapped { range, granule, mappings } = &mut self.backing else {
@@ -112,8 +128,11 @@ impl HeapMemory {
 
 impl Drop for HeapMemory {
     fn drop(&mut self) {
-        // If the wait fails, kernels may still be running, so the memory stays until the context goes.
-        let released = self.context.synchronize().and_then(|()| match &self.backing {
+        // `new` was refused: there is no kernel to wait for, and a wait would spoil a capture.
+        if self.charges.is_empty() {
+            return;
+        }
+        let released = self.wait().and_then(|()| match &self.backing {
             Backing::Mapped { range, mappings, .. } => mappings.iter().try_for_each(|part| {
                 // SAFETY: it is one of our mappings, and the device is idle.
                 unsafe { range.unmap(part.start, part.len()) }
@@ -121,8 +140,13 @@ impl Drop for HeapMemory {
             // SAFETY: it is our allocation, and the device is idle.
             Backing::Fixed { address } => unsafe { memory::free(&self.context, *address) },
         });
-        if let Err(error) = released {
-            self.pool.record(error);
+        let Err(error) = released else { return };
+        // Any other failure has ended the context's kernels. These may still run, so the heap keeps its
+        // addresses and its memory, and goes on counting against the limit.
+        if matches!(error, Error::Capturing { .. }) {
+            let backing = mem::replace(&mut self.backing, Backing::Fixed { address: 0 });
+            mem::forget((backing, mem::take(&mut self.charges)));
         }
+        self.pool.record(error);
     }
 }

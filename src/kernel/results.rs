@@ -28,7 +28,7 @@ pub struct KernelVector<T> {
 }
 
 impl<T> KernelVector<T> {
-    /// The device address of the elements, or 0 if there has never been one.
+    /// The device address of the elements, or 0 while the vector has no block.
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -131,9 +131,10 @@ impl KernelHeap {
     /// The first `len` elements of the live block at `address`, which a kernel got from this heap.
     ///
     /// # Errors
-    /// [`Error::NotABlock`] for any other address, [`Error::BlockTooShort`], or the driver's.
+    /// [`Error::NotABlock`] for any other address, [`Error::BlockTooShort`], [`Error::System`] if the
+    /// result does not fit in memory, and otherwise as for [`reset`](Self::reset).
     pub fn read<T: AnyBitPattern>(&self, address: u64, len: usize) -> Result<Vec<T>> {
-        self.context().synchronize()?;
+        self.wait()?;
         // SAFETY: `live_block_size` asks only for pages that the heap has.
         let record = |page: usize| unsafe { self.fetch(self.region().record_address(page)) };
         let size = live_block_size(self.region(), address, record)?;
@@ -147,7 +148,7 @@ impl KernelHeap {
     ///
     /// # Errors
     /// As for [`read`](Self::read), for the first vector that has elements and is not in a live
-    /// block, and [`Error::System`] if the result does not fit in memory.
+    /// block, and [`Error::SizeOverflow`] if their lengths add up to more than a `Vec` can hold.
     pub fn read_vectors<T: AnyBitPattern>(&self, vectors: &[KernelVector<T>]) -> Result<Jagged<T>> {
         let metadata = self.metadata()?;
         let (mut offsets, mut pieces) = (try_vec(vectors.len() + 1)?, try_vec(vectors.len())?);

@@ -34,6 +34,7 @@ pub fn grid(threads: usize) -> LaunchConfig {
 }
 
 pub struct Rig {
+    pub device: Device,
     pub arena: DeviceArenaAlloc,
     pub stream: Arc<CudaStream>,
     module: Arc<CudaModule>,
@@ -53,7 +54,7 @@ impl Rig {
             compile_with(&device, source, &options).unwrap_or_else(|error| panic!("{error}"))
         });
         let stream = device.context().unwrap().new_stream()?;
-        Ok(Self { arena: DeviceArenaAlloc::new(&device)?, stream, module: module.clone() })
+        Ok(Self { arena: DeviceArenaAlloc::new(&device)?, device, stream, module: module.clone() })
     }
 
     pub fn kernel(&self, name: &str) -> CudaFunction {
