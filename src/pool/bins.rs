@@ -1,6 +1,6 @@
 //! A bounded stack of free blocks for each class.
 
-use super::class::{CLASSES, Class};
+use super::class::{CLASSES, Class, QUANTUM};
 
 /// The most blocks in a bin.
 const MAX_BLOCKS: usize = if cfg!(loom) { 2 } else { 128 };
@@ -37,11 +37,17 @@ impl Bins {
         Self { bins, addresses: vec![0; end.into()].into() }
     }
 
+    /// The newest block, if it has the alignment. One that shrank into the class where it lay may not.
     #[inline(always)]
-    pub(super) fn pop(&mut self, class: Class) -> Option<usize> {
+    pub(super) fn pop(&mut self, class: Class, align: usize) -> Option<usize> {
         let bin = self.bins.get_mut(class.index()).filter(|bin| bin.top != bin.bottom)?;
+        let address = *self.addresses.get(usize::from(bin.top - 1))?;
+        // The mask is a constant 0 for most types.
+        if address & (align - 1) & !(QUANTUM - 1) != 0 {
+            return None;
+        }
         bin.top -= 1;
-        self.addresses.get(usize::from(bin.top)).copied()
+        Some(address)
     }
 
     /// `None` if the bin is full.

@@ -37,7 +37,7 @@ impl Blocks {
     }
 
     pub(super) fn take(&mut self, shape: Shape) -> Option<usize> {
-        let parked = shape.class.and_then(|class| self.parked.pop(class));
+        let parked = shape.class.and_then(|class| self.parked.pop(class, shape.align));
         parked.or_else(|| self.cut(shape)).or_else(|| {
             self.unpark();
             self.cut(shape)
@@ -53,7 +53,7 @@ impl Blocks {
 
     pub(super) fn unpark(&mut self) {
         for class in Class::all() {
-            while let Some(address) = self.parked.pop(class) {
+            while let Some(address) = self.parked.pop(class, 1) {
                 self.give(address);
             }
         }

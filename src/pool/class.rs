@@ -19,7 +19,10 @@ pub(super) const MAX_SLOTS: usize = 256;
 const MAX_SLOT_SIZE: usize = 32 << 10;
 const MAX_CLASS_SIZE: usize = 1 << 20;
 const MIN_SLAB_SIZE: usize = 32 << 10;
-const QUANTUM: usize = 16;
+/// Every block is aligned to this.
+pub(super) const QUANTUM: usize = 16;
+/// Every block of this size or more is aligned to it.
+const WIDE: usize = 256;
 const STEPS_LOG2: u32 = 3;
 
 pub(super) const CLASSES: usize = 95;
@@ -64,7 +67,7 @@ impl Class {
     /// `None` for an empty layout, a large one, and one aligned to more than a page.
     ///
     /// The size is first padded to the alignment. Every step is a power of two, so the class's
-    /// size is then a multiple of the alignment too, and so is the address of each of its blocks.
+    /// size is then a multiple of the alignment too, and so is the address of each of its slots.
     #[inline(always)]
     pub(super) fn of(layout: Layout) -> Option<Self> {
         let last = layout.size().wrapping_sub(1) | (layout.align() - 1);
@@ -126,6 +129,11 @@ impl Shape {
                 class: None,
             },
         }
+    }
+
+    /// The alignment that CUDA libraries assume, which a block has even if it was cut for another shape.
+    pub(super) fn promised_align(self) -> usize {
+        if self.size >= WIDE { WIDE } else { QUANTUM }
     }
 
     /// Its class, if it comes from a slab.

@@ -51,7 +51,7 @@ impl Drop for Charge {
 }
 
 impl Pool {
-    /// Has an empty pool take `bytes` from the source now, or as much of them as whole granules under the limit hold.
+    /// Has an empty pool take `bytes` from the source now, as far as whole granules fit its limit.
     pub(crate) fn reserve(&self, bytes: usize) -> Result<()> {
         let _growing = lock(&self.growing);
         let plan = {
@@ -181,7 +181,7 @@ impl Pool {
     pub(super) fn worth_releasing(&self, central: &Central, bytes: usize, refusal: &Error) -> Option<usize> {
         let idle: usize = central.blocks.space.idle_regions().map(|(_, region)| region.len).sum();
         let missing = match *refusal {
-            Error::NotEnoughMemory { requested, free, .. } => requested - free,
+            Error::NotEnoughMemory { requested, free, .. } => requested.saturating_sub(free),
             _ => bytes.saturating_sub(self.room(central)),
         };
         // With room under the limit, it is the system or the address range that is short.

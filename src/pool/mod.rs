@@ -214,12 +214,19 @@ impl Pool {
 
     /// Refuses what no amount of reclaiming could serve.
     fn check(&self, layout: Layout) -> Result<()> {
+        let span = self.source.span().unwrap_or(MAX_SPAN);
         if self.id.is_inherited() {
             Err(Error::Forked)
         } else if layout.align() > MAX_ALIGN {
             Err(Error::AlignmentTooLarge { requested: layout.align(), max: MAX_ALIGN })
-        } else if layout.size() > self.limit.min(MAX_SPAN) {
+        } else if layout.size() > self.limit {
             Err(self.limit_reached(&lock(&self.central), layout.size()))
+        } else if layout.size() > span {
+            Err(Error::NotEnoughMemory {
+                requested: layout.size(),
+                free: span,
+                memory: "a pool's address range",
+            })
         } else {
             Ok(())
         }
@@ -235,7 +242,10 @@ impl Pool {
     #[inline(always)]
     fn take_cached(&self, layout: Layout) -> Option<NonNull<u8>> {
         let class = Class::of(layout)?;
-        self.with_bins(|cache, bins| bins.pop(class).inspect(|_| cache.count(layout.size(), 0))).map(pointer)
+        self.with_bins(|cache, bins| {
+            bins.pop(class, layout.align()).inspect(|_| cache.count(layout.size(), 0))
+        })
+        .map(pointer)
     }
 
     #[inline(always)]

@@ -18,8 +18,8 @@ impl Pool {
     ) -> Result<NonNull<u8>> {
         let address = block.addr().get();
         let (from, to) = (Shape::of(old), Shape::of(new));
-        let may_stay = old.size() != 0 && new.size() != 0 && address.is_multiple_of(to.align);
-        let may_stay = may_stay && self.check(new).is_ok();
+        let is_aligned = address.is_multiple_of(new.align().max(to.promised_align()));
+        let may_stay = is_aligned && old.size() != 0 && new.size() != 0 && self.check(new).is_ok();
         let stay = || {
             self.recount(new.size(), old.size());
             // The caller's pointer may reach no further than the old size.

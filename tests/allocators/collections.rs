@@ -70,3 +70,10 @@ pub fn a_collection_keeps_its_pool_alive<A: Subject>(device: &Device) {
     });
     assert_eq!(sum.join().unwrap(), 500_500);
 }
+
+/// The last handle releases even live blocks, so this rests on `leak` not dropping its allocator.
+pub fn a_leaked_collection_outlives_every_handle<A: Subject>(device: &Device) {
+    let number: &'static u64 = Box::leak(Box::new_in(7, A::limited(device, 2 * MIB)));
+    let numbers: &'static [u64] = A::limited(device, 2 * MIB).copied(&[8, 9]).unwrap().leak();
+    assert_eq!((*number, numbers), (7, &[8, 9][..]));
+}

@@ -81,6 +81,17 @@ pub fn a_full_pool_refuses_and_frees_and_recovers<A: Subject>(device: &Device) {
     alloc.hold(4 * MIB).unwrap();
 }
 
+pub fn a_full_pool_lets_vectors_shrink<A: Subject>(device: &Device) {
+    let alloc = A::limited(device, 2 * MIB);
+    let mut vectors = Vec::from_iter(iter::from_fn(|| alloc.copied(&[7u8; 768]).ok()));
+    vectors.extend(iter::from_fn(|| alloc.copied(&[7u8; 16]).ok()));
+    for vector in vectors.iter_mut().take(4) {
+        vector.truncate(512);
+        vector.shrink_to_fit();
+        assert_eq!((vector.capacity(), &vector[..]), (512, &[7; 512][..]));
+    }
+}
+
 pub fn absurd_requests_fail_promptly_and_name_their_numbers<A: Subject>(device: &Device) {
     let huge = isize::MAX as usize;
     for limit in [8 * MIB, usize::MAX] {

@@ -59,6 +59,14 @@ fn a_refusal_names_its_cause_and_keeps_no_part_of_the_request() {
 }
 
 #[test]
+fn a_request_that_no_limit_would_admit_does_not_blame_the_limit() {
+    let rig = Rig::with(Regions::OneRange, 2 * MIB, |config| config.limit = usize::MAX);
+    let error = rig.take(8 * MIB + 1).unwrap_err();
+    assert!(matches!(error, Error::NotEnoughMemory { free, .. } if free == 8 * MIB), "{error}");
+    assert!(rig.take(8 * MIB).is_ok());
+}
+
+#[test]
 fn a_pool_settles_for_less_than_a_full_step() {
     for regions in BOTH {
         let rig = Rig::new(regions, 1024 * MIB);
@@ -107,4 +115,6 @@ fn a_short_budget_costs_only_the_idle_memory_that_makes_up_for_it() {
         rig.pool.worth_releasing(&rig.pool.central().unwrap(), requested, &refusal)
     };
     assert_eq!((goal(20 * MIB, 16 * MIB), goal(20 * MIB, 10 * MIB)), (Some(4 * MIB), None));
+    // The figure in a refusal is read again after it, and another pool may have made room meanwhile.
+    assert_eq!(goal(20 * MIB, 22 * MIB), Some(8 * MIB));
 }

@@ -8,6 +8,7 @@ mod failures;
 mod fences;
 #[cfg(all(test, loom))]
 mod interleavings;
+#[cfg_attr(any(fuzzing, loom), allow(dead_code, reason = "those builds leave most tests out"))]
 mod mocks;
 #[cfg(not(loom))]
 pub(crate) mod model;

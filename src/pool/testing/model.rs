@@ -170,7 +170,9 @@ impl Model {
     fn resize(&mut self, index: usize, layout: Layout) {
         let mut live = self.live.swap_remove(index);
         let size = live.range().len();
-        let _ = self.rig.resize(&mut live.block, layout);
+        let only_shrinks = layout.size() <= size && layout.align() == live.block.layout.align();
+        let outcome = self.rig.resize(&mut live.block, layout);
+        assert!(outcome.is_ok() || !only_shrinks, "{:?} to {layout:?}", live.block);
         live.verify(size);
         self.admit(live);
     }

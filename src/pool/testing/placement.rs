@@ -112,6 +112,26 @@ fn shrinking_succeeds_in_a_full_pool() {
 }
 
 #[test]
+fn a_slot_shrinks_in_a_full_pool_whatever_its_address() {
+    for (from, to) in [(48, 32), (80, 64), (768, 512), (1280, 1024)] {
+        let rig = Rig::new(Regions::Segments, 1024 * MIB);
+        rig.source().capacity = Some(2 * MIB);
+        let [_first, mut block] = [from; 2].map(|size| rig.take(size).unwrap());
+        let filler = rig.take(rig.pool.stats().largest_free).unwrap();
+        let address = block.address;
+        assert!(!address.is_multiple_of(to));
+        rig.resize(&mut block, bytes(to)).unwrap();
+        let aligned = bytes(to).align_to(to).unwrap();
+        assert!(block.address == address && rig.resize(&mut block, aligned).is_err());
+
+        // It is cached as one of the smaller class, whose own slots are better aligned.
+        [filler, block].into_iter().for_each(|block| rig.free(block));
+        assert_eq!(rig.pool.take_cached(aligned), None);
+        assert_eq!(rig.take(to).unwrap().address, address);
+    }
+}
+
+#[test]
 fn a_charge_counts_against_the_limit_and_displaces_idle_memory() {
     let rig = Rig::new(Regions::OneRange, 8 * MIB);
     rig.free(rig.take(8 * MIB).unwrap());
