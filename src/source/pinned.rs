@@ -28,6 +28,8 @@ unsafe impl Source for Registered {
         // SAFETY: the mapping is new and ours. It goes only once the driver has let go of it.
         unsafe {
             let region = HostSegments.acquire(offset, len).map_err(refused)?;
+            #[cfg(target_os = "linux")]
+            super::os::keep_from_children(region.host, len);
             fault_in(&region);
             if let Err(error) = memory::register(&self.0, region.host, len) {
                 HostSegments.release(&region)?;

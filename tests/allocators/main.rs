@@ -6,6 +6,8 @@ mod blocks;
 mod collections;
 mod gpu;
 mod limits;
+#[cfg(target_os = "linux")]
+mod mock_driver;
 mod model;
 mod other_traits;
 #[cfg(target_os = "linux")]

@@ -7,7 +7,7 @@ use cuda_allocator::{Device, DeviceArenaAlloc, Error, ManagedAlloc, PinnedAlloc}
 use crate::{MIB, Subject};
 
 /// Runs `check` in a child process.
-fn in_child(check: impl FnOnce()) {
+pub fn in_child(check: impl FnOnce()) {
     let mut status = -1;
     // SAFETY: the child leaves through `_exit`, and an alarm ends it if it finds a lock held.
     unsafe {

@@ -1,4 +1,4 @@
-//! Free RAM and process-wide fences on Linux.
+//! Free RAM, process-wide fences and `fork` advice on Linux.
 
 use std::{fs, path::Path};
 
@@ -64,6 +64,16 @@ fn field(text: &str, name: &str) -> Option<usize> {
         let mut words = line.split_whitespace();
         words.next().filter(|&word| word == name).and_then(|_| words.next()?.parse().ok())
     })
+}
+
+/// Leaves a range out of the child of every later `fork`. For pinned pages, a `fork` would otherwise
+/// copy them all at once, or on older kernels move the parent to copies that the GPU does not see.
+///
+/// # Safety
+/// The range is whole granules of a reservation, which no child will touch.
+pub(crate) unsafe fn keep_from_children(address: usize, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { libc::madvise(std::ptr::with_exposed_provenance_mut(address), len, libc::MADV_DONTFORK) };
 }
 
 fn membarrier(command: libc::c_int) -> bool {

@@ -1,0 +1,230 @@
+// Stands in for libcuda, with as much as the pools call. It aborts on a call that the real driver
+// forbids, counts what is held, and fails on cue. It serves one thread at a time.
+
+#define _GNU_SOURCE
+#undef NDEBUG
+#include <assert.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/mman.h>
+
+enum { SUCCESS = 0, OUT_OF_MEMORY = 2, LAUNCH_FAILED = 719 };
+enum { GRANULE = 2 << 20, PORTABLE_AND_MAPPED = 3, CAPTURE_RELAXED = 2 };
+enum Kind { UNUSED, REGISTERED, PINNED, ALLOCATED, ADDRESSES, HANDLE, MAPPING };
+
+// The test's side of this is `Controls`.
+struct {
+  size_t calls;             // That needed a context.
+  size_t held;              // Resources of any kind.
+  size_t fail_in;           // Of the calls that take something, the one this far ahead is refused.
+  size_t exhausted;         // All of those are refused.
+  size_t trapped;           // Every call fails.
+  size_t misalign;          // How far past a granule allocations start.
+  size_t denied_attribute;  // The only one that the device lacks.
+} controls;
+
+static struct Resource {
+  enum Kind kind;
+  uintptr_t start;
+  size_t len;
+} resources[256];
+static struct Resource* const end = resources + sizeof resources / sizeof *resources;
+
+// The stack of contexts is `contexts[1..=depth]`.
+static void* contexts[8];
+static size_t depth;
+static int capture_mode;
+
+static struct Resource* overlapping(enum Kind kind, uintptr_t start, size_t len) {
+  for (struct Resource* it = resources; it < end; ++it) {
+    if (it->kind == kind && it->start < start + len && start < it->start + it->len) return it;
+  }
+  return NULL;
+}
+
+static int hold(enum Kind kind, uintptr_t start, size_t len) {
+  assert(len > 0 && !overlapping(kind, start, len));
+  struct Resource* place = resources;
+  while (place->kind != UNUSED) assert(++place < end);
+  *place = (struct Resource){kind, start, len};
+  ++controls.held;
+  return SUCCESS;
+}
+
+static size_t let_go(enum Kind kind, uintptr_t start) {
+  struct Resource* it = overlapping(kind, start, 1);
+  assert(it && it->start == start);
+  it->kind = UNUSED;
+  --controls.held;
+  return it->len;
+}
+
+// Without a context the real call fails, and in another capture mode it can spoil a graph.
+static int enter(int takes_something) {
+  assert(depth > 0 && capture_mode == CAPTURE_RELAXED);
+  ++controls.calls;
+  if (controls.trapped) return LAUNCH_FAILED;
+  if (!takes_something) return SUCCESS;
+  return controls.exhausted || (controls.fail_in && --controls.fail_in == 0) ? OUT_OF_MEMORY : SUCCESS;
+}
+
+#define ENTER(takes_something) \
+  for (int status = enter(takes_something); status != SUCCESS;) return status
+#define TAKING ENTER(1)
+#define GIVING_BACK ENTER(0)
+
+// Addresses are never reused, so a stale one faults.
+static int allocate(enum Kind kind, uintptr_t* start, size_t len, int access, size_t offset) {
+  void* mapping = mmap(NULL, len + 2 * GRANULE, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  assert(mapping != MAP_FAILED);
+  *start = ((uintptr_t)mapping + GRANULE - 1) / GRANULE * GRANULE + offset;
+  return hold(kind, *start, len);
+}
+
+static int release(enum Kind kind, uintptr_t start) {
+  assert(mprotect((void*)start, let_go(kind, start), PROT_NONE) == 0);
+  return SUCCESS;
+}
+
+#define ANSWER(out, value) return *(out) = (value), SUCCESS
+
+int cuInit(unsigned flags) { return SUCCESS; }
+int cuDriverGetVersion(int* version) { ANSWER(version, 13000); }
+int cuGetErrorString(int status, const char** text) { ANSWER(text, "the mock says so"); }
+int cuDeviceGetCount(int* count) { ANSWER(count, 1); }
+int cuDeviceGet(int* device, int ordinal) { ANSWER(device, ordinal); }
+int cuDeviceGetAttribute(int* has, int which, int device) { ANSWER(has, which != controls.denied_attribute); }
+int cuDevicePrimaryCtxRetain(void** context, int device) { ANSWER(context, &controls); }
+int cuDevicePrimaryCtxRelease_v2(int device) { return SUCCESS; }
+
+int cuCtxGetCurrent(void** context) { ANSWER(context, contexts[depth]); }
+int cuCtxPushCurrent_v2(void* context) { ANSWER(&contexts[++depth], context); }
+int cuCtxPopCurrent_v2(void** context) { ANSWER(context, contexts[depth--]); }
+
+int cuCtxSetCurrent(void* context) {
+  depth -= depth > 0;
+  return context ? cuCtxPushCurrent_v2(context) : SUCCESS;
+}
+
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  int before = capture_mode;
+  capture_mode = *mode;
+  ANSWER(mode, before);
+}
+
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+  TAKING;
+  *total = (size_t)2 << 30;
+  ANSWER(free, (size_t)1 << 30);
+}
+
+int cuMemHostRegister_v2(uintptr_t start, size_t len, unsigned flags) {
+  TAKING;
+  assert(flags == PORTABLE_AND_MAPPED);
+  return hold(REGISTERED, start, len);
+}
+
+int cuMemHostUnregister(uintptr_t start) {
+  GIVING_BACK;
+  assert(msync((void*)start, let_go(REGISTERED, start), MS_ASYNC) == 0 && "it must still be mapped");
+  return SUCCESS;
+}
+
+int cuMemHostAlloc(uintptr_t* start, size_t len, unsigned flags) {
+  TAKING;
+  assert(flags == PORTABLE_AND_MAPPED);
+  return allocate(PINNED, start, len, PROT_READ | PROT_WRITE, controls.misalign);
+}
+
+int cuMemFreeHost(uintptr_t start) {
+  GIVING_BACK;
+  return release(PINNED, start);
+}
+
+// Not the host's address, which the driver does not promise.
+int cuMemHostGetDevicePointer_v2(uintptr_t* device, uintptr_t host, unsigned flags) {
+  TAKING;
+  assert(overlapping(REGISTERED, host, 1) || overlapping(PINNED, host, 1));
+  ANSWER(device, ~(UINTPTR_MAX >> 1) | host);
+}
+
+int cuMemAllocManaged(uintptr_t* start, size_t len, unsigned flags) {
+  TAKING;
+  return allocate(ALLOCATED, start, len, PROT_READ | PROT_WRITE, controls.misalign);
+}
+
+int cuMemAdvise_v2(uintptr_t start, size_t len, int advice, uint64_t location) {
+  TAKING;
+  struct Resource* whole = overlapping(ALLOCATED, start, 1);
+  assert(whole && start + len <= whole->start + whole->len);
+  return SUCCESS;
+}
+
+int cuMemAlloc_v2(uintptr_t* start, size_t len) {
+  TAKING;
+  return allocate(ALLOCATED, start, len, PROT_NONE, controls.misalign);
+}
+
+int cuMemFree_v2(uintptr_t start) {
+  GIVING_BACK;
+  return release(ALLOCATED, start);
+}
+
+int cuMemGetAllocationGranularity(size_t* bytes, const void* properties, int option) {
+  TAKING;
+  ANSWER(bytes, GRANULE);
+}
+
+int cuMemAddressReserve(uintptr_t* start, size_t len, size_t alignment, uintptr_t hint, uint64_t flags) {
+  TAKING;
+  return allocate(ADDRESSES, start, len, PROT_NONE, 0);
+}
+
+int cuMemAddressFree(uintptr_t start, size_t len) {
+  GIVING_BACK;
+  assert(!overlapping(MAPPING, start, len) && let_go(ADDRESSES, start) == len);
+  return SUCCESS;
+}
+
+int cuMemCreate(uintptr_t* handle, size_t len, const void* properties, uint64_t flags) {
+  TAKING;
+  assert(len % GRANULE == 0);
+  return allocate(HANDLE, handle, len, PROT_NONE, 0);
+}
+
+int cuMemRelease(uintptr_t handle) {
+  GIVING_BACK;
+  return release(HANDLE, handle);
+}
+
+int cuMemMap(uintptr_t start, size_t len, size_t offset, uintptr_t handle, uint64_t flags) {
+  TAKING;
+  struct Resource* range = overlapping(ADDRESSES, start, 1);
+  assert(range && start % GRANULE == 0 && start + len <= range->start + range->len);
+  assert(overlapping(HANDLE, handle, 1)->len == len);
+  return hold(MAPPING, start, len);
+}
+
+int cuMemSetAccess(uintptr_t start, size_t len, const void* access, size_t count) {
+  TAKING;
+  assert(overlapping(MAPPING, start, 1)->len == len);
+  return SUCCESS;
+}
+
+int cuMemUnmap(uintptr_t start, size_t len) {
+  GIVING_BACK;
+  assert(let_go(MAPPING, start) == len);
+  return SUCCESS;
+}
+
+// Whether a kernel could use all of these bytes. Only mappings may be crossed.
+int mock_gpu_reaches(uintptr_t start, size_t len) {
+  uintptr_t host = start & UINTPTR_MAX >> 1;
+  for (enum Kind kind = REGISTERED; kind <= ALLOCATED; ++kind) {
+    struct Resource* it = overlapping(kind, host, 1);
+    if (it) return (start == host) == (kind == ALLOCATED) && host + len <= it->start + it->len;
+  }
+  uintptr_t reached = start;
+  for (struct Resource* it; (it = overlapping(MAPPING, reached, 1));) reached = it->start + it->len;
+  return reached >= start + len;
+}
