@@ -36,16 +36,16 @@ unsafe impl DeviceRepr for Region {}
 
 impl Region {
     pub(super) fn new(base: u64, pages: usize, multiprocessors: u32) -> Self {
-        /// A row of open slabs can hold a page for each class, so it is worth this much of the heap.
-        const PAGES_FOR_A_ROW: usize = 128;
         const WARPS_IN_A_MULTIPROCESSOR: u32 = 64;
-        let sharing = (multiprocessors as usize).div_ceil(pages.div_ceil(PAGES_FOR_A_ROW)).max(1);
+        // Each group has a row of open slabs. A few rows with twice the load cost less than halving them all.
+        let groups = pages.div_ceil(GROUP_PAGES);
+        let sharing = (multiprocessors as usize).div_ceil(groups + groups / 8).next_power_of_two();
         // Each class in use costs a page, so a small heap has fewer of them.
         let precision = [32, 64, 256, 1024].into_iter().filter(|&least| pages >= least).count() as u32;
         Self {
             base,
             pages: pages as u32,
-            groups: pages.div_ceil(GROUP_PAGES) as u32,
+            groups: groups as u32,
             row_shift: WARPS_IN_A_MULTIPROCESSOR.ilog2() + sharing.ilog2(),
             precision,
         }

@@ -18,40 +18,39 @@ enum Order { relaxed, acquire, release, fenced, deferred };
 #define CUDA_ALLOCATOR_ONE_WAY_FENCES 0
 #endif
 
-#define CUDA_ALLOCATOR_ORDERED(instruction, rest, ...)                                 \
-  if constexpr (order == acquire || (order == deferred && !CUDA_ALLOCATOR_ONE_WAY_FENCES)) \
-    asm volatile(instruction ".acquire.gpu.global." rest : __VA_ARGS__ : "memory");      \
+#define CUDA_ALLOCATOR_ORDERED(instruction, rest, ...)                                                                 \
+  if constexpr (order == acquire || (order == deferred && !CUDA_ALLOCATOR_ONE_WAY_FENCES))                             \
+    asm volatile(instruction ".acquire.gpu.global." rest : __VA_ARGS__ : "memory");                                    \
   else if constexpr (order == release) asm volatile(instruction ".release.gpu.global." rest : __VA_ARGS__ : "memory"); \
   else asm volatile(instruction ".relaxed.gpu.global." rest : __VA_ARGS__ : "memory")
 
-#define CUDA_ALLOCATOR_UPDATE(function, Word, operation, constraint)                                    \
-  template <Order order>                                                                                \
-  CUDA_ALLOCATOR_FN Word function(Word* word, Word operand) {                                           \
-    Word old;                                                                                           \
-    CUDA_ALLOCATOR_ORDERED("atom", operation " %0, [%1], %2;",                                          \
-                           "=" constraint(old) : "l"(word), constraint(operand));                       \
-    return old;                                                                                         \
+#define CUDA_ALLOCATOR_UPDATE(function, Word, operation, constraint)                                                  \
+  template <Order order>                                                                                              \
+  CUDA_ALLOCATOR_FN Word function(Word* word, Word operand) {                                                         \
+    Word old;                                                                                                         \
+    CUDA_ALLOCATOR_ORDERED("atom", operation " %0, [%1], %2;", "=" constraint(old) : "l"(word), constraint(operand)); \
+    return old;                                                                                                       \
   }
 
-#define CUDA_ALLOCATOR_ATOMICS(Word, bits, constraint)                                                  \
-  CUDA_ALLOCATOR_UPDATE(fetch_add, Word, "add.u" bits, constraint)                                      \
-  CUDA_ALLOCATOR_UPDATE(fetch_min, Word, "min.u" bits, constraint)                                      \
-  CUDA_ALLOCATOR_UPDATE(fetch_max, Word, "max.u" bits, constraint)                                      \
-  CUDA_ALLOCATOR_UPDATE(fetch_or, Word, "or.b" bits, constraint)                                        \
-  CUDA_ALLOCATOR_UPDATE(fetch_and, Word, "and.b" bits, constraint)                                      \
-  CUDA_ALLOCATOR_UPDATE(exchange, Word, "exch.b" bits, constraint)                                      \
-  template <Order order>                                                                                \
-  CUDA_ALLOCATOR_FN Word load(const Word* word) {                                                       \
-    Word value;                                                                                         \
-    CUDA_ALLOCATOR_ORDERED("ld", "b" bits " %0, [%1];", "=" constraint(value) : "l"(word));             \
-    return value;                                                                                       \
-  }                                                                                                     \
-  template <Order order>                                                                                \
-  CUDA_ALLOCATOR_FN bool replace(Word* word, Word expected, Word desired) {                             \
-    Word old;                                                                                           \
-    CUDA_ALLOCATOR_ORDERED("atom", "cas.b" bits " %0, [%1], %2, %3;",                                   \
-                           "=" constraint(old) : "l"(word), constraint(expected), constraint(desired)); \
-    return old == expected;                                                                             \
+#define CUDA_ALLOCATOR_ATOMICS(Word, bits, constraint)                                                 \
+  CUDA_ALLOCATOR_UPDATE(fetch_add, Word, "add.u" bits, constraint)                                     \
+  CUDA_ALLOCATOR_UPDATE(fetch_min, Word, "min.u" bits, constraint)                                     \
+  CUDA_ALLOCATOR_UPDATE(fetch_max, Word, "max.u" bits, constraint)                                     \
+  CUDA_ALLOCATOR_UPDATE(fetch_or, Word, "or.b" bits, constraint)                                       \
+  CUDA_ALLOCATOR_UPDATE(fetch_and, Word, "and.b" bits, constraint)                                     \
+  CUDA_ALLOCATOR_UPDATE(exchange, Word, "exch.b" bits, constraint)                                     \
+  template <Order order>                                                                               \
+  CUDA_ALLOCATOR_FN Word load(const Word* word) {                                                      \
+    Word value;                                                                                        \
+    CUDA_ALLOCATOR_ORDERED("ld", "b" bits " %0, [%1];", "=" constraint(value) : "l"(word));            \
+    return value;                                                                                      \
+  }                                                                                                    \
+  template <Order order>                                                                               \
+  CUDA_ALLOCATOR_FN bool replace(Word* word, Word expected, Word desired) {                            \
+    Word old;                                                                                          \
+    CUDA_ALLOCATOR_ORDERED("atom", "cas.b" bits " %0, [%1], %2, %3;", "=" constraint(old) : "l"(word), \
+                           constraint(expected), constraint(desired));                                 \
+    return old == expected;                                                                            \
   }
 
 CUDA_ALLOCATOR_ATOMICS(u32, "32", "r")
@@ -70,7 +69,9 @@ CUDA_ALLOCATOR_FN void acquire_deferred() {}
 #undef CUDA_ALLOCATOR_ONE_WAY_FENCES
 #else
 constexpr int builtin(Order order) {
-  return order == relaxed ? __ATOMIC_RELAXED : order == acquire || order == deferred ? __ATOMIC_ACQUIRE : __ATOMIC_RELEASE;
+  return order == relaxed                        ? __ATOMIC_RELAXED
+         : order == acquire || order == deferred ? __ATOMIC_ACQUIRE
+                                                 : __ATOMIC_RELEASE;
 }
 
 #define CUDA_ALLOCATOR_UPDATE(function, operation)   \

@@ -9,9 +9,14 @@ namespace detail {
 // `lowest` and `highest` give the index of a set bit, and need one.
 #if defined(__CUDACC__)
 CUDA_ALLOCATOR_FN u32 count_ones(u32 bits) { return __popc(bits); }
+CUDA_ALLOCATOR_FN u32 count_ones(u64 bits) { return __popcll(bits); }
 CUDA_ALLOCATOR_FN u32 lowest(u32 bits) { return __clz(__brev(bits)); }
 CUDA_ALLOCATOR_FN u32 lowest(u64 bits) { return __clzll(__brevll(bits)); }
-CUDA_ALLOCATOR_FN u32 highest(u32 bits) { return 31 - __clz(bits); }
+CUDA_ALLOCATOR_FN u32 highest(u32 bits) {
+  u32 index;
+  asm("bfind.u32 %0, %1;" : "=r"(index) : "r"(bits));
+  return index;
+}
 CUDA_ALLOCATOR_FN u32 highest(u64 bits) { return 63 - __clzll(bits); }
 CUDA_ALLOCATOR_FN u64 reversed(u64 bits) { return __brevll(bits); }
 
@@ -20,6 +25,15 @@ CUDA_ALLOCATOR_FN u64 reversed(u64 bits) { return __brevll(bits); }
 CUDA_ALLOCATOR_FN u32 opaque(u32 value) {
   asm volatile("" : "+r"(value));
   return value;
+}
+
+// base + index * size. The compiler cannot move a constant that is added afterwards onto `base`, where
+// each such sum would occupy two registers.
+template <int size>
+CUDA_ALLOCATOR_FN char* indexed(char* base, int index) {
+  char* sum;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(sum) : "r"(index), "n"(size), "l"(base));
+  return sum;
 }
 
 // a / b for a below 2^20, in a quarter of the instructions of an integer division. The true value of
@@ -31,12 +45,18 @@ CUDA_ALLOCATOR_FN u32 quotient(u32 a, u32 b) {
 }
 #else
 inline u32 count_ones(u32 bits) { return __builtin_popcount(bits); }
+inline u32 count_ones(u64 bits) { return __builtin_popcountll(bits); }
 inline u32 lowest(u32 bits) { return __builtin_ctz(bits); }
 inline u32 lowest(u64 bits) { return __builtin_ctzll(bits); }
 inline u32 highest(u32 bits) { return 31 - __builtin_clz(bits); }
 inline u32 highest(u64 bits) { return 63 - __builtin_clzll(bits); }
 inline u32 opaque(u32 value) { return value; }
 inline u32 quotient(u32 a, u32 b) { return a / b; }
+
+template <int size>
+char* indexed(char* base, int index) {
+  return base + static_cast<long long>(index) * size;
+}
 
 inline u64 reversed(u64 bits) {
   u64 result = 0;

@@ -41,6 +41,15 @@ CUDA_ALLOCATOR_FN bool claim_run(PageSet set, u32 first, u32 end) {
   }
 }
 
+// Whether all of [first, end) is free. A claim that fails hides pages from others meanwhile, so look first.
+CUDA_ALLOCATOR_FN bool looks_free(PageSet set, u32 first, u32 end) {
+#pragma unroll 1
+  for (u32 page = first; page < end; page = (page | 63) + 1) {
+    if (run_bits(page, end) & ~load<relaxed>(set.word(0, page / 64))) return false;
+  }
+  return true;
+}
+
 // The first bit of `length` set bits in a row, or 64.
 CUDA_ALLOCATOR_FN u32 run_within(u64 bits, u32 length) {
   if (length >= 64) return 64;
@@ -64,8 +73,8 @@ struct Buddy {
       length = opaque(length);
       if (attempt % 2 == 0) {
         position = smaller<u64>(fetch_add<relaxed>(rover(), u64(length)), region.pages);
-        // A long run is looked at first, since a failed claim hides its pages from others meanwhile.
         if (length > 64 || position + length > region.pages) continue;
+        if (length > 1 && !looks_free(set(), flip(position, length), flip(position, length) + length)) continue;
       } else {
         position = search(position, length, attempt / 2);
         if (position == NO_PAGE) break;
@@ -76,6 +85,13 @@ struct Buddy {
     return NO_PAGE;
   }
 
+  // The page at the rover, now claimed, or NO_PAGE if it was not free.
+  CUDA_ALLOCATOR_FN u32 next_page() const {
+    u64 position = fetch_add<relaxed>(rover(), u64(1));
+    if (position >= region.pages) return NO_PAGE;
+    return set().remove<acquire>(flip(position, 1)) ? flip(position, 1) : NO_PAGE;
+  }
+
   // Returns a run to both ends. To spare the rovers, which everyone shares, a run pulls one back only if
   // it is the nearest in its group to that end, or completes the group.
   static CUDA_ALLOCATOR_FN void free(Region region, u32 page, u32 length) {
@@ -83,11 +99,11 @@ struct Buddy {
 #pragma unroll 1
     for (u32 end = page + length; page < end; page = (page | 63) + 1) {
       u64 bits = run_bits(page, end), before = PageSet::free_pages(region).insert_bits<fenced>(page / 64, bits);
-      u32 group_start = page / 64 * 64, group_pages = smaller(region.pages - group_start - 1, 63u) + 1;
-      u64 now = before | bits;
-      bool whole = now == low_bits<u64>(group_pages);
-      if (whole || lowest(now) == page % 64) Buddy{region, bottom}.pull_back(group_start + lowest(now));
-      if (whole || before < bits) Buddy{region, top}.pull_back(region.pages - 1 - group_start - highest(now));
+      bool is_highest = before < bits;
+      u32 start = page / 64 * 64, low = start + lowest(before | bits), high = start + highest(before | bits);
+      bool whole = count_ones(before | bits) == smaller(region.pages - start, 64u);
+      if (whole || low == page) Buddy{region, bottom}.pull_back(low);
+      if (whole || is_highest) Buddy{region, top}.pull_back(region.pages - 1 - high);
     }
   }
 
@@ -126,8 +142,8 @@ struct Buddy {
 
   // The position of the first free run at or after `start`, or NO_PAGE.
   CUDA_ALLOCATOR_FN u32 first_fit(u32 start, u32 length) const {
-    u32 padding = end == top ? -region.pages % 64 : 0;  // the bits above the last page
-    u32 at = start + padding, run = 0;                  // `run` free pages end at `at`
+    u32 padding = end == top ? -opaque(region.pages) % 64 : 0;  // the bits above the last page
+    u32 at = start + padding, run = 0;                          // `run` free pages end at `at`
 #pragma unroll 1
     while (at - run + length <= region.pages + padding) {
       u32 group = end == top ? region.groups - 1 - at / 64 : at / 64;
@@ -154,9 +170,8 @@ struct Buddy {
   CUDA_ALLOCATOR_FN u32 groups_to_skip(u32 group) const {
     u32 place = end == top ? 63 - group % 64 : group % 64;
     u64 ahead = oriented(load<relaxed>(set().word(1, group / 64))) >> place;
-    u32 distance = ahead > 1 ? lowest(ahead & ~1ull) : 64 - place;
-    if (ahead & 1) set().prune(0, group);
-    return distance;
+    if (ahead & 1) set().prune(0, opaque(group));
+    return ahead & 1 ? 1 : ahead ? lowest(ahead) : 64 - place;
   }
 };
 

@@ -13,10 +13,12 @@ constexpr bool CHECKED = false;
 #endif
 
 // The first page of the slab or large block that `page` is part of, if it says so.
-CUDA_ALLOCATOR_FN u32 first_page(u32 page, State state) { return page - (state.kind() == FOLLOWER ? state.extent() : 0); }
+CUDA_ALLOCATOR_FN u32 first_page(u32 page, State state) {
+  return page - (state.kind() == FOLLOWER ? state.extent() : 0);
+}
 
 // True if `block` is live, and then it is freed if `frees`. Otherwise the misuse is counted.
-CUDA_ALLOCATOR_COLD bool check(Region region, const void* block, bool frees) {
+CUDA_ALLOCATOR_FN bool check(Region region, const void* block, bool frees) {
   Control* control = region.control();
   u64 offset = region.offset(block);
   if (offset >= u64(region.pages) * PAGE_BYTES || offset % UNIT_BYTES) {

@@ -17,7 +17,7 @@ struct __attribute__((may_alias, aligned(UNIT_BYTES))) Unit {
 
 // Up to this length a lane moves its own block. Longer ones are moved by all the calling lanes, one
 // block after another, so that their accesses coalesce.
-constexpr u32 OWN_UNITS = TUNE_OWN;
+constexpr u32 OWN_UNITS = 128;
 
 CUDA_ALLOCATOR_FN u64 units_for(size_t bytes) { return (bytes + UNIT_BYTES - 1) / UNIT_BYTES; }
 
@@ -25,14 +25,19 @@ CUDA_ALLOCATOR_FN u64 shuffle_wide(u32 lanes, u64 value, u32 from) {
   return u64(shuffle(lanes, value >> 32, from)) << 32 | shuffle(lanes, u32(value), from);
 }
 
-// Moves every `stride`th unit from `first` on. Two loads are in flight at a time.
-CUDA_ALLOCATOR_FN void move_units(Unit* to, const Unit* from, u64 units, u32 first, u32 stride) {
+// Moves or clears every `stride`th unit from `first` on. Two loads are in flight at a time.
+template <class Count>
+CUDA_ALLOCATOR_FN void move_units(Unit* to, const Unit* from, Count units, u32 first, u32 stride) {
+  if (!from) {
 #pragma unroll 1
-  for (u64 at = first; at < units; at += 2 * stride) {
-    bool pair = at + stride < units;
-    Unit one = from ? from[at] : Unit{}, two = from && pair ? from[at + stride] : Unit{};
-    to[at] = one;
-    if (pair) to[at + stride] = two;
+    for (Count at = first; at < units; at += stride) to[at] = Unit{};
+    return;
+  }
+#pragma unroll 1
+  for (Count at = first; at < units; at += 2 * stride) {
+    Unit unit = from[at];
+    if (Count next = at + stride; next < units) to[next] = from[next];
+    to[at] = unit;
   }
 }
 

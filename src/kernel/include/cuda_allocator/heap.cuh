@@ -33,7 +33,7 @@ class Heap {
     using namespace detail;
     if (!alignment || alignment & (alignment - 1)) return counted(nullptr);
     if (alignment <= PAGE_BYTES) return malloc(((smaller(bytes ? bytes - 1 : 0, TOO_LARGE / 2)) | (alignment - 1)) + 1);
-    return counted(allocate_large(region_, pages_for(region_, bytes), pages_for(region_, alignment)));
+    return counted(allocate_large(region_, pages_for(bytes), pages_for(alignment)));
   }
 
   // Resizes a block, keeping its contents. It stays in place if it still fills half its slot, or if it
@@ -81,7 +81,7 @@ class Heap {
     // No class is a whole number of pages, so the size tells a large block.
     if (held % PAGE_BYTES) return bytes <= held && (bytes > held / 2 || held == UNIT_BYTES);
     if (bytes <= PAGE_BYTES / 2) return false;
-    return resize_large(region_, region_.offset(block) / PAGE_BYTES, held / PAGE_BYTES, pages_for(region_, bytes));
+    return resize_large(region_, region_.offset(block) / PAGE_BYTES, held / PAGE_BYTES, pages_for(bytes));
   }
 
   detail::Region region_;

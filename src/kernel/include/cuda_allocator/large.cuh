@@ -6,9 +6,10 @@
 namespace cuda_allocator {
 namespace detail {
 
-// More than the heap has, if `bytes` is.
-CUDA_ALLOCATOR_FN u32 pages_for(Region region, size_t bytes) {
-  return smaller<u64>(bytes ? (bytes - 1) / PAGE_BYTES : 0, region.pages) + 1;
+// More than any heap has, if `bytes` is. A `Region` from before growth can meet blocks longer than itself.
+CUDA_ALLOCATOR_FN u32 pages_for(size_t bytes) {
+  constexpr u32 MOST_PAGES = 1u << (State::TICKET_SHIFT - State::EXTENT_SHIFT);
+  return smaller<u64>(bytes ? (bytes - 1) / PAGE_BYTES : 0, MOST_PAGES) + 1;
 }
 
 // Makes claimed pages a live block.
@@ -21,7 +22,7 @@ CUDA_ALLOCATOR_FN void* open_large(Region region, u32 page, u32 pages) {
 }
 
 // `alignment` is a power of two, in pages.
-CUDA_ALLOCATOR_COLD void* allocate_large(Region region, u32 pages, u32 alignment) {
+CUDA_ALLOCATOR_FN void* allocate_large(Region region, u32 pages, u32 alignment) {
   u32 page = Buddy{region, bottom}.allocate(pages + alignment - 1);
   if (page == NO_PAGE) return nullptr;
   u32 before = -u32(u64(region.address(page, 0)) / PAGE_BYTES) & (alignment - 1), after = alignment - 1 - before;
@@ -31,10 +32,10 @@ CUDA_ALLOCATOR_COLD void* allocate_large(Region region, u32 pages, u32 alignment
 }
 
 // Returns the block's last pages, or claims the free pages after it.
-CUDA_ALLOCATOR_COLD bool resize_large(Region region, u32 page, u32 from, u32 to) {
-  if (to > from && (page + to > region.pages || !claim_run(PageSet::free_pages(region), page + from, page + to))) {
-    return false;
-  }
+CUDA_ALLOCATOR_FN bool resize_large(Region region, u32 page, u32 from, u32 to) {
+  PageSet set = PageSet::free_pages(region);
+  u32 first = page + from, end = page + to;
+  if (to > from && !(end <= region.pages && looks_free(set, first, end) && claim_run(set, first, end))) return false;
   fetch_add<relaxed>(&region.page(page)->state, State::shape(0, to) - State::shape(0, from));
   if (to < from) Buddy::free(region, page + to, from - to);
   return true;

@@ -7,7 +7,7 @@
 // metadata, plus a bit for each page in the free set, is an empty heap.
 #pragma once
 
-#include "cuda_allocator/platform.cuh"
+#include "cuda_allocator/bits.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -84,21 +84,24 @@ struct Region {
   u32 row_shift;  // 2^row_shift warps share a row of open slabs
   u32 precision;  // 2^precision size classes are in use for each doubling
 
-  CUDA_ALLOCATOR_FN Control* control() const { return reinterpret_cast<Control*>(base) - 1; }
+  // Worked out anew at each use, so that it is not held in registers.
+  CUDA_ALLOCATOR_FN Control* control() const { return reinterpret_cast<Control*>(indexed<1>(base, opaque(0))) - 1; }
 
   // Element `index` of the array that lies `offset` bytes into a group. The distance is worked out in
   // 32 bits, which saves registers.
   template <class T, u32 offset, u32 stride = 1>
   CUDA_ALLOCATOR_FN T* in_group(u32 group, u32 index) const {
     constexpr u32 GROUP = sizeof(Group) / sizeof(T);
-    return reinterpret_cast<T*>(base - sizeof(Control) - sizeof(Group) + offset) + int(index * stride - group * GROUP);
+    constexpr u32 BELOW_BASE = sizeof(Control) + sizeof(Group) - offset;
+    return reinterpret_cast<T*>(indexed<sizeof(T)>(base, int(index * stride - group * GROUP)) - BELOW_BASE);
   }
   CUDA_ALLOCATOR_FN u32* open(u32 row, u32 kind) const { return in_group<u32, 0>(row, kind - 1); }
   CUDA_ALLOCATOR_FN u64* set_word(u32 set, u32 level, u32 index) const {
     return in_group<u64, SETS_OFFSET>(index, level * SETS + set);
   }
   CUDA_ALLOCATOR_FN Page* page(u32 index) const {
-    return reinterpret_cast<Page*>(in_group<u64, PAGES_OFFSET, sizeof(Page) / 8>(index / GROUP_PAGES, index % GROUP_PAGES));
+    return reinterpret_cast<Page*>(
+        in_group<u64, PAGES_OFFSET, sizeof(Page) / 8>(index / GROUP_PAGES, index % GROUP_PAGES));
   }
   CUDA_ALLOCATOR_FN char* address(u32 page, u32 unit) const {
     return base + u64(page) * PAGE_BYTES + unit * UNIT_BYTES;

@@ -19,6 +19,8 @@ CUDA_ALLOCATOR_FN u32 thread_seed(u32 attempt) { return scramble(scramble(warp_p
 constexpr u32 STALE = NO_PAGE - 1;
 
 struct PageSet {
+  static constexpr u32 TOP = SET_LEVELS - 1, TOP_WORD_GROUPS = 64 * 64;
+
   Region region;
   u32 id;
 
@@ -55,12 +57,21 @@ struct PageSet {
   // Clears the summary bit of a word that was seen to be zero.
   CUDA_ALLOCATOR_FN void prune(u32 level, u32 index) const {
     fetch_and<acquire>(word(level + 1, index / 64), ~bit(index));
+    index = opaque(index);
     if (load<relaxed>(word(level, index))) summarise(level, index);
+  }
+
+  CUDA_ALLOCATOR_FN bool looks_empty() const {
+    u32 index = 0;
+#pragma unroll 1
+    while (!load<relaxed>(word(TOP, index))) {
+      if (++index * TOP_WORD_GROUPS >= region.groups) return true;
+    }
+    return false;
   }
 
   // Some member, chosen by `seed`, or NO_PAGE if the set is empty, or STALE after pruning a bit.
   CUDA_ALLOCATOR_FN u32 any(u32 seed) const {
-    constexpr u32 TOP = SET_LEVELS - 1, TOP_WORD_GROUPS = 64 * 64;
     u32 level = TOP, index = 0;
 #pragma unroll 1
     for (;;) {

@@ -5,16 +5,11 @@
 #error "cuda_allocator.cuh needs compute capability 7.0 or later"
 #endif
 
-// A cold function stays out of line, so that each call of malloc or free adds little code.
+// Even the slow paths are inlined: a call would cost the calling kernel about 25 more registers.
 #if defined(__CUDACC__)
 #define CUDA_ALLOCATOR_FN __device__ __forceinline__
-#ifndef CUDA_ALLOCATOR_COLD
-#define CUDA_ALLOCATOR_COLD CUDA_ALLOCATOR_FN
-#endif
 #else
-#include <cstring>
 #define CUDA_ALLOCATOR_FN inline
-#define CUDA_ALLOCATOR_COLD inline
 #endif
 
 namespace cuda_allocator {
@@ -27,24 +22,3 @@ using size_t = decltype(sizeof 0);
 
 }  // namespace detail
 }  // namespace cuda_allocator
-#ifndef TUNE_PAUSE
-#define TUNE_PAUSE 64
-#endif
-#ifndef TUNE_PLENTY
-#define TUNE_PLENTY 3
-#endif
-#ifndef TUNE_ACQUIRE
-#define TUNE_ACQUIRE acquire
-#endif
-#ifndef TUNE_REOPEN
-#define TUNE_REOPEN 3
-#endif
-#ifndef TUNE_WAYS
-#define TUNE_WAYS 0
-#endif
-#ifndef TUNE_OWN
-#define TUNE_OWN 128
-#endif
-#ifndef TUNE_NEIGHBOUR
-#define TUNE_NEIGHBOUR 0
-#endif

@@ -11,12 +11,12 @@ namespace detail {
 constexpr u32 LANES_WORTH_MERGING = 4;
 constexpr u32 MOST_MERGED_WORDS = 4;
 
-// Gathers the bits of lanes that have the same `word` in one of them, and leaves the others zero.
-CUDA_ALLOCATOR_FN u32 merge_bits(u32 lanes, u32 candidates, u32 word, u32 bits) {
+// Gathers the bits of `peers` that have the same `word` in one of them, and leaves the others zero.
+CUDA_ALLOCATOR_FN u32 merge_bits(u32 lanes, u32 candidates, u32 peers, u32 word, u32 bits) {
 #pragma unroll 1
   for (u32 merged = 0; candidates && merged < MOST_MERGED_WORDS; merged++) {
     u32 keeper = lowest(candidates);
-    bool same = word == shuffle(lanes, word, keeper);
+    bool same = word == shuffle(lanes, word, keeper) && peers >> keeper & 1;
     u32 all = union_of(lanes, same ? bits : 0);
     if (same) bits = lane() == keeper ? all : 0;
     candidates &= ~ballot(lanes, same);
@@ -26,9 +26,9 @@ CUDA_ALLOCATOR_FN u32 merge_bits(u32 lanes, u32 candidates, u32 word, u32 bits) 
 
 // Frees a live block.
 CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
-  u32 lanes = lanes_sharing(region.base);
+  u32 lanes = active_lanes();
   u32 page = region.offset(block) / PAGE_BYTES, unit = region.offset(block) % PAGE_BYTES / UNIT_BYTES;
-  u32 peers = match(lanes, page), leader = lowest(peers), freed = count_ones(peers);
+  u32 peers = match_address(lanes, u64(block) / PAGE_BYTES), leader = lowest(peers), freed = count_ones(peers);
   converge(lanes);
   release_fence();
 
@@ -49,7 +49,7 @@ CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
   // The page may have closed and opened again by now. Until the bit is cleared nobody else can own it.
   u32 slot = quotient(unit, SizeClass::of_kind(packed & 0xff).units), word = slot / WORD_SLOTS;
   u32 crowded = ballot(lanes, freed >= LANES_WORTH_MERGING);
-  u32 bits = merge_bits(lanes, crowded, page * (PAGE_UNITS / WORD_SLOTS) + word, 1u << slot % WORD_SLOTS);
+  u32 bits = merge_bits(lanes, crowded, peers, word, 1u << slot % WORD_SLOTS);
   if (bits) fetch_and<fenced>(&region.page(page)->taken[word], ~bits);
   if (lane() == leader) settle(region, page, {before.bits - freed}, freed);
 }

@@ -47,7 +47,9 @@ class Scratch {
   static constexpr detail::u64 LARGER_THAN_ANY_HEAP = 1ull << 48;
 
   CUDA_ALLOCATOR_FN explicit Scratch(void* part) : part_(part) {}
-  static CUDA_ALLOCATOR_FN unsigned thread() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
+  static CUDA_ALLOCATOR_FN unsigned thread() {
+    return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+  }
 
   void* part_;
 };

@@ -15,12 +15,16 @@ constexpr u32 LARGEST_CLASS_BYTES = 512 * 1024;
 struct SizeClass {
   u32 units;
 
+  // The next of 2^precision steps in a doubling.
+  static CUDA_ALLOCATOR_FN SizeClass rounded(u32 bytes, u32 precision) {
+    u32 last = saturating_sub(bytes, 1) / UNIT_BYTES, step = saturating_sub(highest(last | 1), precision);
+    return {((last >> step) + 1) << step};
+  }
+
   // For 0 to LARGEST_CLASS_BYTES bytes.
   static CUDA_ALLOCATOR_FN SizeClass of_bytes(u32 bytes, u32 precision) {
-    u32 last = saturating_sub(bytes, 1) / UNIT_BYTES;
-    if (last >= ONE_PAGE_SLAB_UNITS) precision = smaller(precision, FULL_PRECISION - 1);
-    u32 step = saturating_sub(highest(last | 1), precision);
-    return {((last >> step) + 1) << step};
+    bool one_page = bytes <= ONE_PAGE_SLAB_UNITS * UNIT_BYTES;
+    return rounded(bytes, one_page ? precision : smaller(precision, FULL_PRECISION - 1));
   }
 
   static CUDA_ALLOCATOR_FN SizeClass of_kind(u32 kind) {

@@ -31,18 +31,17 @@ struct Grant {
 };
 
 // At or below this count, a slab has plenty of room.
-CUDA_ALLOCATOR_FN u32 plenty_count(u32 slots) { return slots * TUNE_PLENTY / 4; }
+CUDA_ALLOCATOR_FN u32 plenty_count(u32 slots) { return slots * 3 / 4; }
 
 CUDA_ALLOCATOR_FN u64 follower_state(u32 distance) { return State::shape(FOLLOWER, distance) + FOLLOWER_BIAS; }
 
-// Makes claimed pages a slab in which `slots` are reserved.
-CUDA_ALLOCATOR_FN void open_slab(Region region, u32 page, SizeClass size, u32 slots) {
+// Makes claimed pages a slab with this state.
+CUDA_ALLOCATOR_FN void open_slab(Region region, u32 page, u32 pages, u64 state) {
 #pragma unroll 1
-  for (u32 distance = size.slab_pages() - 1; distance; distance--) {
+  for (u32 distance = pages - 1; distance; distance--) {
     fetch_add<relaxed>(&region.page(page + distance)->state, follower_state(distance));
   }
-  u64 shape = State::shape(size.kind(), size.slab_slots());
-  fetch_add<release>(&region.page(page)->state, shape + State::reservation(slots));
+  fetch_add<release>(&region.page(page)->state, state);
 }
 
 // Returns the pages of an empty slab or large block, unless a thread has entered since.
@@ -65,7 +64,7 @@ CUDA_ALLOCATOR_FN bool close(Region region, u32 page, State empty) {
 // Whether a count that fell by `left` to `count` went from above `mark` to at or below it.
 CUDA_ALLOCATOR_FN bool fell_to(u32 mark, u32 count, u32 left) { return mark - count < left; }
 
-CUDA_ALLOCATOR_COLD void close_or_list(Region region, u32 page, State after, u32 left) {
+CUDA_ALLOCATOR_FN void close_or_list(Region region, u32 page, State after, u32 left) {
   if (after.kind() == UNUSED || after.kind() == FOLLOWER) return;
   if ((after.count() == 0 && close(region, page, after)) || after.kind() == LARGE) return;
   if (fell_to(plenty_count(after.extent()), after.count(), left)) {
@@ -86,7 +85,7 @@ CUDA_ALLOCATOR_FN void settle(Region region, u32 page, State after, u32 left) {
 template <Order order>
 CUDA_ALLOCATOR_FN void leave(Region region, u32 page, u64 amount) {
   State after = {fetch_add<order>(&region.page(page)->state, -amount) - amount};
-  settle(region, page, after, State{amount}.count());
+  settle(region, opaque(page), after, State{amount}.count());
 }
 
 // Reserves up to `wanted` slots in a page that was a slab of this kind when last seen. The caller must
@@ -109,6 +108,7 @@ CUDA_ALLOCATOR_FN void delist(Region region, u32 page, u32 kind) {
 // Turns a reservation into a slot, after `slot` proved taken. `seen` is its word as last read.
 // A free lowers the count just before it clears its bit, so the last slot can take a moment to appear.
 CUDA_ALLOCATOR_FN u32 claim_slot(Page* page, u32 slots, u32 slot, u32 seen) {
+  constexpr u32 RANDOM_STEPS = 4;
   u32 word = slot / WORD_SLOTS, words = (slots + WORD_SLOTS - 1) / WORD_SLOTS, full_words = 0;
 #pragma unroll 1
   for (;;) {
@@ -120,9 +120,9 @@ CUDA_ALLOCATOR_FN u32 claim_slot(Page* page, u32 slots, u32 slot, u32 seen) {
       if (!(seen >> bit & 1)) return word * WORD_SLOTS + bit;
       continue;
     }
-    // The first step scatters the lanes that collided; the rest visit every word.
-    word = modulo(word + 1 + (full_words ? 0 : (slot & 0xff) * words >> 9), words);
-    if (++full_words > words) pause();
+    // The first steps are random, to scatter the lanes and to leave a full stretch; the rest visit every word.
+    word = modulo(word + 1 + (full_words < RANDOM_STEPS ? (slot & 0xff) * words >> 8 : 0), words);
+    if (++full_words > RANDOM_STEPS + words) pause();
     seen = load<relaxed>(&page->taken[word]);
   }
 }

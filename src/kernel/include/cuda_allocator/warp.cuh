@@ -17,11 +17,13 @@ namespace cuda_allocator {
 namespace detail {
 
 #if defined(__CUDACC__)
-#define CUDA_ALLOCATOR_REGISTER(function, name)  \
-  CUDA_ALLOCATOR_FN u32 function() {             \
-    u32 value;                                   \
+constexpr u32 PAUSE_NANOSECONDS = 64;
+
+#define CUDA_ALLOCATOR_REGISTER(function, name)            \
+  CUDA_ALLOCATOR_FN u32 function() {                       \
+    u32 value;                                             \
     asm volatile("mov.u32 %0, %%" name ";" : "=r"(value)); \
-    return value;                                \
+    return value;                                          \
   }
 CUDA_ALLOCATOR_REGISTER(lane, "laneid")
 CUDA_ALLOCATOR_REGISTER(lanes_below, "lanemask_lt")
@@ -32,14 +34,13 @@ CUDA_ALLOCATOR_REGISTER(warp_in_multiprocessor, "warpid")
 // Numbers the resident warps, 64 to a multiprocessor. It can change, so it only spreads load.
 CUDA_ALLOCATOR_FN u32 warp_position() { return multiprocessor() * 64 + warp_in_multiprocessor(); }
 CUDA_ALLOCATOR_FN u32 active_lanes() { return __activemask(); }
-// The active lanes that work on the same heap: those of one warp may have been given different ones.
-CUDA_ALLOCATOR_FN u32 lanes_sharing(const void* heap) { return __match_any_sync(__activemask(), u64(heap)); }
 CUDA_ALLOCATOR_FN u32 ballot(u32 lanes, bool vote) { return __ballot_sync(lanes, vote); }
 CUDA_ALLOCATOR_FN u32 match(u32 lanes, u32 key) { return __match_any_sync(lanes, key); }
+CUDA_ALLOCATOR_FN u32 match_address(u32 lanes, u64 key) { return __match_any_sync(lanes, key); }
 CUDA_ALLOCATOR_FN u32 shuffle(u32 lanes, u32 value, u32 from) { return __shfl_sync(lanes, value, from); }
 // Also orders the lanes' memory accesses, so one lane's acquire or release serves them all.
 CUDA_ALLOCATOR_FN void converge(u32 lanes) { __syncwarp(lanes); }
-CUDA_ALLOCATOR_FN void pause() { __nanosleep(TUNE_PAUSE); }
+CUDA_ALLOCATOR_FN void pause() { __nanosleep(PAUSE_NANOSECONDS); }
 CUDA_ALLOCATOR_FN void before_atomic() {}
 
 CUDA_ALLOCATOR_FN u32 union_of(u32 lanes, u32 bits) {
@@ -56,9 +57,9 @@ inline u32 lane() { return 0; }
 inline u32 lanes_below() { return 0; }
 inline u32 warp_position() { return std::hash<std::thread::id>()(std::this_thread::get_id()) % 8192; }
 inline u32 active_lanes() { return 1; }
-inline u32 lanes_sharing(const void*) { return 1; }
 inline u32 ballot(u32, bool vote) { return vote; }
 inline u32 match(u32, u32) { return 1; }
+inline u32 match_address(u32, u64) { return 1; }
 inline u32 shuffle(u32, u32 value, u32) { return value; }
 inline void converge(u32) {}
 inline void pause() { std::this_thread::yield(); }
