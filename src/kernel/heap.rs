@@ -74,7 +74,8 @@ impl KernelHeap {
 
     /// Adds `bytes` to the heap. Every live block stays where it is, and the counters keep their values.
     /// A `Heap` that a kernel or a graph stored earlier stays valid, but cannot take the new pages,
-    /// and in checked mode counts a block that lies on them as foreign.
+    /// and in checked mode counts a block that lies on them as foreign. A heap grows at both ends, each
+    /// rounded to the driver's 2 MiB, so it can take up to 4 MiB more of the arena's limit than its size.
     ///
     /// # Errors
     /// [`Error::Unsupported`] on a device without virtual memory management, [`Error::Capturing`], and

@@ -55,8 +55,9 @@ fn sizes_that_cannot_be_had_leave_the_heap_and_the_arena_usable() -> Result<()> 
     let mut heap = KernelHeap::new(&arena, 32 * MIB)?;
     assert!(matches!(heap.grow(33 * MIB), Err(Error::LimitReached { .. })));
     assert!(matches!(heap.grow(usize::MAX), Err(Error::HeapSize { .. })));
-    heap.grow(32 * MIB)?;
-    assert_eq!((heap.size(), arena.available()), (64 * MIB, 0));
+    // The new metadata takes a piece of 2 MiB below the old.
+    heap.grow(30 * MIB)?;
+    assert_eq!((heap.size(), arena.available()), (62 * MIB, 0));
     drop(arena);
     assert_like_new(&heap);
     Ok(())
