@@ -120,6 +120,15 @@ static void a_copy_from_before_growth_stays_correct() {
   REQUIRE(fill_up(test.heap(), PAGE_BYTES).size() == 89 && test.validate() == 114);
 }
 
+static void a_copy_from_before_growth_resizes_a_block_longer_than_itself() {
+  TestHeap test(10, FULL_PRECISION, 0, 100);
+  Heap old = test.heap();
+  test.grow(100);
+  void* block = test.heap().malloc(50 * PAGE_BYTES);
+  REQUIRE(!old.realloc(block, 60 * PAGE_BYTES) && old.usable_size(block) == 50 * PAGE_BYTES);
+  REQUIRE(old.realloc(block, 40 * PAGE_BYTES) == block && old.usable_size(block) == 40 * PAGE_BYTES);
+}
+
 static void a_vector_reports_failure_and_keeps_its_elements() {
   TestHeap test(15, 0, 0);
   cuda_allocator::Vector<u32> vector;
@@ -160,6 +169,7 @@ int main() {
   small_survivors_do_not_break_up_the_heap();
   a_heap_of_many_groups_finds_its_last_holes();
   a_copy_from_before_growth_stays_correct();
+  a_copy_from_before_growth_resizes_a_block_longer_than_itself();
   a_vector_reports_failure_and_keeps_its_elements();
   if (CHECKED) the_checked_mode_counts_misuse();
 }

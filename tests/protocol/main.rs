@@ -8,15 +8,25 @@ macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!($name))),*] };
 }
 
+const SOURCES: &[(&str, &str)] = &sources!(
+    "cases.cpp",
+    "coroutine.h",
+    "ordering.cpp",
+    "scheduled.cpp",
+    "script.h",
+    "scripted.cpp",
+    "simulated_warp.h",
+    "test_heap.h",
+    "threads.cpp",
+    "workload.h"
+);
 const CHECKED: &str = "-DCUDA_ALLOCATOR_CHECKED";
 const SANITIZED: &str = "-fsanitize=address,undefined";
 
 fn build_and_run(test: &str, program: &str, flags: &[&str], arguments: &[&str]) {
     let folder = env::temp_dir().join(format!("cuda-allocator-{test}-{}", std::process::id()));
     cuda_allocator::write_headers(&folder).unwrap();
-    for (name, text) in
-        sources!("cases.cpp", "scheduled.cpp", "simulated_warp.h", "test_heap.h", "threads.cpp", "workload.h")
-    {
+    for (name, text) in SOURCES {
         fs::write(folder.join(name), text).unwrap();
     }
     let mut build = Command::new(env::var("CXX").unwrap_or_else(|_| "c++".into()));
@@ -48,4 +58,6 @@ tests! {
     warps_under_a_seeded_scheduler: "scheduled.cpp", [], ["0", "2000"];
     warps_in_checked_mode: "scheduled.cpp", [CHECKED], ["2000", "400"];
     warps_that_run_out_of_patience: "scheduled.cpp", ["-DCUDA_ALLOCATOR_PATIENCE=3"], ["3000", "600"];
+    warps_under_thread_sanitizer: "ordering.cpp", ["-fsanitize=thread"], ["0", "100"];
+    random_scripts: "scripted.cpp", ["-DCUDA_ALLOCATOR_PATIENCE=16"], ["0", "3000"];
 }

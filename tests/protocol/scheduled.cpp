@@ -1,5 +1,7 @@
 // The protocol and its warp glue under the seeded scheduler. Usage: scheduled FIRST_SEED SEEDS
 #define CUDA_ALLOCATOR_WARP <simulated_warp.h>
+#include <utility>
+
 #include "workload.h"
 
 // Small heaps, where pages change hands all the time and exhaustion is common.
@@ -22,10 +24,7 @@ static void churn(u32 seed) {
       workers[thread].step(sizes[(lanes_agree ? step + thread / 32 : simulation::dice()) % sizes.size()]);
     }
   });
-  u64 live = 0, nulls = 0;
-  for (auto& worker : workers) live += worker.live(), nulls += worker.nulls;
-  for (auto& mailbox : mailboxes) live += mailbox != nullptr;
-  REQUIRE(test.validate() == live && test.failures() == nulls);
+  require_accounted(test, workers, mailboxes);
   simulation::run(seed + 1, warps, width, [&](u32 thread) { workers[thread].finish(); });
   require_drained(test, mailboxes);
 }
@@ -40,13 +39,80 @@ static void exact_fit(u32 seed) {
   REQUIRE(test.validate() == warps * width);
 }
 
+// Lanes of one warp may be given different heaps.
+static void two_heaps(u32 seed) {
+  std::mt19937 random(seed);
+  TestHeap tests[] = {{4, FULL_PRECISION, 0}, {4, FULL_PRECISION, 0}};
+  u32 width = 2 + random() % 31, bytes = 16 << random() % 8, sides = random();
+  simulation::run(seed, 1, width, [&](u32 lane) {
+    TestHeap& test = tests[sides >> lane & 1];
+    void* blocks[] = {test.heap().malloc(bytes), test.heap().malloc(bytes)};
+    REQUIRE(test.region.offset(blocks[0]) < test.bytes() && !test.heap().malloc(test.bytes() + 1));
+    test.heap().free(blocks[1]);
+  });
+  u32 second = count_ones(sides & low_bits<u32>(width));
+  REQUIRE(tests[0].validate() == width - second && tests[0].failures() == width - second);
+  REQUIRE(tests[1].validate() == second && tests[1].failures() == second);
+}
+
+// Runs `work(warp)` in two warps of one lane. The second starts once the first has stalled at that atomic.
+static void overtake(u32 stalled_atomic, std::function<void(u32)> work) {
+  constexpr u32 STALL = 1000;
+  u32 atomics[2] = {};
+  simulation::run(0, 2, 1, [&](u32 thread) { work(thread / 32); }, [&] {
+    u32 warp = simulation::current / 32, atomic = atomics[warp]++;
+    return warp == 0 ? STALL * (atomic == stalled_atomic) : STALL / 2 * (atomic == 0);
+  });
+}
+
+// Warps of different rows share a heap's only page, wherever the first of them stalls.
+static void one_page_serves_every_row(u32 stalled_atomic) {
+  constexpr u32 PAGES = GROUP_PAGES + 1;
+  TestHeap test(PAGES, FULL_PRECISION, 0);
+  REQUIRE(test.heap().malloc((PAGES - 1) * PAGE_BYTES));
+  overtake(stalled_atomic, [&](u32) { REQUIRE(test.heap().malloc(16)); });
+  REQUIRE(test.validate() == 3);
+}
+
+// A freed page can be a large block before its last user has cleared its bit.
+static void a_page_changes_hands_during_a_free(u32 stalled_atomic) {
+  TestHeap test(1, FULL_PRECISION, 0);
+  void* blocks[] = {test.heap().malloc(16), test.heap().malloc(16)};
+  u32 live = 0;
+  overtake(stalled_atomic, [&](u32 warp) {
+    test.heap().free(blocks[warp]);
+    if (warp == 1) live += test.heap().malloc(PAGE_BYTES) != nullptr;
+  });
+  REQUIRE(test.validate() == live);
+}
+
+// A request that can never fit does not hide the free pages from others.
+static void a_hopeless_request_starves_nobody(u32 stalled_atomic, bool resizes) {
+  constexpr size_t PAGES = 60;
+  TestHeap test(PAGES, FULL_PRECISION, 0);
+  Heap heap = test.heap();
+  void *first = heap.malloc(PAGE_BYTES), *gap = heap.malloc((PAGES - 2) * PAGE_BYTES);
+  REQUIRE(heap.malloc(PAGE_BYTES));
+  heap.free(gap);
+  if (!resizes) heap.free(std::exchange(first, nullptr));
+  overtake(stalled_atomic, [&](u32 warp) { REQUIRE(warp == 0 ? !heap.realloc(first, test.bytes()) : !!heap.malloc(16)); });
+}
+
 int main(int argc, char** argv) {
   REQUIRE(argc == 3);
   u32 first = std::atoi(argv[1]), seeds = std::atoi(argv[2]);
+  // A thread that runs out of patience may rightly fail.
+  constexpr bool PATIENT = PATIENCE > 1000;
+  for (u32 stalled_atomic = 0; stalled_atomic < 50; stalled_atomic++) {
+    std::fprintf(stderr, "\ratomic %u ", stalled_atomic);
+    a_page_changes_hands_during_a_free(stalled_atomic);
+    for (bool resizes : {false, true}) a_hopeless_request_starves_nobody(stalled_atomic, resizes);
+    if (PATIENT) one_page_serves_every_row(stalled_atomic);
+  }
   for (u32 seed = first; seed < first + seeds; seed++) {
     std::fprintf(stderr, "\rseed %u ", seed);
     churn(seed);
-    // A thread that runs out of patience may rightly fail.
-    if (PATIENCE > 1000) exact_fit(seed);
+    if (PATIENT) exact_fit(seed);
+    if (PATIENT && seed % 8 == 0) two_heaps(seed);
   }
 }

@@ -2,14 +2,15 @@
 // It stands in for the header's warp.cuh, and stops at any misuse of a warp-wide operation.
 #pragma once
 
-#include <ucontext.h>
-
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
 #include <memory>
 #include <random>
 #include <vector>
+
+#include "coroutine.h"
 
 namespace simulation {
 
@@ -21,44 +22,46 @@ constexpr u64 MOST_SWITCHES = 200'000'000;  // more than this is a livelock
 
 struct Lane {
   enum { runnable, diverged, meeting, finished } state = runnable;
-  ucontext_t context;
+  Coroutine coroutine;
   std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
   u64 wakes_at = 0;
   u32 site = 0, mask = 0, offered = 0;
-  u32 values[32];
+  std::array<u32, 32> values;
 };
 
 inline std::vector<Lane> lanes;
 inline std::function<void(u32)> body;
-inline ucontext_t scheduler;
+inline Coroutine scheduler;
 inline std::mt19937 dice;
 inline u64 now;
-inline u32 current, pause_odds;
+inline u32 current;
+// Asked before each atomic: for how many turns the current lane sleeps.
+inline std::function<u32()> delay;
 inline bool running = false;
 
 inline void fail(const char* why) { std::fprintf(stderr, "simulation: %s\n", why), std::abort(); }
 inline Lane* warp() { return &lanes[current / 32 * 32]; }
-inline void yield() { swapcontext(&lanes[current].context, &scheduler); }
+inline void yield() { lanes[current].coroutine.switch_to(scheduler); }
 
 // Waits for every lane of `mask`, and gives what each offered.
 inline const u32* meet(u32 site, u32 mask, u32 value) {
-  static u32 alone[32];
-  if (!running) return alone[0] = value, alone;
+  static std::array<u32, 32> offers;
+  if (!running) return offers[0] = value, offers.data();
   Lane& self = lanes[current];
   if (!(mask >> current % 32 & 1)) fail("a lane is missing from its own mask");
   self.state = Lane::meeting, self.site = site, self.mask = mask, self.offered = value;
-  bool complete = true;
-  for (u32 i = 0; i < 32; i++) {
-    if (mask >> i & 1) complete &= warp()[i].state == Lane::meeting && warp()[i].mask == mask;
+  for (u32 left = mask; left; left &= left - 1) {
+    const Lane& peer = warp()[__builtin_ctz(left)];
+    if (peer.state != Lane::meeting || peer.mask != mask) return yield(), self.values.data();
+    offers[__builtin_ctz(left)] = peer.offered;
   }
-  if (!complete) return yield(), self.values;
-  for (u32 i = 0; i < 32; i++) {
-    if (!(mask >> i & 1)) continue;
-    if (warp()[i].site != site) fail("lanes met in different operations");
-    for (u32 from = 0; from < 32; from++) warp()[i].values[from] = warp()[from].offered;
-    warp()[i].state = Lane::runnable;
+  for (u32 left = mask; left; left &= left - 1) {
+    Lane& peer = warp()[__builtin_ctz(left)];
+    if (peer.site != site) fail("lanes met in different operations");
+    peer.values = offers;
+    peer.state = Lane::runnable;
   }
-  return self.values;
+  return self.values.data();
 }
 
 // Lets lanes that wait where the current one does go on together: usually all, sometimes only some.
@@ -73,26 +76,28 @@ inline void reconverge() {
 }
 
 inline void start_lane() {
+  watch_accesses(false);
   body(current);
-  lanes[current].state = Lane::finished;
+  Lane& self = lanes[current];
+  self.state = Lane::finished;
+  happens_before(&scheduler);
+  self.coroutine.finish(scheduler);
 }
 
-// Runs `work(thread)` in the first `width` lanes of each of `warps` warps.
-inline void run(u32 seed, u32 warps, u32 width, std::function<void(u32)> work) {
+// Runs `work(thread)` in the first `width` lanes of each of `warps` warps. Without `delays`, the seed
+// chooses them too.
+inline void run(u32 seed, u32 warps, u32 width, std::function<void(u32)> work, std::function<u32()> delays = {}) {
   dice.seed(seed);
-  pause_odds = 8 << dice() % 8;
+  delay = delays ? delays : [odds = 8u << dice() % 8] { return dice() % odds ? 0 : 1u << dice() % 14; };
   body = work;
-  lanes.resize(warps * 32);
+  if (lanes.size() < warps * 32) lanes.resize(warps * 32);
   std::vector<u32> alive;
-  for (u32 i = 0; i < lanes.size(); i++) {
+  for (u32 i = 0; i < warps * 32; i++) {
     Lane& lane = lanes[i];
     lane.state = i % 32 < width ? Lane::runnable : Lane::finished;
     lane.wakes_at = 0;
     if (lane.state == Lane::finished) continue;
-    getcontext(&lane.context);
-    lane.context.uc_stack = {lane.stack.get(), 0, STACK_BYTES};
-    lane.context.uc_link = &scheduler;
-    makecontext(&lane.context, start_lane, 0);
+    lane.coroutine.restart(start_lane, lane.stack.get(), STACK_BYTES);
     alive.push_back(i);
   }
   running = true;
@@ -103,10 +108,11 @@ inline void run(u32 seed, u32 warps, u32 width, std::function<void(u32)> work) {
     // Waiting a while lets the other lanes catch up.
     if (lane.state == Lane::diverged && dice() % (4 * width) == 0) reconverge();
     if (lane.state != Lane::runnable || lane.wakes_at > now) continue;
-    swapcontext(&scheduler, &lane.context);
+    scheduler.switch_to(lane.coroutine);
     if (lane.state == Lane::finished) alive.erase(alive.begin() + choice);
   }
   running = false;
+  happens_after(&scheduler);
 }
 
 }  // namespace simulation
@@ -118,11 +124,12 @@ inline u32 lane() { return simulation::running ? simulation::current % 32 : 0; }
 inline u32 lanes_below() { return (1u << lane()) - 1; }
 inline u32 warp_position() { return simulation::running ? simulation::current / 32 : 0; }
 
-inline u32 active_lanes(u32 line = __builtin_LINE(), const char* file = __builtin_FILE()) {
+// As on a GPU, only lanes at the same instruction can be active together.
+[[gnu::noinline]] inline u32 active_lanes() {
   if (!simulation::running) return 1;
   simulation::Lane& self = simulation::lanes[simulation::current];
   self.state = simulation::Lane::diverged;
-  self.site = line ^ u32(u64(file)) << 10;
+  self.site = u32(u64(__builtin_return_address(0)));
   simulation::yield();
   return self.mask;
 }
@@ -142,10 +149,7 @@ inline u32 match(u32 lanes, u32 key) {
   return lanes_where(lanes, simulation::meet(2, lanes, key), [key](u32 value) { return value == key; });
 }
 
-inline u32 lanes_sharing(const void* heap, u32 line = __builtin_LINE(), const char* file = __builtin_FILE()) {
-  u32 lanes = active_lanes(line, file);
-  return match(lanes, u32(u64(heap))) & match(lanes, u64(heap) >> 32);
-}
+inline u32 match_address(u32 lanes, u64 key) { return match(lanes, u32(key)) & match(lanes, key >> 32); }
 
 inline u32 shuffle(u32 lanes, u32 value, u32 from) {
   if (from >= 32 || !(lanes >> from & 1)) simulation::fail("a shuffle reads a lane outside its mask");
@@ -158,12 +162,19 @@ inline u32 union_of(u32 lanes, u32 bits) {
   return all;
 }
 
-inline void converge(u32 lanes) { simulation::meet(5, lanes, 0); }
+// The only warp-wide operation that orders memory.
+inline void converge(u32 lanes) {
+  if (!simulation::running) return;
+  void* token = &simulation::warp()[lowest(lanes)];
+  happens_before(token);
+  simulation::meet(5, lanes, 0);
+  happens_after(token);
+}
 
 inline void before_atomic() {
   using namespace simulation;
   if (!running) return;
-  if (dice() % pause_odds == 0) lanes[current].wakes_at = now + (1u << dice() % 14);
+  lanes[current].wakes_at = now + delay();
   yield();
 }
 

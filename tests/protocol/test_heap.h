@@ -1,6 +1,9 @@
 // A heap in ordinary memory, and a check of all its metadata.
 #pragma once
 
+#include <sanitizer/asan_interface.h>
+
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -18,10 +21,15 @@ class TestHeap {
   TestHeap(u32 pages, u32 precision, u32 row_shift, u32 most_pages = 0) {
     if (most_pages < pages) most_pages = pages;
     size_t metadata = sizeof(Control) + (most_pages + GROUP_PAGES - 1) / GROUP_PAGES * sizeof(Group);
-    memory_ = static_cast<char*>(std::malloc(metadata + (most_pages + size_t(1)) * PAGE_BYTES));
+    size_t total = metadata + (most_pages + size_t(1)) * PAGE_BYTES;
+    memory_ = static_cast<char*>(std::malloc(total));
     REQUIRE(memory_);
     char* base = memory_ + metadata + -(u64(memory_) + metadata) % PAGE_BYTES;
     std::memset(base - metadata, 0, metadata);
+    // What aligning left over is out of bounds too.
+    char* end = base + size_t(most_pages) * PAGE_BYTES;
+    ASAN_POISON_MEMORY_REGION(memory_, base - metadata - memory_);
+    ASAN_POISON_MEMORY_REGION(end, memory_ + total - end);
     region = {base, 0, 0, row_shift, precision};
     grow(pages);
   }
@@ -47,6 +55,12 @@ class TestHeap {
 
   size_t bytes() const { return size_t(region.pages) * PAGE_BYTES; }
   u64 failures() const { return region.control()->failures.value; }
+
+  u32 longest_free_run() const {
+    u32 longest = 0;
+    for (u32 page = 0, run = 0; page < region.pages; page++) longest = std::max(longest, run = in_set(0, page) ? run + 1 : 0);
+    return longest;
+  }
 
   // Checks every invariant that holds when no thread is in the heap, and gives the live blocks' number.
   u64 validate() const {

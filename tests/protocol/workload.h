@@ -77,6 +77,7 @@ class Worker {
   }
 
   void use(Heap heap) { heap_ = heap; }
+  Random& random() { return random_; }
 
  private:
   static constexpr u32 SLOTS = 4;
@@ -107,6 +108,16 @@ class Worker {
   std::vector<std::atomic<void*>>& mailboxes_;
   void* blocks_[SLOTS] = {};
 };
+
+// Requires the metadata to be whole, and to count what the workers hold and were refused.
+template <class Random>
+void require_accounted(const TestHeap& test, const std::vector<Worker<Random>>& workers,
+                       const std::vector<std::atomic<void*>>& mailboxes) {
+  u64 live = 0, nulls = 0;
+  for (auto& worker : workers) live += worker.live(), nulls += worker.nulls;
+  for (auto& mailbox : mailboxes) live += mailbox != nullptr;
+  REQUIRE(test.validate() == live && test.failures() == nulls);
+}
 
 // Frees what the mailboxes hold, and requires the heap to be as good as new.
 inline void require_drained(TestHeap& test, std::vector<std::atomic<void*>>& mailboxes) {

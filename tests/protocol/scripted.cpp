@@ -1,0 +1,14 @@
+// Random scripts, as the fuzzer runs them. Usage: scripted FIRST_SEED SEEDS
+#include "script.h"
+
+int main(int argc, char** argv) {
+  REQUIRE(argc == 3);
+  u32 first = std::atoi(argv[1]), seeds = std::atoi(argv[2]);
+  for (u32 seed = first; seed < first + seeds; seed++) {
+    std::fprintf(stderr, "\rseed %u ", seed);
+    std::mt19937 random(seed);
+    std::vector<u8> bytes(random() % 512);
+    for (u8& byte : bytes) byte = random();
+    script::run(bytes.data(), bytes.size());
+  }
+}
