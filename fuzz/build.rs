@@ -1,0 +1,30 @@
+//! Compiles the `protocol` target's C++. It needs clang, since GCC has none of libFuzzer's counters.
+//!
+//! `CXX` names another clang, and `CXXFLAGS=-DCUDA_ALLOCATOR_CHECKED` fuzzes the checked mode.
+
+use std::env;
+
+const SOURCE: &str = "fuzz_targets/protocol.cpp";
+const INCLUDES: [&str; 2] = ["../src/kernel/include", "../tests/protocol"];
+
+fn main() {
+    for path in INCLUDES.iter().chain([&SOURCE]) {
+        println!("cargo::rerun-if-changed={path}");
+    }
+    println!("cargo::rerun-if-env-changed=CXX");
+    let mut build = cc::Build::new();
+    if env::var_os("CXX").is_none() {
+        build.compiler("clang++");
+    }
+    build.cpp(true).std("c++17").opt_level(1).debug(true).includes(INCLUDES).file(SOURCE);
+    // Short enough that a stalled lane outlasts it.
+    build.define("CUDA_ALLOCATOR_PATIENCE", "16");
+    // Traps need no runtime, and Rust links none for this sanitizer.
+    build.flag("-fsanitize=undefined").flag("-fsanitize-trap=undefined").flag("-fno-sanitize=vptr");
+    build.flag("-fsanitize-coverage=inline-8bit-counters,pc-table");
+    if env::var("CARGO_CFG_SANITIZE").is_ok_and(|sanitizers| sanitizers.contains("address")) {
+        // The lanes are coroutines, whose stacks AddressSanitizer cannot follow.
+        build.flag("-fsanitize=address").flags(["-mllvm", "-asan-stack=0"]);
+    }
+    build.compile("protocol");
+}
