@@ -93,6 +93,24 @@ fn two_threads_that_both_need_memory_grow_the_pool_once() {
     );
 }
 
+#[test]
+fn a_request_is_not_refused_for_memory_that_a_trim_has_in_hand() {
+    let idle = || {
+        let rig = Rig::new(Regions::Segments, 2 * MIB);
+        rig.pool.reserve(2 * MIB).unwrap();
+        rig
+    };
+    race(
+        idle,
+        |rig| rig.take(2 * MIB).unwrap(),
+        |rig| rig.pool.trim(),
+        |rig, block, _| {
+            rig.free(block);
+            rig.assert_drains();
+        },
+    );
+}
+
 type Busy = (Rig, std::sync::Arc<Stream>);
 
 /// A pool whose only region is one block that waits for the stream.
@@ -110,6 +128,19 @@ fn two_threads_that_see_a_fence_pass_free_its_block_once() {
         [a, b].into_iter().for_each(|block| rig.free(block));
         rig.assert_drains();
     });
+}
+
+#[test]
+fn a_request_is_not_refused_when_another_thread_sees_the_last_fence_pass() {
+    race(
+        busy,
+        |(rig, _)| rig.take(2 * MIB).unwrap(),
+        |(rig, _)| rig.pool.wait_for_all(),
+        |(rig, _), block, ()| {
+            rig.free(block);
+            rig.assert_drains();
+        },
+    );
 }
 
 #[test]
