@@ -40,7 +40,8 @@ impl Device {
     /// The primary context of GPU `ordinal`, which becomes current on this thread.
     ///
     /// # Errors
-    /// [`Error::NoDriver`] or [`Error::NoSuchDevice`]. There is no quiet fallback to the host.
+    /// [`Error::NoDriver`], [`Error::NoSuchDevice`], or [`Error::Driver`] if the GPU refuses a context.
+    /// There is no quiet fallback to the host.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Context::primary(ordinal).map(Self::on)
     }
@@ -95,6 +96,7 @@ impl Device {
     }
 }
 
+/// Uses a context that the program already has, primary or not, and keeps it alive.
 impl From<Arc<CudaContext>> for Device {
     fn from(context: Arc<CudaContext>) -> Self {
         Self::on(Context::new(context))

@@ -104,7 +104,7 @@ macro_rules! allocator {
             /// A vector of `len` zeroed elements, at the speed of `memset`.
             ///
             /// # Errors
-            /// [`Error::SizeOverflow`], [`Error::LimitReached`], or the system's or driver's refusal.
+            /// [`Error::SizeOverflow`], and those of [`try_copy_slice`](Self::try_copy_slice).
             pub fn try_zeroed_vec<T: Zeroable>(&self, len: usize) -> Result<Vec<T, Self>> {
                 let mut vec = try_with_capacity::<T, _>(self, len)?;
                 // SAFETY: there is room for `len` elements, and zeroes are valid ones.
@@ -118,7 +118,9 @@ macro_rules! allocator {
             /// A vector with a copy of `values`, at the speed of `memcpy`.
             ///
             /// # Errors
-            /// [`Error::LimitReached`], or the system's or driver's refusal.
+            /// [`Error::LimitReached`] at the limit. [`Error::NotEnoughMemory`], [`Error::PinRefused`],
+            /// [`Error::System`] or [`Error::Driver`] if the pool cannot grow.
+            /// [`Error::AlignmentTooLarge`] above 2 MiB, and [`Error::Forked`] in the child of a `fork`.
             pub fn try_copy_slice<T: Copy>(&self, values: &[T]) -> Result<Vec<T, Self>> {
                 let mut vec = try_with_capacity(self, values.len())?;
                 // SAFETY: the new block has room for the values, and they are `Copy`.
@@ -164,12 +166,31 @@ allocator! {
     ///
     /// Where the CPU may not touch such memory while a kernel runs (Windows, WSL2, Jetson), it
     /// allocates pinned memory instead, and [`backing`](Self::backing) says so.
+    ///
+    /// ```
+    /// use cuda_allocator::{Device, ManagedAlloc, collections::Box};
+    ///
+    /// let managed = ManagedAlloc::new(&Device::auto())?;
+    /// let objects: Vec<_> = (0..10_000).map(|_| Box::new_in(0u8, &managed)).collect();
+    /// assert_eq!(managed.stats().driver_allocations, 1);
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
     ManagedAlloc
 }
 
 allocator! {
     /// Allocates plain device memory. The CPU sees each block through a window of ordinary memory,
     /// and a handoff copies between the two.
+    ///
+    /// ```
+    /// use cuda_allocator::{Device, DeviceArenaAlloc, collections::Vec};
+    ///
+    /// let arena = DeviceArenaAlloc::builder(&Device::auto()).limit(8 << 30).build()?;
+    /// let mut xs = Vec::new_in(&arena);
+    /// xs.extend(0..1000u32);
+    /// assert_eq!(arena.device_address(xs.as_ptr())? % 256, 0);
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
     DeviceArenaAlloc
 }
 

@@ -21,8 +21,6 @@ const MAX_CLASS_SIZE: usize = 1 << 20;
 const MIN_SLAB_SIZE: usize = 32 << 10;
 /// Every block is aligned to this.
 pub(super) const QUANTUM: usize = 16;
-/// Every block of this size or more is aligned to it.
-const WIDE: usize = 256;
 const STEPS_LOG2: u32 = 3;
 
 pub(super) const CLASSES: usize = 95;
@@ -129,11 +127,6 @@ impl Shape {
                 class: None,
             },
         }
-    }
-
-    /// The alignment that CUDA libraries assume, which a block has even if it was cut for another shape.
-    pub(super) fn promised_align(self) -> usize {
-        if self.size >= WIDE { WIDE } else { QUANTUM }
     }
 
     /// Its class, if it comes from a slab.

@@ -12,6 +12,7 @@ mod class;
 mod deferred;
 mod growth;
 mod local;
+mod release;
 mod report;
 mod resize;
 mod slab;

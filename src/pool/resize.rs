@@ -18,7 +18,8 @@ impl Pool {
     ) -> Result<NonNull<u8>> {
         let address = block.addr().get();
         let (from, to) = (Shape::of(old), Shape::of(new));
-        let is_aligned = address.is_multiple_of(new.align().max(to.promised_align()));
+        // A slot that stays does not grow, so it keeps the alignment that is promised for its size.
+        let is_aligned = address.is_multiple_of(new.align());
         let may_stay = is_aligned && old.size() != 0 && new.size() != 0 && self.check(new).is_ok();
         let stay = || {
             self.recount(new.size(), old.size());

@@ -8,7 +8,7 @@ use crate::{Error, Result, driver::Context};
 /// What pools hold of one memory. Asking the system is not enough: managed and ordinary pages
 /// count as free until they are touched, and two pools may ask at the same moment.
 #[derive(Debug)]
-struct Ledger {
+pub(crate) struct Ledger {
     held: AtomicUsize,
     /// The most that has been seen free since `held` was last 0.
     ceiling: AtomicUsize,
@@ -56,6 +56,20 @@ pub(crate) enum Budget {
     /// RAM of those with a limit of their own. Much of it is never touched, so it is counted apart.
     PageableApart,
     Card(Context),
+    /// RAM that no other test draws on.
+    #[cfg(test)]
+    Private(&'static Ledger),
+}
+
+#[cfg(test)]
+impl Budget {
+    pub(crate) fn private() -> Self {
+        Self::Private(Box::leak(Box::new(Ledger::new())))
+    }
+
+    pub(crate) fn held(&self) -> usize {
+        self.ledger().held.load(Relaxed)
+    }
 }
 
 impl Budget {
@@ -68,8 +82,8 @@ impl Budget {
     /// The size of the whole memory.
     pub(crate) fn capacity(&self) -> Result<usize> {
         match self {
-            Self::Pinned | Self::Pageable | Self::PageableApart => Ok(os::total_ram()),
             Self::Card(context) => Ok(context.memory()?.1),
+            _ => Ok(os::total_ram()),
         }
     }
 
@@ -97,8 +111,8 @@ impl Budget {
 
     fn free(&self) -> Result<usize> {
         match self {
-            Self::Pinned | Self::Pageable | Self::PageableApart => Ok(os::free_ram()),
             Self::Card(context) => Ok(context.memory()?.0),
+            _ => Ok(os::free_ram()),
         }
     }
 
@@ -112,6 +126,8 @@ impl Budget {
             Self::Pageable => &PAGEABLE,
             Self::PageableApart => &PAGEABLE_APART,
             Self::Card(context) => &CARDS[context.cudarc().ordinal() % CARDS.len()],
+            #[cfg(test)]
+            Self::Private(ledger) => ledger,
         }
     }
 }

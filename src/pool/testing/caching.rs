@@ -3,14 +3,14 @@
 use std::{
     cell::RefCell,
     sync::{
-        Barrier,
+        Arc, Barrier,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
 };
 
-use super::mocks::{Block, MIB, Regions, Rig};
-use crate::RangeState;
+use super::mocks::{Block, MIB, Regions, Rig, bytes};
+use crate::{RangeState, pool::local};
 
 fn cached(rig: &Rig) -> usize {
     rig.pool.snapshot().bytes(RangeState::Cached)
@@ -23,8 +23,8 @@ fn a_cached_block_comes_and_goes_without_the_lock() {
         for size in [1, 5000, MIB] {
             rig.free(rig.take(size).unwrap());
             let locked = rig.pool.central().unwrap();
-            let block = rig.pool.take_cached(super::mocks::bytes(size)).expect("a cached block");
-            rig.free(Block::new(block, super::mocks::bytes(size)));
+            let block = rig.pool.take_cached(bytes(size)).expect("a cached block");
+            rig.free(Block::new(block, bytes(size)));
             drop(locked);
         }
     }
@@ -128,6 +128,19 @@ fn many_pools_on_one_thread_keep_their_blocks_apart() {
         rig.free(block);
         assert_eq!(cached(rig), 65 * 16);
     }
+    let at_hand = rigs.iter().filter(|rig| rig.pool.take_cached(bytes(16)).is_some());
+    assert!(at_hand.count() > 8);
+}
+
+#[test]
+fn a_thread_lets_go_of_the_caches_of_dropped_pools_and_no_others() {
+    let [kept, dropped, new] = [(); 3].map(|()| Rig::new(Regions::Segments, 64 * MIB));
+    let cache_of = |rig: &Rig| local::cache(rig.pool.id, &rig.pool.central).unwrap();
+    let caches = [&kept, &dropped].map(cache_of);
+    drop(dropped);
+    cache_of(&new);
+    // This test, the pool and the thread each hold a cache that is in use.
+    assert_eq!(caches.each_ref().map(Arc::strong_count), [3, 1]);
 }
 
 #[test]
@@ -160,4 +173,25 @@ fn reclaiming_from_busy_threads_gives_no_block_out_twice() {
         });
         rig.assert_drains();
     }
+}
+
+#[test]
+fn an_exited_threads_cache_is_forgotten_and_a_visited_one_is_closed() {
+    for system_fence in [true, false] {
+        let rig = Rig::with(Regions::Segments, 64 * MIB, |config| config.system_fence = system_fence);
+        let other = rig.clone();
+        thread::spawn(move || other.free(other.take(16).unwrap())).join().unwrap();
+        rig.free(rig.take(16).unwrap());
+        let mut taken = Vec::new();
+        rig.pool.central().unwrap().caches.visit(|_| taken.push(rig.pool.take_cached(bytes(16))));
+        assert_eq!(taken, [None]);
+    }
+}
+
+#[test]
+fn the_cache_serves_over_aligned_requests() {
+    let rig = Rig::new(Regions::Segments, 64 * MIB);
+    rig.free(rig.take(64).unwrap());
+    let aligned = bytes(1).align_to(64).unwrap();
+    assert!((0..8).all(|_| rig.pool.take_cached(aligned).is_some_and(|block| block.addr().get() % 64 == 0)));
 }

@@ -1,7 +1,10 @@
 //! What happens when the source refuses.
 
 use super::mocks::{MIB, Regions, Rig, bytes, injected};
-use crate::Error;
+use crate::{
+    Error,
+    source::budget::{Budget, Restraint},
+};
 
 const BOTH: [Regions; 2] = [Regions::Segments, Regions::OneRange];
 
@@ -38,12 +41,17 @@ fn nothing_leaks_and_nothing_is_lost_wherever_the_source_fails() {
         let calls = clean.source().calls;
         assert!(calls >= 6, "{calls}");
         for (first, count) in (0..calls).flat_map(|first| [1, 2, 3, 1000].map(|count| (first, count))) {
-            let rig = Rig::new(regions, 128 * MIB);
+            let budget = Budget::private();
+            let rig = Rig::with(regions, 128 * MIB, |config| {
+                (config.budget, config.restraint) = (Some(budget.clone()), Restraint::None);
+            });
             rig.source().failures = (0..first + count).map(|call| call >= first).collect();
             life_of_a_pool(&rig);
             rig.source().failures.clear();
             rig.free(rig.take(128 * MIB).unwrap());
+            assert_eq!(budget.held(), 128 * MIB);
             rig.assert_drains();
+            assert_eq!(budget.held(), 0);
         }
     }
 }
@@ -117,4 +125,20 @@ fn a_short_budget_costs_only_the_idle_memory_that_makes_up_for_it() {
     assert_eq!((goal(20 * MIB, 16 * MIB), goal(20 * MIB, 10 * MIB)), (Some(4 * MIB), None));
     // The figure in a refusal is read again after it, and another pool may have made room meanwhile.
     assert_eq!(goal(20 * MIB, 22 * MIB), Some(8 * MIB));
+}
+
+#[test]
+fn more_idle_memory_goes_back_if_room_under_the_limit_was_not_enough() {
+    let rig = Rig::new(Regions::Segments, 16 * MIB);
+    rig.source().capacity = Some(12 * MIB);
+    [4 * MIB; 3].map(|size| rig.take(size).unwrap()).into_iter().for_each(|block| rig.free(block));
+    assert!(rig.take(8 * MIB).is_ok());
+}
+
+#[test]
+fn a_refusal_without_a_cause_leaves_it_with_the_pool() {
+    let rig = Rig::new(Regions::Segments, 2 * MIB);
+    assert!(rig.pool.try_allocate(bytes(2 * MIB)).is_some() && rig.pool.last_error().is_none());
+    assert_eq!(rig.pool.try_allocate(bytes(1)), None);
+    assert!(matches!(rig.pool.last_error(), Some(Error::LimitReached { requested: 1, .. })));
 }

@@ -14,3 +14,5 @@ mod mocks;
 pub(crate) mod model;
 #[cfg(all(test, not(loom)))]
 mod placement;
+#[cfg(all(test, not(loom), target_os = "linux"))]
+mod process;

@@ -44,6 +44,15 @@ fn one_range_maps_only_what_its_free_end_lacks() {
 }
 
 #[test]
+fn one_range_finds_its_free_end_beyond_a_hole() {
+    let rig = Rig::new(Regions::OneRange, 16 * MIB);
+    let [first, _second] = [2, 3].map(|size| rig.take(size * MIB).unwrap());
+    let address = first.address;
+    rig.free(first);
+    assert_eq!([11, 2].map(|size| (rig.take(size * MIB).unwrap().address - address) / MIB), [5, 0]);
+}
+
+#[test]
 fn trim_releases_holes_and_growth_fills_them() {
     let rig = Rig::new(Regions::OneRange, 96 * MIB);
     let [_first, middle, _last] = [32 * MIB; 3].map(|size| rig.take(size).unwrap());
@@ -90,6 +99,24 @@ fn a_slot_stays_within_its_class_and_moves_out_of_it() {
         rig.resize(&mut block, bytes(size)).unwrap();
         assert_eq!(block.address == address, stays);
     }
+}
+
+#[test]
+fn a_run_that_shrinks_to_the_size_of_a_slot_moves_to_one() {
+    let rig = Rig::new(Regions::Segments, 64 * MIB);
+    let mut block = rig.take(MIB).unwrap();
+    rig.resize(&mut block, bytes(100)).unwrap();
+    assert_eq!(rig.pool.snapshot().bytes(RangeState::Used), 112);
+}
+
+#[test]
+fn a_block_may_be_larger_than_four_gibibytes() {
+    let rig = Rig::new(Regions::Segments, 8 << 30);
+    let block = rig.take(4097 * MIB).unwrap();
+    let last = block.pointer().as_ptr().wrapping_add(4097 * MIB - 1);
+    assert_eq!(rig.pool.block_of(last), Ok((block.pointer(), 4097 * MIB)));
+    rig.free(block);
+    rig.assert_drains();
 }
 
 #[test]
@@ -178,6 +205,7 @@ fn the_figures_print_as_a_summary_with_staging_apart() {
     assert_eq!(rig.pool.stats().to_string(), format!("{summary}; 1000 B of staging"));
     rig.pool.trim();
     assert_eq!(rig.pool.stats().to_string(), summary);
+    assert_eq!(format!("{:?}", rig.pool), "Pool { backing: Host, limit: 3221225472, .. }");
     let map: Vec<_> = rig.pool.snapshot().ranges().iter().map(|range| (range.state, range.len)).collect();
     assert_eq!(map, [(RangeState::Used, 3 * MIB / 2), (RangeState::Free, MIB / 2)]);
 }
