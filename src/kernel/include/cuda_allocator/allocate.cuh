@@ -32,8 +32,8 @@ CUDA_ALLOCATOR_FN u32 form_group(Region region, u32 lanes, SizeClass size, Reque
 
 // One attempt by each group's leader, whose `grant` it sets.
 CUDA_ALLOCATOR_FN void reserve_for_groups(Region region, u32 lanes, u32 peers, Request& request, Grant& grant,
-                                          Guess& guess) {
-  bool leads = peers && !(peers & lanes_below()), waited;
+                                          Guess& guess, bool& waited) {
+  bool leads = peers && !(peers & lanes_below());
   u32 entry = read_entry(region, lanes, peers, leads, request, waited);
   if (leads) {
     grant = entry < FIRST_SLAB ? Grant::none(entry == REFILLING ? ASK_AGAIN : NO_PAGE)
@@ -42,11 +42,8 @@ CUDA_ALLOCATOR_FN void reserve_for_groups(Region region, u32 lanes, u32 peers, R
   bool refills = leads && entry != REFILLING && !grant.leaves_room();
   if (!ballot(lanes, refills)) return;
   if (refills) {
-    // If the slab that it waited for is gone already, this row has too many warps.
-    bool crowded = waited && entry >= FIRST_SLAB && !grant.slots();
     if (entry == HELD && request.wanted() >= CROWD) grant = open_next_page(region, request);
     if (entry != HELD || !grant.slots()) grant = refill(region, request, entry, grant);
-    if (crowded && !grant.slots()) request.split_row(region);
     guess = {};  // so that it needs no registers above
   }
   converge(lanes);
@@ -75,11 +72,12 @@ CUDA_ALLOCATOR_FN void* allocate_slots(Region region, u32 lanes, SizeClass size)
   Request request;
   Grant grant = {};
   Guess guess = {};
+  bool waited = false;
   u32 peers = form_group(region, lanes, size, request);
 #pragma unroll 1
   for (;;) {
     request.set_wanted(count_ones(peers));
-    reserve_for_groups(region, lanes, peers, request, grant, guess);
+    reserve_for_groups(region, lanes, peers, request, grant, guess, waited);
     peers = opaque(peers);
     u32 leader = peers ? lowest(peers) : lane();
     grant = {shuffle(lanes, grant.page, leader), shuffle(lanes, grant.packed, leader)};

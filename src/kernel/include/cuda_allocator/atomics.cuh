@@ -59,6 +59,11 @@ CUDA_ALLOCATOR_ATOMICS(u64, "64", "l")
 #undef CUDA_ALLOCATOR_UPDATE
 #undef CUDA_ALLOCATOR_ORDERED
 
+// A `fenced` update for which the memory system sends no answer.
+CUDA_ALLOCATOR_FN void clear_fenced(u32* word, u32 bits) {
+  asm volatile("red.relaxed.gpu.global.and.b32 [%0], %1;" ::"l"(word), "r"(~bits) : "memory");
+}
+
 #if CUDA_ALLOCATOR_ONE_WAY_FENCES
 CUDA_ALLOCATOR_FN void release_fence() { asm volatile("fence.release.gpu;" ::: "memory"); }
 CUDA_ALLOCATOR_FN void acquire_deferred() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
@@ -108,6 +113,7 @@ void fetch_max(Word* word, Word bound) {
   for (Word old = load<relaxed>(word); old < bound && !replace<order>(word, old, bound);) old = load<relaxed>(word);
 }
 
+inline void clear_fenced(u32* word, u32 bits) { fetch_and<fenced>(word, ~bits); }
 inline void release_fence() {}
 inline void acquire_deferred() {}
 #endif

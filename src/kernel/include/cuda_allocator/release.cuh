@@ -50,7 +50,7 @@ CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
   u32 slot = quotient(unit, SizeClass::of_kind(packed & 0xff).units), word = slot / WORD_SLOTS;
   u32 crowded = ballot(lanes, freed >= LANES_WORTH_MERGING);
   u32 bits = merge_bits(lanes, crowded, peers, word, 1u << slot % WORD_SLOTS);
-  if (bits) fetch_and<fenced>(&region.page(page)->taken[word], ~bits);
+  if (bits) clear_fenced(&region.page(page)->taken[word], bits);
   if (lane() == leader) settle(region, page, {before.bits - freed}, freed);
 }
 

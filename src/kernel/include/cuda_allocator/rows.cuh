@@ -52,9 +52,10 @@ struct Request {
   CUDA_ALLOCATOR_FN void set_row(Region region, u32 row) {
     packed = modulo(row & NO_ROW >> 1, opaque(region.groups)) << 16 | (packed & 0xffff);
   }
-  // Half of a row's warps go to one other row, and half to another.
+  // Spreads the warps of a row over several others.
   CUDA_ALLOCATOR_FN void split_row(Region region) {
-    set_row(region, 2 * row() + (scramble(warp_position() + row()) & 1));
+    constexpr u32 WAYS = 8;
+    set_row(region, row() * WAYS + scramble(warp_position() + row()) % WAYS);
   }
 };
 
@@ -84,13 +85,14 @@ CUDA_ALLOCATOR_FN bool take_entry(Region region, Request request, u32 seen) {
 CUDA_ALLOCATOR_FN u32 read_entry(Region region, u32 lanes, bool waiting, bool leads, Request& request, bool& waited) {
   bool reads = waiting && request.has_row();
   u32 seen = reads ? load<relaxed>(request.entry(region)) : HELD;
-  waited = false;
   if (!ballot(lanes, seen <= REFILLING)) return seen;
 #pragma unroll 1
   for (;; waited = true) {
     if (leads && seen == VACANT) seen = take_entry(region, request, VACANT) ? HELD : REFILLING;
     if (ballot(lanes, leads && seen != REFILLING)) return seen;
     if (!reads) continue;
+    // A second wait shows that this row has too many warps.
+    if (waited) request.split_row(region);
     u32 waits = 0;
 #pragma unroll 1
     do {
