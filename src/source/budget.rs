@@ -57,11 +57,11 @@ pub(crate) enum Budget {
     PageableApart,
     Card(Context),
     /// RAM that no other test draws on.
-    #[cfg(test)]
+    #[cfg(all(test, not(loom)))]
     Private(&'static Ledger),
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 impl Budget {
     pub(crate) fn private() -> Self {
         Self::Private(Box::leak(Box::new(Ledger::new())))
@@ -126,7 +126,7 @@ impl Budget {
             Self::Pageable => &PAGEABLE,
             Self::PageableApart => &PAGEABLE_APART,
             Self::Card(context) => &CARDS[context.cudarc().ordinal() % CARDS.len()],
-            #[cfg(test)]
+            #[cfg(all(test, not(loom)))]
             Self::Private(ledger) => ledger,
         }
     }
