@@ -7,7 +7,7 @@
 
 #![forbid(unsafe_code)]
 
-#[cfg(any(test, fuzzing))]
+#[cfg(any(all(test, not(loom)), fuzzing))]
 pub(crate) mod model;
 mod runs;
 
