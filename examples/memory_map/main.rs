@@ -26,7 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     blocks.retain(|block| block.len() % 3 != 0);
 
     let mut heap_panel = None;
-    let mut busy_stream = None;
+    let mut lingering = None;
     if let Some(context) = device.context() {
         let stream = context.new_stream()?;
         let module = cuda_allocator::compile(&device, include_str!("kernels.cu"))?;
@@ -49,14 +49,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         // SAFETY: the kernel takes just a count.
         unsafe { stream.launch_builder(&linger).arg(&LINGER_CYCLES).launch(grid(1, 1)) }?;
         drop(handed_over);
-        busy_stream = Some(stream);
+        // Unloading the kernel would wait for it.
+        lingering = Some((stream, linger));
     }
 
     let (snapshot, stats) = (arena.snapshot(), arena.stats());
     println!("{stats}");
     assert_eq!(snapshot.ranges().iter().map(|range| range.len).sum::<usize>(), stats.reserved);
     assert!(snapshot.bytes(RangeState::Used) >= blocks.iter().map(|block| block.len()).sum());
-    busy_stream.map(|stream| stream.synchronize()).transpose()?;
+    lingering.map(|(stream, _)| stream.synchronize()).transpose()?;
 
     let panels: Vec<_> = [("DeviceArenaAlloc", snapshot)].into_iter().chain(heap_panel).collect();
     fs::write(&path, svg::draw(&panels)?)

@@ -17,8 +17,11 @@ struct Guess {
 // what they ask for.
 CUDA_ALLOCATOR_FN u32 form_group(Region region, u32 lanes, SizeClass size, Request& request) {
   u32 peers = match(lanes, size.units) & match_address(lanes, u64(region.base));
-  request = Request::in_home_row(region, size);
-  if (!ballot(lanes, count_ones(peers) >= CROWD || size.units > SMALL_UNITS)) return peers;
+  request = Request::of(size);
+  if (!ballot(lanes, count_ones(peers) >= CROWD || size.units > SMALL_UNITS)) {
+    request.join_home_row(region);
+    return peers;
+  }
 
   bool fills_slab = false;
   if (ballot(lanes, (count_ones(peers) + 1) * size.units > PAGE_UNITS)) {

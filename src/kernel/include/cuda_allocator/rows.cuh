@@ -34,11 +34,7 @@ struct Request {
 
   u32 packed;
 
-  // The row of this multiprocessor. The host picks the shift so that few rows wrap around.
-  static CUDA_ALLOCATOR_FN Request in_home_row(Region region, SizeClass size) {
-    u32 row = warp_position() >> region.row_shift;
-    return {smaller(smaller(row, row - region.groups), region.groups - 1) << 16 | size.kind() << 8};
-  }
+  static CUDA_ALLOCATOR_FN Request of(SizeClass size) { return {size.kind() << 8}; }
 
   CUDA_ALLOCATOR_FN u32 row() const { return packed >> 16; }
   CUDA_ALLOCATOR_FN u32 kind() const { return packed >> 8 & 0xff; }
@@ -49,6 +45,11 @@ struct Request {
   CUDA_ALLOCATOR_FN void set_wanted(u32 slots) { packed = opaque((packed & ~0xffu) | slots); }
   CUDA_ALLOCATOR_FN void make_opaque() { packed = opaque(packed); }
   CUDA_ALLOCATOR_FN void leave_row() { packed |= NO_ROW << 16; }
+  // Gives a new request its multiprocessor's row. The host picks the shift so that few rows wrap around.
+  CUDA_ALLOCATOR_FN void join_home_row(Region region) {
+    u32 row = warp_position() >> region.row_shift;
+    packed |= smaller(smaller(row, row - region.groups), region.groups - 1) << 16;
+  }
   CUDA_ALLOCATOR_FN void set_row(Region region, u32 row) {
     packed = modulo(row & NO_ROW >> 1, opaque(region.groups)) << 16 | (packed & 0xffff);
   }
