@@ -5,8 +5,8 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 
 use crate::{
-    Error, Result,
     driver::{Context, Feature},
+    error::{Error, Result},
 };
 
 /// A GPU's context, or the host standing in for one. Cheap to clone.

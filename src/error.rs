@@ -1,7 +1,5 @@
 //! The crate's one error type.
 
-use cudarc::driver::DriverError;
-
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -190,13 +188,6 @@ pub enum Error {
     #[error("a kernel panicked at {location} ({message}), and its trap has ended the context")]
     #[non_exhaustive]
     KernelPanicked { location: String, message: String },
-}
-
-/// Lets `?` work on cudarc's calls in a function that returns [`Result`].
-impl From<DriverError> for Error {
-    fn from(error: DriverError) -> Self {
-        crate::driver::describe("a cudarc call", error)
-    }
 }
 
 static_assertions::assert_impl_all!(Error: Send, Sync, std::error::Error);

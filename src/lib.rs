@@ -1,16 +1,22 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(feature = "nightly", feature(allocator_api))]
 
-// The layers, each depending only on those before it.
+// The layers, each depending only on those before it. `tests/layers.rs` holds them to that.
 mod error;
 
-mod buddy;
+mod os;
 
 mod driver;
 
 mod device;
 
-mod source;
+mod budget;
+
+mod buddy;
+
+mod memory;
+
+mod order;
 
 mod pool;
 
@@ -18,11 +24,14 @@ mod allocators;
 
 mod handoff;
 
-mod kernel;
+mod heap;
+
+mod compile;
 
 mod plan;
 
 pub use allocators::{Builder, CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc};
+pub use compile::{CompileOptions, compile, compile_with, write_headers};
 pub use device::{Capabilities, Device};
 pub use driver::memory::Location;
 pub use error::{Error, Result};
@@ -30,13 +39,10 @@ pub use handoff::{
     DeviceArray, DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey, DeviceView, DeviceViewMut,
     IntoDevice, OnDevice, Refused, Shards, Shared, ZeroCopyAlloc,
 };
-pub use kernel::{
-    ClassStats, CompileOptions, HeapStats, Jagged, KernelHeap, KernelVector, RawHeap, compile, compile_with,
-    write_headers,
-};
+pub use heap::{ClassStats, HeapStats, Jagged, KernelHeap, KernelVector, RawHeap};
+pub use memory::Backing;
 pub use plan::{LaunchPlan, LaunchPlanBuilder};
 pub use pool::{MemoryRange, Prefetch, RangeState, Snapshot, Stats};
-pub use source::Backing;
 pub use {allocator_api2, bytemuck, cudarc, hashbrown};
 
 /// Collections that take an allocator, on stable Rust.

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::ManagedAlloc;
 use crate::{
-    Device, Error, Location, Prefetch, Result,
-    driver::memory::Advice,
-    pool::{Config, MAX_SPAN, Pool},
-    source::{
-        self, GRANULE, HostRange, HostSegments, Managed, Source,
-        budget::{Budget, Restraint},
-    },
+    budget::{Budget, Restraint},
+    device::Device,
+    driver::memory::{Advice, Location},
+    error::{Error, Result},
+    memory::{self, HostRange, HostSegments, Managed, Source},
+    os::GRANULE,
+    pool::{Config, MAX_SPAN, Pool, Prefetch},
 };
 
 /// An arena reserves this many times its limit in addresses, so that its holes seldom block it.
@@ -127,13 +127,13 @@ impl<A> Builder<A> {
         };
         let capabilities = self.device.capabilities();
         Ok(match (self.device.gpu("a pool").ok(), self.kind) {
-            (Some(context), Kind::PinnedAlloc) => source::pinned(context, capabilities),
+            (Some(context), Kind::PinnedAlloc) => memory::pinned(context, capabilities),
             (Some(context), Kind::ManagedAlloc) => {
                 let advice = self.preferred_location.map(Advice::Prefer).into_iter();
                 let advice = advice.chain(self.read_mostly.then_some(Advice::ReadMostly)).collect();
                 Box::new(Managed { context: context.clone(), advice })
             }
-            (Some(context), Kind::DeviceArenaAlloc) => source::arena(context, capabilities, span()?),
+            (Some(context), Kind::DeviceArenaAlloc) => memory::arena(context, capabilities, span()?),
             (None, Kind::DeviceArenaAlloc) => match HostRange::reserve(span()?) {
                 Ok(range) => Box::new(range),
                 Err(_) => Box::new(HostSegments),

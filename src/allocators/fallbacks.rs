@@ -3,7 +3,11 @@
 use cudarc::driver::result;
 
 use super::{CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc};
-use crate::{Backing, Capabilities, Device, Location};
+use crate::{
+    device::{Capabilities, Device},
+    driver::memory::Location,
+    memory::Backing,
+};
 
 const MIB: usize = 1 << 20;
 

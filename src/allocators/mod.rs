@@ -11,7 +11,13 @@ use allocator_api2::{alloc::Allocator, vec::Vec};
 pub use builder::Builder;
 use bytemuck::Zeroable;
 
-use crate::{Backing, Device, Error, Result, Snapshot, Stats, pool::Pool, source::budget::Budget};
+use crate::{
+    budget::Budget,
+    device::Device,
+    error::{Error, Result},
+    memory::Backing,
+    pool::{Pool, Snapshot, Stats},
+};
 
 pub(crate) mod sealed {
     use super::{Arc, Pool};

@@ -5,7 +5,7 @@ use std::{marker::PhantomData, mem::ManuallyDrop, ptr, sync::Arc};
 use cudarc::driver::{CudaContext, sys};
 
 use super::{call, describe, library};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// A device attribute that the crate asks about, with its number in `cuda.h`.
 #[derive(Clone, Copy, Debug)]

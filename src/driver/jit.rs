@@ -12,7 +12,7 @@ use cudarc::{
 };
 
 use super::{Context, call, describe};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const LOG_BYTES: usize = 16 << 10;
 

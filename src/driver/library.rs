@@ -5,7 +5,7 @@ use std::{ffi::c_void, path::PathBuf, sync::OnceLock};
 use libloading::Library;
 
 use super::call;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The oldest driver that has every symbol that is called without asking [`symbol`] first.
 const OLDEST_DRIVER: u32 = 12_000;

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use super::{Context, call};
-use crate::Result;
+use crate::error::Result;
 
 /// Copies `len` bytes to the host.
 ///

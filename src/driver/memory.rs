@@ -5,7 +5,7 @@ use std::{ffi::c_void, ptr};
 use cudarc::driver::{CudaStream, sys};
 
 use super::{Context, call, describe, library};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Where managed pages lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,7 +14,7 @@ pub(crate) use context::{Context, Feature};
 use cudarc::driver::{DriverError, sys};
 pub(crate) use library::version;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The error for a failed driver call.
 pub(crate) fn describe(call: &'static str, error: DriverError) -> Error {
@@ -25,6 +25,13 @@ pub(crate) fn describe(call: &'static str, error: DriverError) -> Error {
         code: error.0 as u32,
         name: format!("{:?}", error.0),
         description: text.map_or("no description".into(), |text| text.to_string_lossy().into_owned()),
+    }
+}
+
+/// Lets `?` work on cudarc's calls in a function that returns [`Result`].
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        describe("a cudarc call", error)
     }
 }
 

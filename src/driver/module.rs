@@ -9,7 +9,7 @@ use std::{
 use cudarc::driver::sys;
 
 use super::{Context, call, check, library, stream::StreamRef};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// PTX that the driver loads once into each context that asks, and frees with that context. It is never
 /// unloaded, which would wait for the device.

@@ -15,7 +15,7 @@ use cudarc::{
 use libloading::Library;
 
 use super::library;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 type Strings = *const *const c_char;
 type Create = unsafe extern "C" fn(

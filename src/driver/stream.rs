@@ -9,7 +9,7 @@ use std::{
 use cudarc::driver::{CudaStream, sys};
 
 use super::{Context, call, check, library};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 mod event;
 mod occupancy;

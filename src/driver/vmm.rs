@@ -5,7 +5,7 @@ use std::mem;
 use cudarc::driver::sys;
 
 use super::{Context, call};
-use crate::Result;
+use crate::error::Result;
 
 /// Device memory of the context's GPU. The bindings disagree on the field that holds the ordinal,
 /// though not on the layout, which `transmute` checks for size.

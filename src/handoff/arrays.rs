@@ -2,13 +2,11 @@
 
 use std::{alloc::Layout, ptr::NonNull, slice};
 
+use allocator_api2::{boxed::Box, vec::Vec};
 use bytemuck::AnyBitPattern;
 
 use super::collection::{Collection, DeviceArray, Elements, Extent, IntoDevice};
-use crate::{
-    CudaAlloc, Result,
-    collections::{Box, Vec},
-};
+use crate::{allocators::CudaAlloc, error::Result};
 
 /// Describes the first `len` of `capacity` elements at `start`.
 pub(super) fn extent<T>(start: *mut T, len: usize, capacity: usize) -> Extent {

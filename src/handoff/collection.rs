@@ -6,7 +6,11 @@ use bytemuck::AnyBitPattern;
 use cudarc::driver::{CudaStream, DeviceRepr};
 
 use super::{OnDevice, Shards, Shared};
-use crate::{CudaAlloc, Error, ManagedAlloc, PinnedAlloc, Result, pool::Pool};
+use crate::{
+    allocators::{CudaAlloc, ManagedAlloc, PinnedAlloc},
+    error::{Error, Result},
+    pool::Pool,
+};
 
 /// A collection's one block, and how much of it crosses.
 #[derive(Clone, Copy, Debug)]

@@ -8,13 +8,14 @@ use super::{
     collection::{Collection, Extent, Refused},
     reach,
     staging::{Lanes, Transfer},
-    timeline::{LastUse, Timeline},
 };
 use crate::{
-    Backing, Error, Location, Prefetch, Result,
     allocators::sealed::Sealed,
-    driver::memory,
-    pool::{PAGE, Pool},
+    driver::memory::{self, Location},
+    error::{Error, Result},
+    memory::Backing,
+    order::{LastUse, Timeline},
+    pool::{PAGE, Pool, Prefetch},
 };
 
 /// The bytes that are placed for one stream, and the order of that stream's uses.

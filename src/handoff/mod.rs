@@ -10,7 +10,6 @@ mod partition;
 mod reach;
 mod shards;
 mod staging;
-mod timeline;
 mod view;
 
 pub use collection::{DeviceArray, IntoDevice, Refused, ZeroCopyAlloc};

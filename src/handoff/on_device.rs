@@ -8,14 +8,19 @@ use std::{
     sync::Arc,
 };
 
+use allocator_api2::vec::Vec;
 use bytemuck::AnyBitPattern;
 use cudarc::driver::{CudaStream, DevicePtr};
 
 use super::{
     DeviceArray, DeviceView, DeviceViewMut, IntoDevice, Refused, ZeroCopyAlloc, arrays, collection::Extent,
-    loan::Loan, reach, timeline::Timeline, view::Span,
+    loan::Loan, reach, view::Span,
 };
-use crate::{CudaAlloc, Error, Result, collections::Vec};
+use crate::{
+    allocators::CudaAlloc,
+    error::{Error, Result},
+    order::Timeline,
+};
 
 /// A collection that the GPU has, from [`IntoDevice::into_device`] until [`into_host`](Self::into_host).
 ///
@@ -177,7 +182,7 @@ impl<C: DeviceArray<Allocator: ZeroCopyAlloc> + DerefMut> OnDevice<C> {
     }
 }
 
-static_assertions::assert_impl_all!(OnDevice<Vec<u8, crate::PinnedAlloc>>: Send, Sync);
+static_assertions::assert_impl_all!(OnDevice<Vec<u8, crate::allocators::PinnedAlloc>>: Send, Sync);
 
 /// Leaves the elements out: the GPU may be writing them.
 impl<C: IntoDevice> fmt::Debug for OnDevice<C> {

@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use super::{collection::Extent, timeline::Timeline};
+use super::collection::Extent;
 use crate::{
-    Backing, Capabilities, Device, Error, Result,
+    device::{Capabilities, Device},
     driver::{
         Context,
         stream::{self, Stream},
     },
+    error::{Error, Result},
+    memory::Backing,
+    order::Timeline,
     pool::Pool,
 };
 

@@ -5,7 +5,7 @@ use std::{fmt, ops::Range, sync::Arc};
 use cudarc::driver::CudaStream;
 
 use super::{DeviceArray, DeviceViewMut, Refused, loan::Loan, partition::Array, view::Span};
-use crate::{Backing, Result};
+use crate::{error::Result, memory::Backing};
 
 /// The GPU's large and small pages. The small one is a multiple of the system's.
 const MANAGED_BOUNDARIES: [usize; 2] = [2 << 20, 64 << 10];

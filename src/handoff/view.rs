@@ -10,8 +10,11 @@ use std::{
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 
-use super::timeline::Timeline;
-use crate::{Error, Result, driver::stream::StreamRef};
+use crate::{
+    driver::stream::StreamRef,
+    error::{Error, Result},
+    order::Timeline,
+};
 
 /// The elements `start..start + len` of an array, the first of them at `address`.
 pub(super) struct Span<T> {

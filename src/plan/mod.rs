@@ -9,7 +9,10 @@ use std::ops::RangeInclusive;
 use cudarc::driver::{CudaFunction, LaunchConfig};
 pub use resident::LaunchPlanBuilder;
 
-use crate::{Device, Error, Result};
+use crate::{
+    device::Device,
+    error::{Error, Result},
+};
 
 /// CUDA's limits on a one-dimensional launch.
 const MAX_BLOCKS: u32 = i32::MAX as u32;

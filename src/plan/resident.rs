@@ -3,7 +3,11 @@
 use cudarc::driver::CudaFunction;
 
 use super::{LaunchPlan, MAX_ITEMS, within};
-use crate::{Device, Error, Result, driver::stream};
+use crate::{
+    device::Device,
+    driver::stream,
+    error::{Error, Result},
+};
 
 /// Divides the thread limit of every GPU's multiprocessors.
 const DEFAULT_THREADS_PER_BLOCK: u32 = 256;

@@ -19,7 +19,7 @@ use super::{
         yield_now,
     },
 };
-use crate::source::os;
+use crate::os;
 
 /// The owner may enter.
 const OPEN: u8 = 0;

@@ -7,7 +7,7 @@ use super::{
     cache::{Cache, Caches},
     waiting::Waiting,
 };
-use crate::Error;
+use crate::error::Error;
 
 pub(super) struct Central {
     pub(super) blocks: Blocks,

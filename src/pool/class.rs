@@ -10,7 +10,7 @@
 
 use std::alloc::Layout;
 
-use crate::source::GRANULE;
+use crate::os::GRANULE;
 
 /// The buddy's unit.
 pub(crate) const PAGE: usize = 4096;

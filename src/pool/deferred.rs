@@ -2,8 +2,8 @@
 
 use std::{alloc::Layout, ptr::NonNull, sync::Arc};
 
-use super::{Fence, Pool, class::Shape, pointer, sync::lock, waiting::Entry};
-use crate::Result;
+use super::{Pool, class::Shape, pointer, sync::lock, waiting::Entry};
+use crate::{error::Result, order::Fence};
 
 impl Pool {
     /// Frees a block once `fence` has passed. It never waits for that, and makes no driver call.

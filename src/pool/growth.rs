@@ -10,8 +10,9 @@ use super::{
     sync::lock,
 };
 use crate::{
-    Error, Result,
-    source::{GRANULE, Region},
+    error::{Error, Result},
+    memory::Region,
+    os::GRANULE,
 };
 
 /// A pool grows by half of what it holds, up to this, unless one block needs more.

@@ -14,7 +14,7 @@ use super::{
     central::Central,
     sync::{Mutex, lock, per_thread},
 };
-use crate::source::os;
+use crate::os;
 
 const RECENT_POOLS: usize = 32;
 

@@ -43,15 +43,13 @@ use local::PoolId;
 pub use report::{MemoryRange, RangeState, Snapshot, Stats};
 pub(crate) use space::MAX_SPAN;
 use sync::{Mutex, MutexGuard, lock};
-pub(crate) use waiting::Fence;
 
 use crate::{
-    Device, Error, Result,
-    source::{
-        Backing, Source,
-        budget::{Budget, Restraint},
-        os,
-    },
+    budget::{Budget, Restraint},
+    device::Device,
+    error::{Error, Result},
+    memory::{Backing, Source},
+    os,
 };
 
 /// When a handoff moves managed pages ahead of their use, instead of leaving that to page faults.

@@ -12,9 +12,10 @@ use super::{
     sync::{self, lock},
 };
 use crate::{
-    Result,
+    budget::Budget,
     driver::{self, Context},
-    source::{Backing, budget::Budget},
+    error::Result,
+    memory::Backing,
 };
 
 /// Gives memory back to the driver. It runs once the context has been idle, and must not own the pool.

@@ -6,8 +6,9 @@ use super::{
     sync::{MutexGuard, lock},
 };
 use crate::{
-    Error, Result,
-    source::{Region, os},
+    error::{Error, Result},
+    memory::Region,
+    os,
 };
 
 impl Pool {
@@ -59,7 +60,7 @@ impl Pool {
     }
 
     /// # Safety
-    /// As [`Source::release`](crate::source::Source::release).
+    /// As [`Source::release`](crate::memory::Source::release).
     pub(super) unsafe fn release(&self, region: &Region) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.source.release(region) }.inspect(|()| self.refund(region.len))

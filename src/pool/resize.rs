@@ -3,7 +3,7 @@
 use std::{alloc::Layout, ptr::NonNull};
 
 use super::{Pool, class::Shape, local, sync::lock};
-use crate::Result;
+use crate::error::Result;
 
 impl Pool {
     /// Gives a block another layout, and keeps the bytes that both have. A failure changes nothing.

@@ -9,7 +9,8 @@ use hashbrown::HashMap;
 use super::class::PAGE;
 use crate::{
     buddy::{Buddy, MAX_UNITS},
-    source::{GRANULE, Region},
+    memory::Region,
+    os::GRANULE,
 };
 
 pub(super) const GRANULE_PAGES: usize = GRANULE / PAGE;
@@ -42,7 +43,7 @@ struct Placed {
 
 pub(super) struct Space {
     pub(super) pages: Buddy,
-    /// As [`Source::span`](crate::source::Source::span).
+    /// As [`Source::span`](crate::memory::Source::span).
     span: Option<usize>,
     /// By first page.
     regions: BTreeMap<usize, Placed>,

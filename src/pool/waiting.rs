@@ -6,21 +6,10 @@ use super::{
     blocks::Blocks,
     class::{PAGE, Shape},
 };
-use crate::Result;
+use crate::order::Fence;
 
 /// How many of a stream's latest blocks are searched for one to reuse.
 const REUSE_WINDOW: usize = 256;
-
-/// A point in the work of one or more streams. It is called and dropped with no lock held, and must
-/// not own the pool. While its methods fail, its block is not reused.
-pub(crate) trait Fence: Send + Sync {
-    fn has_passed(&self) -> Result<bool>;
-
-    fn wait(&self) -> Result<()>;
-
-    /// Its stream, by a number that no other has while the fence lives. `None` for several streams.
-    fn stream(&self) -> Option<u64>;
-}
 
 #[derive(Clone)]
 pub(super) struct Entry {

@@ -6,8 +6,8 @@ use cudarc::driver::{CudaEvent, CudaStream, SyncOnDrop, sys};
 
 use super::{context_of, finished};
 use crate::{
-    Result,
     driver::{Context, call},
+    error::Result,
 };
 
 /// Either kind of event, borrowed. One that was never recorded has passed.

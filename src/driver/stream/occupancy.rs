@@ -3,8 +3,8 @@
 use cudarc::driver::{CudaFunction, sys};
 
 use crate::{
-    Result,
     driver::{Context, call},
+    error::Result,
 };
 
 /// The largest block that the kernel's registers and launch bounds allow.

@@ -10,7 +10,10 @@ pub use hasher::{DeviceHashState, DeviceHasher, DeviceKey};
 use table::{Table, TableView};
 
 use super::collection::{Collection, Extent, IntoDevice};
-use crate::{CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, Result};
+use crate::{
+    allocators::{CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc},
+    error::Result,
+};
 
 /// hashbrown's map, with a hasher that kernels share. An allocator's `hash_map` makes one.
 ///

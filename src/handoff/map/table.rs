@@ -20,7 +20,10 @@ use allocator_api2::alloc::{AllocError, Allocator, Global};
 use cudarc::driver::DeviceRepr;
 
 use super::{DeviceHashMap, DeviceHashState, DeviceKey};
-use crate::{Error, Result, handoff::collection::Extent};
+use crate::{
+    error::{Error, Result},
+    handoff::collection::Extent,
+};
 
 /// The control bytes that hashbrown scans at once.
 const GROUP: usize = if cfg!(all(target_arch = "x86_64", target_feature = "sse2")) { 16 } else { 8 };

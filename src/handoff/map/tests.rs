@@ -3,7 +3,7 @@ use std::{fs, hash::BuildHasher, process::Command};
 use hashbrown::hash_map::RawEntryMut;
 
 use super::*;
-use crate::{Device, Error, write_headers};
+use crate::{compile::write_headers, device::Device, error::Error};
 
 type Map<K, V> = DeviceHashMap<K, V, PinnedAlloc>;
 

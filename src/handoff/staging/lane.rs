@@ -4,12 +4,12 @@ use std::ptr;
 
 use super::Transfer;
 use crate::{
-    Result,
     driver::{
         Context,
         memory::PinnedBuffer,
         stream::{Event, PrivateStream},
     },
+    error::Result,
 };
 
 pub(super) const BUFFER_BYTES: usize = 2 << 20;

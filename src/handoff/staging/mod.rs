@@ -18,8 +18,8 @@ use std::{
 use lane::Lane;
 
 use crate::{
-    Result,
     driver::{Context, stream::StreamRef},
+    error::Result,
     pool::Staging,
 };
 

@@ -1,7 +1,7 @@
 use cudarc::driver::DevicePtr;
 
 use super::*;
-use crate::{Device, Error, driver::stream::Stream};
+use crate::{device::Device, driver::stream::Stream, error::Error};
 
 #[test]
 fn chunks_tile_a_transfer_and_fit_a_buffer() {

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::mocks::{Block, MIB, Regions, Rig, bytes};
-use crate::{RangeState, pool::local};
+use crate::pool::{RangeState, local};
 
 fn cached(rig: &Rig) -> usize {
     rig.pool.snapshot().bytes(RangeState::Cached)

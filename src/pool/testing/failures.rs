@@ -2,8 +2,8 @@
 
 use super::mocks::{MIB, Regions, Rig, bytes, injected};
 use crate::{
-    Error,
-    source::budget::{Budget, Restraint},
+    budget::{Budget, Restraint},
+    error::Error,
 };
 
 const BOTH: [Regions; 2] = [Regions::Segments, Regions::OneRange];

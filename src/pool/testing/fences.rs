@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
 
 use super::mocks::{Block, MIB, MockFence, Regions, Rig, Stream, bytes, injected};
-use crate::{Result, pool::Fence};
+use crate::{error::Result, order::Fence};
 
 #[test]
 fn a_block_is_reused_only_after_its_fence() {

@@ -11,9 +11,12 @@ use std::{
 };
 
 use crate::{
-    Device, Error, Result,
-    pool::{Config, Fence, Pool, Prefetch},
-    source::{Backing, HostRange, HostSegments, Region, Source, budget::Restraint},
+    budget::Restraint,
+    device::Device,
+    error::{Error, Result},
+    memory::{Backing, HostRange, HostSegments, Region, Source},
+    order::Fence,
+    pool::{Config, Pool, Prefetch},
 };
 
 pub(super) const MIB: usize = 1 << 20;

@@ -8,9 +8,8 @@ use std::{
 
 use super::mocks::{Block, DEVICE_OFFSET, MIB, MockFence, Regions, Rig, Stream};
 use crate::{
-    RangeState,
-    pool::{Charge, Snapshot},
-    source::GRANULE,
+    os::GRANULE,
+    pool::{Charge, RangeState, Snapshot},
 };
 
 /// How many bytes at a block's start are stamped. Its last one is too.

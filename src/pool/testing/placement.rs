@@ -7,8 +7,8 @@ use std::{
 
 use super::mocks::{MIB, Regions, Rig, bytes};
 use crate::{
-    Error, Prefetch, RangeState,
-    pool::{PAGE, Staging},
+    error::Error,
+    pool::{PAGE, Prefetch, RangeState, Staging},
 };
 
 const BOTH: [Regions; 2] = [Regions::Segments, Regions::OneRange];

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::mocks::{MIB, Regions, Rig};
-use crate::{Error, pool::never_unwinding};
+use crate::{error::Error, pool::never_unwinding};
 
 /// The wait status of a child process that runs `check`: 0 if that holds.
 fn status_of(check: impl FnOnce() -> bool) -> i32 {

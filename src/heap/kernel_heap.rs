@@ -1,0 +1,351 @@
+//! The host's handle to a heap that kernels allocate from.
+
+use std::{mem::offset_of, ops::Range, sync::Arc};
+
+use bytemuck::{AnyBitPattern, Pod, Zeroable};
+use cudarc::{
+    driver::{CudaModule, DeviceRepr, LaunchArgs, PushKernelArg},
+    nvrtc::Ptx,
+};
+
+use super::{
+    inspect::{Inspector, Kernels},
+    layout::{Control, Counter, GROUP_PAGES, Group, RUN_LENGTHS, Region, pages_in},
+    memory::HeapMemory,
+    results::{Jagged, KernelVector},
+    stats::HeapStats,
+};
+use crate::{
+    allocators::{DeviceArenaAlloc, sealed::Sealed},
+    driver::{linear, stream::StreamRef},
+    error::{Error, Result},
+    pool::Snapshot,
+};
+
+/// Device memory that kernels `malloc`, `realloc` and `free`: through `cuda_allocator.cuh`, or through
+/// [`link`](Self::link) if they are written in Rust or in CUDA C++ that knows nothing of this crate.
+///
+/// Pass `&heap` as a kernel argument for a parameter of type `cuda_allocator::Heap`. Any number of
+/// kernels may use it at once, on any streams of its device's context. That they keep to their own
+/// blocks, and free each once, is part of each launch's safety condition. So is that a graph which
+/// captured the launch is not replayed during or after the heap's drop, nor during a call that takes
+/// `&mut self`.
+///
+/// The methods whose names end in `_on` wait only for the streams that they are given, and leave a graph
+/// capture on any other alone. Those that read, grow or reset the heap otherwise wait for all work in the
+/// context, as the drop does. While a stream of that context captures a graph, CUDA
+/// refuses that wait and ends the capture with an error. A method then gives [`Error::Capturing`] and
+/// changes nothing.
+///
+/// The drop leaves that error in the arena's `last_error`, and puts its release off, because kernels may
+/// still be running. The memory counts against the arena until one of these has waited for the context:
+/// the arena's `trim` or its drop, a request that it would otherwise refuse, or another heap's wait.
+///
+/// ```no_run
+/// # use cuda_allocator::{Device, DeviceArenaAlloc, KernelHeap};
+/// # fn launch(heap: &KernelHeap) -> cuda_allocator::Result<()> { Ok(()) }
+/// let arena = DeviceArenaAlloc::new(&Device::cuda(0)?)?;
+/// let mut heap = KernelHeap::new(&arena, 64 << 20)?;
+/// launch(&heap)?;
+/// while heap.stats()?.failures > 0 {
+///     heap.grow(heap.size())?;
+///     heap.reset()?;
+///     launch(&heap)?;
+/// }
+/// # Ok::<(), cuda_allocator::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct KernelHeap {
+    pub(super) memory: HeapMemory,
+    kernels: Kernels,
+    region: Region,
+    size: usize,
+}
+
+impl KernelHeap {
+    /// An empty heap of `bytes`, of which about 1.1% is metadata. It needs no compiler, and is ready
+    /// when this returns, for which it waits for the default stream. Its memory, rounded up to the
+    /// driver's 2 MiB, counts against `arena`'s limit.
+    ///
+    /// The first heap of a context also loads the kernels that check and read heaps, unless
+    /// [`compile`](crate::compile) has. The driver may wait for running kernels to do that. They and
+    /// their 2 MiB of scratch memory stay with the context, outside any limit.
+    ///
+    /// # Errors
+    /// [`Error::NeedsGpu`] on the host, [`Error::HeapSize`] below 1 MiB or above the card's memory or
+    /// 512 GiB, [`Error::LimitReached`], [`Error::NotEnoughMemory`], or the driver's refusal.
+    pub fn new(arena: &DeviceArenaAlloc, bytes: usize) -> Result<Self> {
+        let kernels = Kernels::load(arena.pool().device().gpu("a kernel heap")?)?;
+        let memory = HeapMemory::new(arena.pool(), bytes)?;
+        let multiprocessors = arena.pool().device().capabilities().multiprocessors;
+        let region = Region::new(memory.base(), pages_in(bytes), multiprocessors);
+        let mut heap = Self { memory, kernels, region, size: bytes };
+        heap.format(region, 0)?;
+        Ok(heap)
+    }
+
+    /// The bytes given to [`new`](Self::new) and to every [`grow`](Self::grow) since.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Loads `ptx`, from any compiler, as a module that allocates from this heap. That holds for its `malloc`,
+    /// `free`, `new` and `delete`, and for `GlobalHeap` of the crate `cuda-allocator-kernel`. A Rust kernel that
+    /// uses that crate is always loaded this way. It needs no NVRTC.
+    ///
+    /// The module follows the heap's growth, but only this value keeps the heap alive. Once the heap's memory
+    /// is released, the module's `malloc` gives null and its `free` does nothing. Each launch's safety condition
+    /// includes that:
+    ///
+    /// - it overlaps no call that takes `&mut self`, nor the time from the start of the drop or of
+    ///   [`release_on`](Self::release_on) to that release, which they may put off;
+    /// - it frees no block of another allocator, such as one from CUDA's `malloc` in another module;
+    /// - it does not rely on a warp's lanes running in step, as PTX for a GPU before compute 7.0 could.
+    ///
+    /// The driver compiles the PTX, which takes seconds until its cache has it. This call waits for the default
+    /// stream, and the driver may wait for running kernels. It raises the context's `CU_LIMIT_STACK_SIZE`, if that
+    /// leaves a kernel under 768 bytes for recursion and for calls through pointers.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{KernelHeap, Result, cudarc::nvrtc::Ptx};
+    /// # fn run(heap: &KernelHeap) -> Result<()> {
+    /// let module = heap.link(Ptx::from_file("simulation.ptx"))?; // from `nvcc -ptx simulation.cu`
+    /// let kernel = module.load_function("simulate")?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Link`], with the driver's log, if the PTX is malformed, is too new for the driver or the GPU, or
+    /// needs a symbol that it does not define. The same error for a cubin or a file that cannot be read.
+    /// Otherwise the driver's.
+    pub fn link(&self, ptx: Ptx) -> Result<Arc<CudaModule>> {
+        self.memory.links().load(self.memory.device(), self.region, &ptx)
+    }
+
+    /// The heap as foreign code takes it. It is valid for as long as the heap is. After a
+    /// [`grow`](Self::grow), only a new one reaches the new pages.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{KernelHeap, RawHeap};
+    /// unsafe extern "C" {
+    ///     // In C++: extern "C" void run_simulation(cuda_allocator::Heap heap);
+    ///     fn run_simulation(heap: RawHeap);
+    /// }
+    /// # fn run(heap: &KernelHeap) {
+    /// // SAFETY: the heap outlives the call, which launches its kernels in the heap's context.
+    /// unsafe { run_simulation(heap.as_raw()) };
+    /// # }
+    /// ```
+    pub fn as_raw(&self) -> RawHeap {
+        bytemuck::cast(self.region)
+    }
+
+    /// Adds `bytes` to the heap. Every live block stays where it is, and the counters keep their values.
+    /// A `Heap` that a kernel or a graph stored earlier stays valid, but cannot take the new pages,
+    /// and in checked mode counts a block that lies on them as foreign. A heap grows at both ends, each
+    /// rounded to the driver's 2 MiB, so it can take up to 4 MiB more of the arena's limit than its size.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] on a device without virtual memory management, [`Error::Capturing`], and
+    /// otherwise as for [`new`](Self::new). The heap then has all its blocks, and its old size unless only
+    /// telling a linked module failed.
+    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        let (size, largest) = (self.size.saturating_add(bytes), self.memory.largest());
+        if size > largest {
+            return Err(Error::HeapSize { requested: size, min: self.size, max: largest });
+        }
+        self.memory.wait()?;
+        let grown = Region::new(self.region.base, pages_in(size), self.region.multiprocessors);
+        self.memory.cover(grown.pages as usize)?;
+        // Kernels must not learn of pages whose metadata a failure left unwritten.
+        self.format(grown, self.region.pages as usize)?;
+        (self.region, self.size) = (grown, size);
+        self.memory.links().follow(self.memory.context(), grown)
+    }
+
+    /// Frees every block at once, zeroes the counters, and so mends a damaged heap.
+    ///
+    /// # Errors
+    /// [`Error::Capturing`], or an earlier kernel's fault: [`Error::KernelOutOfMemory`] or
+    /// [`Error::KernelPanicked`] for a Rust kernel that is linked to this heap, and otherwise the driver's error.
+    pub fn reset(&mut self) -> Result<()> {
+        self.memory.wait()?;
+        self.format(self.region, 0)
+    }
+
+    /// What the heap holds, and why a `malloc` gave null. It checks all the metadata.
+    ///
+    /// # Errors
+    /// [`Error::HeapDamaged`] if a kernel freed what it did not own, wrote outside its blocks, or was
+    /// launched by another thread during this call. [`Error::System`] if the host has no room for a digest
+    /// of the metadata, and otherwise as for [`reset`](Self::reset).
+    pub fn stats(&self) -> Result<HeapStats> {
+        self.inspect()?.census()?.stats()
+    }
+
+    /// A map of the heap's pages. Free slots in slabs, which serve only their own size, show as cached.
+    ///
+    /// # Errors
+    /// As for [`stats`](Self::stats).
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        let inspector = self.inspect()?;
+        inspector.census()?.snapshot(|pages| inspector.records(pages))
+    }
+
+    /// The first `len` elements of the live block at `address`, which a kernel got from this heap.
+    ///
+    /// # Errors
+    /// [`Error::NotABlock`] for any other address, [`Error::BlockTooShort`], [`Error::System`] if the
+    /// result does not fit in memory, and otherwise as for [`reset`](Self::reset).
+    pub fn read<T: AnyBitPattern>(&self, address: u64, len: usize) -> Result<Vec<T>> {
+        self.inspect()?.read(address, len)
+    }
+
+    /// The elements of every vector. The GPU packs many small ones for each transfer, so the cost follows
+    /// their number and their bytes, wherever they lie and however large the heap is.
+    ///
+    /// # Errors
+    /// As for [`read`](Self::read), for the first vector that has elements and is not in a live
+    /// block, and [`Error::SizeOverflow`] if their lengths add up to more than a `Vec` can hold.
+    pub fn read_vectors<T: AnyBitPattern>(&self, vectors: &[KernelVector<T>]) -> Result<Jagged<T>> {
+        self.inspect()?.read_vectors(vectors)
+    }
+
+    /// Waits for the context, and then reads through its default stream.
+    pub(super) fn inspect(&self) -> Result<Inspector<'_>> {
+        self.memory.wait()?;
+        // SAFETY: the stream is of the heap's context.
+        Ok(unsafe { self.inspect_through(StreamRef::default_of(self.memory.context())) })
+    }
+
+    /// # Safety
+    /// The stream is of the heap's context.
+    pub(super) unsafe fn inspect_through<'a>(&'a self, stream: StreamRef<'a>) -> Inspector<'a> {
+        // SAFETY: the caller's promise, and the borrow keeps the heap mapped.
+        unsafe { Inspector::new(&self.region, &self.kernels, stream) }
+    }
+
+    /// Writes the metadata of `region`'s pages from `first` on as free, and keeps that of those before.
+    /// Wherever it fails, no page of a live block has been marked free.
+    fn format(&mut self, region: Region, first: usize) -> Result<()> {
+        let context = self.memory.context();
+        let lowest = region.group_address(region.groups as usize - 1);
+        let kept = match first.div_ceil(GROUP_PAGES) {
+            0 => region.base,
+            groups => region.group_address(groups - 1),
+        };
+        let cursors = region.control_address() + offset_of!(Control, cursors) as u64;
+        // SAFETY: all of it is this heap's metadata, which the caller has mapped and waited for.
+        unsafe {
+            linear::zero(context, lowest, (kept - lowest) as usize)?;
+            linear::zero(context, cursors, size_of::<[Counter; 2]>())?;
+            // A partial last group gains pages, and so perhaps runs that it was known to lack.
+            if !first.is_multiple_of(GROUP_PAGES) {
+                linear::zero(context, region.lacks_run_address(first / GROUP_PAGES), RUN_LENGTHS.len() * 8)?;
+            }
+        }
+        for (words, mask) in word_masks(first..region.pages as usize) {
+            // A later word lies in a lower group.
+            let address = region.free_word_address(words.end - 1);
+            // SAFETY: as above, and each group has one of these words.
+            unsafe {
+                let mut old = 0u64;
+                linear::download(context, address, (&raw mut old).cast(), size_of::<u64>())?;
+                linear::fill_words(context, address, size_of::<Group>(), words.len(), old | mask)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Exactly `bits` of a bitmap, as runs of words with the mask of each. Only whole words share a run.
+fn word_masks(bits: Range<usize>) -> impl Iterator<Item = (Range<usize>, u64)> {
+    let head_end = bits.start.next_multiple_of(64).min(bits.end);
+    let tail_start = (bits.end / 64 * 64).max(head_end);
+    let parts = [bits.start..head_end, head_end..tail_start, tail_start..bits.end];
+    parts.into_iter().filter(|part| !part.is_empty()).map(|part| {
+        let mask = u64::MAX >> (64 - part.len().min(64)) << (part.start % 64);
+        (part.start / 64..part.end.div_ceil(64), mask)
+    })
+}
+
+// SAFETY: it passes the `Region`, which is what the header's `Heap` holds, and which the borrow keeps
+// alive and unchanged until the launch.
+unsafe impl<'a, 'b: 'a> PushKernelArg<&'b KernelHeap> for LaunchArgs<'a> {
+    fn arg(&mut self, heap: &'b KernelHeap) -> &mut Self {
+        self.arg(&heap.region)
+    }
+}
+
+/// A [`KernelHeap`] as the 24 plain bytes of C++'s `cuda_allocator::Heap`, from [`KernelHeap::as_raw`]. It can
+/// be passed to a foreign function or a kernel, or be stored in a struct that one reads. It keeps nothing alive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct RawHeap([u64; 3]);
+
+// SAFETY: it is `repr(C)` plain numbers.
+unsafe impl DeviceRepr for RawHeap {}
+
+static_assertions::assert_impl_all!(KernelHeap: Send, Sync);
+
+#[cfg(test)]
+mod tests {
+    use cudarc::driver::LaunchConfig;
+
+    use super::*;
+    use crate::{compile::CompileOptions, device::Device};
+
+    #[test]
+    fn formatting_sets_each_new_bit_once_and_no_other() {
+        for bits in (0..200).flat_map(|start| (start..330).map(move |end| start..end)) {
+            let mut set = Vec::new();
+            for (words, mask) in word_masks(bits.clone()) {
+                assert!(words.len() == 1 || mask == u64::MAX);
+                set.extend((words.start * 64..words.end * 64).filter(|bit| mask >> (bit % 64) & 1 == 1));
+            }
+            assert!(set.into_iter().eq(bits.clone()), "{bits:?}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn the_calls_for_older_gpus_serve_a_linked_kernel() -> Result<()> {
+        const THREADS: u32 = 1 << 18;
+        let device = Device::cuda(0)?.claiming(|capabilities| capabilities.compute_capability = (7, 5));
+        let (heap, options) =
+            (KernelHeap::new(&DeviceArenaAlloc::new(&device)?, 1 << 30)?, CompileOptions::new());
+        let source = include_str!("../../benches/kernel_heap/linked_list.cu");
+        let ptx = Ptx::from_binary(options.flag("-arch=compute_75").image(source, (7, 5))?);
+        let (kernel, stream) =
+            (heap.link(ptx)?.load_function("lists")?, device.context().unwrap().default_stream());
+        let mut sums = stream.alloc_zeros::<u32>(THREADS as usize)?;
+        // SAFETY: the arguments match the kernel's, and the heap has room for all its lists.
+        unsafe {
+            stream
+                .launch_builder(&kernel)
+                .arg(&mut sums)
+                .arg(&THREADS)
+                .launch(LaunchConfig::for_num_elems(THREADS))
+        }?;
+        let expected = (0..THREADS).map(|thread| (0..thread.wrapping_mul(2_654_435_761) >> 25).sum::<u32>());
+        assert!(stream.clone_dtoh(&sums)?.into_iter().eq(expected));
+        assert_eq!(heap.stats()?.blocks, 0);
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn without_virtual_memory_a_heap_works_but_cannot_grow() -> Result<()> {
+        let device = Device::cuda(0)?.claiming(|capabilities| capabilities.virtual_memory = false);
+        let arena = DeviceArenaAlloc::new(&device)?;
+        let mut heap = KernelHeap::new(&arena, 5 << 20)?;
+        assert!(matches!(heap.grow(1 << 20), Err(Error::Unsupported { .. })));
+        assert_eq!((heap.size(), heap.stats()?.largest_free), (5 << 20, 78 << 16));
+        drop(heap);
+        assert_eq!((arena.stats().reserved, arena.last_error()), (0, None));
+        // SAFETY: no kernel has used it.
+        unsafe { KernelHeap::new(&arena, 5 << 20)?.release_on(&[]) }?;
+        assert_eq!((arena.stats().reserved, arena.trim(), arena.stats().reserved), (81 << 16, 81 << 16, 0));
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! Gives a heap to PTX that was not compiled with the header.
+
+mod merge;
+mod report;
+#[cfg(test)]
+mod tests;
+mod text;
+mod tokens;
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::{driver::CudaModule, nvrtc::Ptx};
+use merge::{Calls, merge};
+use report::Mailbox;
+use tokens::defined_by;
+
+use super::layout::Region;
+use crate::{
+    device::Device,
+    driver::{self, Context, jit, linear},
+    error::{Error, Result},
+};
+
+/// The driver sizes a kernel's stack without the functions that may recurse or are called through pointers, as
+/// Rust's panics, formatting and sorts are. Those get only what the kernel leaves of the context's limit, which
+/// is nothing if it has a large array. With this much, most kernels stay under the default limit of 1 KiB.
+const UNCOUNTED_STACK_BYTES: usize = 768;
+
+/// In the driver's log.
+const OUT_OF_CONSTANT_MEMORY: &str = "too much global constant data";
+
+const LINK_VARIABLE: &str = "__cuda_allocator_link";
+
+/// That variable, as in `calls.cu`. With all zeros, the module's `malloc` gives null.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Link {
+    heap: Region,
+    report: u64,
+}
+
+static_assertions::const_assert_eq!(size_of::<Link>(), 32);
+
+#[derive(Debug)]
+struct Linked {
+    module: Weak<CudaModule>,
+    /// The address of its [`Link`].
+    variable: u64,
+}
+
+impl Linked {
+    /// Waits for the default stream. A module that has gone needs nothing.
+    fn write(&self, context: &Context, link: Link) -> Result<()> {
+        // If this becomes the module's last owner, cudarc's drop makes the context current.
+        let _entered = context.enter()?;
+        let Some(_loaded) = self.module.upgrade() else { return Ok(()) };
+        // SAFETY: the module is loaded, and `load` has checked the variable's size.
+        unsafe { linear::upload(context, bytemuck::bytes_of(&link), self.variable) }
+    }
+}
+
+/// The modules that are linked to one heap. It does not keep them loaded.
+#[derive(Debug, Default)]
+pub(super) struct Links {
+    modules: Mutex<Vec<Linked>>,
+    /// Made for the first module.
+    mailbox: OnceLock<Mailbox>,
+}
+
+impl Links {
+    pub(super) fn load(&self, device: &Device, heap: Region, ptx: &Ptx) -> Result<Arc<CudaModule>> {
+        let context = device.gpu("linking a kernel")?;
+        let capability = device.capabilities().compute_capability;
+        let calls = Calls::best_for(capability, driver::version()?);
+        let text = text::text_of(ptx)?;
+        let module = match jit::load(context, &merge(&text, calls)) {
+            Err(Error::Link { log }) if log.contains(OUT_OF_CONSTANT_MEMORY) => {
+                jit::load(context, &merge(&text, calls.without_constant_memory()))
+            }
+            loaded => loaded,
+        }?;
+        if defined_by(&text, ".func").next().is_some() {
+            jit::reserve_stack(context, &module, defined_by(&text, ".entry"), UNCOUNTED_STACK_BYTES)?;
+        }
+        let variable = jit::variable(context, &module, LINK_VARIABLE, size_of::<Link>())?;
+
+        let mut modules = self.modules();
+        if self.mailbox.get().is_none() {
+            let mailbox = Mailbox::new(context)?;
+            self.mailbox.get_or_init(|| mailbox);
+        }
+        let linked = Linked { module: Arc::downgrade(&module), variable };
+        linked.write(context, self.link_to(heap))?;
+        modules.retain(|linked| linked.module.strong_count() > 0);
+        modules.push(linked);
+        Ok(module)
+    }
+
+    /// Tells every module that the heap has grown. No kernel of theirs may be running.
+    pub(super) fn follow(&self, context: &Context, heap: Region) -> Result<()> {
+        self.modules().iter().try_for_each(|linked| linked.write(context, self.link_to(heap)))
+    }
+
+    /// Takes the heap away from every module. No kernel of theirs may be running.
+    pub(super) fn sever(&self, context: &Context) -> Result<()> {
+        self.modules().iter().try_for_each(|linked| linked.write(context, Link::zeroed()))
+    }
+
+    /// Whether [`sever`](Self::sever) has work to do, for which it waits.
+    pub(super) fn were_ever_made(&self) -> bool {
+        self.mailbox.get().is_some()
+    }
+
+    /// Puts the cause that a kernel reported in the place of the driver's error for its trap.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        let reported = self.mailbox.get().filter(|_| matches!(error, Error::Driver { .. }));
+        reported.and_then(Mailbox::error).unwrap_or(error)
+    }
+
+    fn link_to(&self, heap: Region) -> Link {
+        Link { heap, report: self.mailbox.get().map_or(0, Mailbox::device_address) }
+    }
+
+    fn modules(&self) -> MutexGuard<'_, Vec<Linked>> {
+        self.modules.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,211 @@
+//! The device memory under a kernel heap.
+
+use std::{mem, ops::Range, sync::Arc};
+
+use super::{
+    layout::{PAGE_BYTES, metadata_bytes, pages_in},
+    link::Links,
+};
+use crate::{
+    device::Device,
+    driver::{self, Context, memory, vmm},
+    error::{Error, Result},
+    pool::{Charge, Pool},
+};
+
+pub(super) const SMALLEST_HEAP: usize = 1 << 20;
+/// A page's state word has 23 bits for a length in pages.
+const LARGEST_HEAP: usize = 512 << 30;
+
+#[derive(Debug)]
+enum Backing {
+    /// A range with room on both sides of the base, and its mappings from the lowest to the highest.
+    Mapped { range: vmm::AddressRange, granule: usize, mappings: Vec<Range<usize>> },
+    /// One allocation, where the device has no virtual memory management.
+    Fixed { address: u64 },
+}
+
+impl Backing {
+    /// Takes it away from the modules that are linked to it, and then gives it back.
+    ///
+    /// # Safety
+    /// It is of `context`, and no kernel uses it or will.
+    unsafe fn release(self, context: &Context, links: Links) -> Result<()> {
+        if let Err(error) = links.sever(context) {
+            // A module may still know the memory and the place for its reports, so both must stay.
+            mem::forget((self, links));
+            return Err(error);
+        }
+        match self {
+            Self::Mapped { range, mappings, .. } => mappings.iter().try_for_each(|part| {
+                // SAFETY: it is one of our mappings, and the rest is the caller's promise.
+                unsafe { range.unmap(part.start, part.len()) }
+            }),
+            // SAFETY: it is our allocation, and the rest is the caller's promise.
+            Self::Fixed { address } => unsafe { memory::free(context, address) },
+        }
+    }
+}
+
+/// Memory for `pages` pages from `base` up, and for their metadata below it.
+#[derive(Debug)]
+pub(super) struct HeapMemory {
+    context: Context,
+    pool: Arc<Pool>,
+    /// `None` once it has been given up.
+    backing: Option<Backing>,
+    charges: Vec<Charge>,
+    links: Links,
+    base: u64,
+    largest: usize,
+}
+
+impl HeapMemory {
+    /// Memory for `pages_in(bytes)` pages.
+    pub(super) fn new(pool: &Arc<Pool>, bytes: usize) -> Result<Self> {
+        let context = pool.device().gpu("a kernel heap")?.clone();
+        let largest = context.memory()?.1.min(LARGEST_HEAP);
+        if !(SMALLEST_HEAP..=largest).contains(&bytes) {
+            return Err(Error::HeapSize { requested: bytes, min: SMALLEST_HEAP, max: largest });
+        }
+        let pages = pages_in(bytes);
+        let (backing, charges, start) = if pool.device().capabilities().virtual_memory {
+            let granule = vmm::granularity(&context)?.next_multiple_of(PAGE_BYTES);
+            let below = metadata_bytes(largest / PAGE_BYTES).next_multiple_of(granule);
+            let len = below + largest.next_multiple_of(granule);
+            let range = vmm::AddressRange::reserve(&context, len, granule)?;
+            let start = range.base() + below as u64;
+            (Backing::Mapped { range, granule, mappings: Vec::new() }, Vec::new(), start)
+        } else {
+            // The driver does not promise an address that is aligned to a page.
+            let charge = pool.charge(bytes + PAGE_BYTES)?;
+            let address = memory::allocate_device(&context, charge.bytes())?;
+            (Backing::Fixed { address }, vec![charge], address.next_multiple_of(PAGE_BYTES as u64))
+        };
+        let base = start + metadata_bytes(pages) as u64;
+        let (pool, links) = (pool.clone(), Links::default());
+        let mut heap = Self { context, pool, backing: Some(backing), charges, links, base, largest };
+        if heap.charges.is_empty() {
+            heap.cover(pages)?;
+        }
+        Ok(heap)
+    }
+
+    pub(super) fn context(&self) -> &Context {
+        &self.context
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        self.pool.device()
+    }
+
+    pub(super) fn links(&self) -> &Links {
+        &self.links
+    }
+
+    pub(super) fn base(&self) -> u64 {
+        self.base
+    }
+
+    /// The most bytes that the heap may have.
+    pub(super) fn largest(&self) -> usize {
+        self.largest
+    }
+
+    /// Waits for all work in the context, any of which may use the heap.
+    pub(super) fn wait(&self) -> Result<()> {
+        match self.context.synchronize() {
+            Err(error) if driver::is_from_a_capture(&error) => {
+                Err(Error::Capturing { operation: "waiting for a kernel heap" })
+            }
+            waited => {
+                // No capture is under way, so this is a chance to release heaps that were dropped in one.
+                self.pool.release_orphans();
+                waited.map_err(|error| self.links.explain(error))
+            }
+        }
+    }
+
+    /// Maps what `pages` pages and their metadata still lack. A failure changes nothing.
+    pub(super) fn cover(&mut self, pages: usize) -> Result<()> {
+        let Some(Backing::Mapped { range, granule, mappings }) = &mut self.backing else {
+            return Err(Error::Unsupported {
+                operation: "growing a kernel heap",
+                feature: "virtual memory management",
+            });
+        };
+        let base = (self.base - range.base()) as usize;
+        let low = (base - metadata_bytes(pages)) / *granule * *granule;
+        let high = (base + pages * PAGE_BYTES).next_multiple_of(*granule);
+        let held =
+            mappings.first().zip(mappings.last()).map_or(low..low, |(first, last)| first.start..last.end);
+        let missing = [low..held.start, held.end..high].into_iter().filter(|part| !part.is_empty());
+        let missing: Vec<_> = missing.collect();
+
+        let charge = self.pool.charge(missing.iter().map(Range::len).sum())?;
+        for (done, part) in missing.iter().enumerate() {
+            // SAFETY: `new` reserved room for the largest heap on both sides, and the part lies outside
+            // what is mapped.
+            if let Err(error) = unsafe { range.map(part.start, part.len()) } {
+                for part in &missing[..done] {
+                    // SAFETY: it was mapped just now, and no kernel knows of it.
+                    let _ = unsafe { range.unmap(part.start, part.len()) };
+                }
+                return Err(error);
+            }
+        }
+        mappings.extend(missing);
+        mappings.sort_by_key(|part| part.start);
+        self.charges.push(charge);
+        Ok(())
+    }
+
+    /// Gives the memory back without waiting for any kernel.
+    ///
+    /// # Safety
+    /// No kernel uses it or will.
+    pub(super) unsafe fn release(mut self) -> Result<()> {
+        match self.backing.take() {
+            Some(mapped @ Backing::Mapped { .. }) if !self.links.were_ever_made() => {
+                // SAFETY: the caller's promise.
+                unsafe { mapped.release(&self.context, Links::default()) }
+            }
+            // The driver waits for the whole device to free an allocation, and so would severing the links.
+            other => {
+                self.backing = other;
+                self.orphan();
+                Ok(())
+            }
+        }
+    }
+
+    /// Leaves the memory, still counted, for the pool to release after a later wait for the context.
+    pub(super) fn orphan(&mut self) {
+        let Some(backing) = self.backing.take() else { return };
+        let (context, links) = (self.context.clone(), mem::take(&mut self.links));
+        // SAFETY: the pool runs it after waiting for the context. No launch follows, since the heap is gone, and
+        // that of a linked module promises not to come between the heap's end and this release.
+        let release = Box::new(move || unsafe { backing.release(&context, links) });
+        self.pool.adopt(&self.context, mem::take(&mut self.charges), release);
+    }
+}
+
+impl Drop for HeapMemory {
+    fn drop(&mut self) {
+        // If `new` was refused there is no kernel to wait for, and a wait would spoil a capture.
+        if self.charges.is_empty() || self.backing.is_none() {
+            return;
+        }
+        let waited = self.wait();
+        if matches!(waited, Err(Error::Capturing { .. })) {
+            self.orphan();
+        }
+        let links = mem::take(&mut self.links);
+        // SAFETY: the context is idle, or a failure has ended its kernels.
+        let released =
+            self.backing.take().map_or(Ok(()), |backing| unsafe { backing.release(&self.context, links) });
+        if let Err(error) = waited.and(released) {
+            self.pool.record(error);
+        }
+    }
+}

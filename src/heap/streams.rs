@@ -1,0 +1,150 @@
+//! The calls on a heap that wait only for the streams that they are given.
+
+use bytemuck::AnyBitPattern;
+use cudarc::driver::CudaStream;
+
+use super::{
+    census::check_reports,
+    inspect::Inspector,
+    kernel_heap::KernelHeap,
+    results::{Jagged, KernelVector},
+    stats::HeapStats,
+};
+use crate::{
+    driver::stream::StreamRef,
+    error::{Error, Result},
+};
+
+impl KernelHeap {
+    /// How many calls gave null since the heap was made or reset, once `stream` has done its work so far.
+    /// It costs one small copy. Kernels on other streams may go on, and their nulls so far count too.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{KernelHeap, Result, cudarc::driver::CudaStream};
+    /// # fn run(heap: &mut KernelHeap, stream: &CudaStream, launch: fn(&KernelHeap)) -> Result<()> {
+    /// let before = heap.failures_on(stream)?;
+    /// launch(heap);
+    /// if heap.failures_on(stream)? > before {
+    ///     heap.grow(heap.size())?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::HeapDamaged`] if a kernel got null because of damage, which more memory would not mend.
+    /// [`Error::WrongDevice`], [`Error::Capturing`] if this stream captures a graph, which stays valid, or
+    /// an earlier kernel's fault, as for [`reset`](Self::reset).
+    pub fn failures_on(&self, stream: &CudaStream) -> Result<u64> {
+        // The copy follows the stream's work, so one wait serves for both.
+        // SAFETY: `waitable` has checked the stream's context.
+        let control = self.waitable(stream).and_then(|it| unsafe { self.inspect_through(it) }.control());
+        let control = control.map_err(|error| self.memory.links().explain(error))?;
+        check_reports(&control).map(|()| control.failures.value)
+    }
+
+    /// [`stats`](Self::stats), waiting only for `streams`. Name every stream that may still be using the
+    /// heap: a kernel in the middle of a call can look like damage. The check is a short kernel on the
+    /// first stream, so it needs room on the GPU beside any others.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{KernelHeap, Result, cudarc::driver::CudaStream};
+    /// # fn run(heap: &KernelHeap, producer: &CudaStream, consumer: &CudaStream) -> Result<()> {
+    /// println!("{}", heap.stats_on(&[producer, consumer])?);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NoStreams`], and otherwise as for [`stats`](Self::stats) and
+    /// [`failures_on`](Self::failures_on).
+    pub fn stats_on(&self, streams: &[&CudaStream]) -> Result<HeapStats> {
+        self.inspect_on(streams)?.census()?.stats()
+    }
+
+    /// [`read`](Self::read), waiting only for `streams`. Kernels on other streams may go on using the
+    /// heap, but if one writes or frees this block, the result is stale or an error.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{KernelHeap, Result, cudarc::driver::CudaStream};
+    /// # fn run(heap: &KernelHeap, stream: &CudaStream, address: u64) -> Result<()> {
+    /// let samples: Vec<f32> = heap.read_on(&[stream], address, 100)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NoStreams`], [`Error::WrongDevice`], [`Error::Capturing`] if one of the streams captures a
+    /// graph, which stays valid, and otherwise as for [`read`](Self::read).
+    pub fn read_on<T: AnyBitPattern>(
+        &self,
+        streams: &[&CudaStream],
+        address: u64,
+        len: usize,
+    ) -> Result<Vec<T>> {
+        self.inspect_on(streams)?.read(address, len)
+    }
+
+    /// [`read_vectors`](Self::read_vectors), waiting only for `streams`, as [`read_on`](Self::read_on)
+    /// does. Many vectors are packed by a kernel on the first stream, which needs room on the GPU.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{KernelHeap, KernelVector, Result, cudarc::driver::CudaStream};
+    /// # fn run(heap: &KernelHeap, stream: &CudaStream, lists: &[KernelVector<u32>]) -> Result<()> {
+    /// let lists = heap.read_vectors_on(&[stream], lists)?;
+    /// println!("{:?}", lists.get(0));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`read_on`](Self::read_on) and [`read_vectors`](Self::read_vectors).
+    pub fn read_vectors_on<T: AnyBitPattern>(
+        &self,
+        streams: &[&CudaStream],
+        vectors: &[KernelVector<T>],
+    ) -> Result<Jagged<T>> {
+        self.inspect_on(streams)?.read_vectors(vectors)
+    }
+
+    /// Drops the heap, waiting only for `streams`, which may be none. On a device without virtual memory
+    /// management, and for a heap that was ever [`link`](Self::link)ed, freeing waits for everything. The
+    /// release is then put off, as for a drop during a capture.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{KernelHeap, Result, cudarc::driver::CudaStream};
+    /// # fn run(heap: KernelHeap, stream: &CudaStream) -> Result<()> {
+    /// // SAFETY: every kernel that had this heap or its blocks was launched on `stream`.
+    /// unsafe { heap.release_on(&[stream]) }?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WrongDevice`], [`Error::Capturing`] if one of the streams captures a graph, which stays
+    /// valid, or the driver's. If the wait fails, the release is put off in the same way.
+    ///
+    /// # Safety
+    /// All work that uses the heap or its blocks has finished, or will have once `streams` have done what
+    /// they hold now. The memory is unmapped under any other.
+    pub unsafe fn release_on(mut self, streams: &[&CudaStream]) -> Result<()> {
+        self.wait_on(streams).inspect_err(|_| self.memory.orphan())?;
+        // SAFETY: the caller's promise, and the streams have been waited for.
+        unsafe { self.memory.release() }
+    }
+
+    /// The stream, if it is of the heap's context and does not capture.
+    fn waitable<'a>(&'a self, stream: &'a CudaStream) -> Result<StreamRef<'a>> {
+        let stream = StreamRef::within(self.memory.context(), stream)?;
+        stream.refuse_capture("waiting for a kernel heap").map(|()| stream)
+    }
+
+    fn wait_on(&self, streams: &[&CudaStream]) -> Result<()> {
+        let waited = streams.iter().try_for_each(|stream| self.waitable(stream)?.synchronize());
+        waited.map_err(|error| self.memory.links().explain(error))
+    }
+
+    /// Waits for `streams`, and then reads through the first. A stream of our own could share a hardware
+    /// queue with a busy one, and so wait for that.
+    fn inspect_on<'a>(&'a self, streams: &[&'a CudaStream]) -> Result<Inspector<'a>> {
+        let first = StreamRef::within(self.memory.context(), streams.first().ok_or(Error::NoStreams)?)?;
+        self.wait_on(streams)?;
+        // SAFETY: `within` has checked the stream's context.
+        Ok(unsafe { self.inspect_through(first) })
+    }
+}

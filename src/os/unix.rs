@@ -1,0 +1,91 @@
+//! Address ranges and `fork` on Unix.
+
+use std::{ffi::c_void, ptr};
+
+use super::{GRANULE, refused};
+use crate::error::Result;
+
+fn pointer(address: usize) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(address)
+}
+
+fn page_size() -> usize {
+    // SAFETY: it only reads a setting.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+pub(crate) fn total_ram() -> usize {
+    // SAFETY: it only reads a setting.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+    usize::try_from(pages).unwrap_or(0) * page_size()
+}
+
+/// Reserves `len` addresses, a whole number of granules, at a multiple of a granule.
+pub(crate) fn reserve(len: usize) -> Result<usize> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: the system chooses unused addresses.
+    let mapping = unsafe { libc::mmap(ptr::null_mut(), len + GRANULE, libc::PROT_NONE, flags, -1, 0) };
+    if mapping == libc::MAP_FAILED {
+        return Err(refused("mmap", len));
+    }
+    let start = mapping.expose_provenance();
+    let base = start.next_multiple_of(GRANULE);
+    // SAFETY: these are parts of the new mapping. Without huge pages the advice is only ignored.
+    unsafe {
+        if base > start {
+            unreserve(start, base - start);
+        }
+        unreserve(base + len, start + GRANULE - base);
+        #[cfg(target_os = "linux")]
+        libc::madvise(pointer(base), len, libc::MADV_HUGEPAGE);
+    }
+    Ok(base)
+}
+
+/// # Safety
+/// The range is what [`reserve`] gave, and nothing will use it.
+pub(crate) unsafe fn unreserve(address: usize, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { libc::munmap(pointer(address), len) };
+}
+
+/// Makes addresses usable. They take RAM when they are first touched.
+///
+/// # Safety
+/// The range is whole granules of a reservation.
+pub(crate) unsafe fn commit(address: usize, len: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let status = unsafe { libc::mprotect(pointer(address), len, libc::PROT_READ | libc::PROT_WRITE) };
+    if status == 0 { Ok(()) } else { Err(refused("mprotect", len)) }
+}
+
+/// Undoes [`commit`].
+///
+/// # Safety
+/// The range is committed, and nothing will use it.
+pub(crate) unsafe fn decommit(address: usize, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        discard(address, len);
+        libc::mprotect(pointer(address), len, libc::PROT_NONE);
+    }
+}
+
+/// Gives back the RAM of the whole pages in a range, which stays usable.
+///
+/// # Safety
+/// The range is committed and not pinned, and its contents are not needed.
+pub(crate) unsafe fn discard(address: usize, len: usize) {
+    let page = page_size();
+    let (start, end) = (address.next_multiple_of(page), (address + len) / page * page);
+    if start < end {
+        // SAFETY: the pages lie within the caller's range.
+        unsafe { libc::madvise(pointer(start), end - start, libc::MADV_DONTNEED) };
+    }
+}
+
+/// Has the child of every later `fork` call `handler`, which must be async-signal-safe.
+pub(crate) fn after_fork(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function that lives as long as the program.
+    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+}
