@@ -30,7 +30,7 @@ mod compile;
 
 mod plan;
 
-pub use allocators::{Builder, CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc};
+pub use allocators::{Builder, CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, Prefetch};
 pub use compile::{CompileOptions, compile, compile_with, write_headers};
 pub use device::{Capabilities, Device};
 pub use driver::memory::Location;
@@ -42,7 +42,7 @@ pub use handoff::{
 pub use heap::{ClassStats, HeapStats, Jagged, KernelHeap, KernelVector, RawHeap};
 pub use memory::Backing;
 pub use plan::{LaunchPlan, LaunchPlanBuilder};
-pub use pool::{MemoryRange, Prefetch, RangeState, Snapshot, Stats};
+pub use pool::{MemoryRange, RangeState, Snapshot, Stats};
 pub use {allocator_api2, bytemuck, cudarc, hashbrown};
 
 /// Collections that take an allocator, on stable Rust.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::ManagedAlloc;
+use super::{ManagedAlloc, SharedPool};
 use crate::{
     budget::{Budget, Restraint},
     device::Device,
@@ -10,7 +10,7 @@ use crate::{
     error::{Error, Result},
     memory::{self, HostRange, HostSegments, Managed, Source},
     os::GRANULE,
-    pool::{Config, MAX_SPAN, Pool, Prefetch},
+    pool::{Config, MAX_SPAN, Pool},
 };
 
 /// An arena reserves this many times its limit in addresses, so that its holes seldom block it.
@@ -24,13 +24,26 @@ pub(super) enum Kind {
     DeviceArenaAlloc,
 }
 
+/// When a handoff moves managed pages ahead of their use, instead of leaving that to page faults.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Prefetch {
+    /// To the GPU in `into_device`, and back in `into_host`.
+    #[default]
+    BothWays,
+    /// Only to the GPU: for results of which the CPU reads little.
+    ToDevice,
+    /// Never: for data of which kernels touch little.
+    Never,
+}
+
 /// The options of a new allocator, from its `builder`.
 #[derive(Clone, Debug)]
 #[must_use = "a builder does nothing until `build` is called"]
 pub struct Builder<A> {
     device: Device,
     kind: Kind,
-    wrap: fn(Arc<Pool>) -> A,
+    wrap: fn(Arc<SharedPool>) -> A,
     limit: Option<usize>,
     reserve: usize,
     preferred_location: Option<Location>,
@@ -39,7 +52,7 @@ pub struct Builder<A> {
 }
 
 impl<A> Builder<A> {
-    pub(super) fn new(device: &Device, kind: Kind, wrap: fn(Arc<Pool>) -> A) -> Self {
+    pub(super) fn new(device: &Device, kind: Kind, wrap: fn(Arc<SharedPool>) -> A) -> Self {
         let capabilities = device.capabilities();
         let cpu_may_touch_managed = capabilities.managed_memory && capabilities.concurrent_managed_access;
         Self {
@@ -98,12 +111,11 @@ impl<A> Builder<A> {
             limit,
             restraint,
             budget: Some(budget),
-            prefetch: self.prefetch,
             system_fence: true,
             device: self.device,
         });
         pool.reserve(self.reserve)?;
-        Ok((self.wrap)(Arc::new(pool)))
+        Ok((self.wrap)(Arc::new(SharedPool::new(pool, self.prefetch))))
     }
 
     fn checked_limit(&self, budget: &Budget) -> Result<usize> {

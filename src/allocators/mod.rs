@@ -3,29 +3,31 @@
 mod builder;
 #[cfg(test)]
 mod fallbacks;
+mod shared_pool;
 mod traits;
 
 use std::{alloc::Layout, sync::Arc};
 
 use allocator_api2::{alloc::Allocator, vec::Vec};
-pub use builder::Builder;
+pub use builder::{Builder, Prefetch};
 use bytemuck::Zeroable;
+pub(crate) use shared_pool::{SharedPool, Staging};
 
 use crate::{
     budget::Budget,
     device::Device,
     error::{Error, Result},
     memory::Backing,
-    pool::{Pool, Snapshot, Stats},
+    pool::{Snapshot, Stats},
 };
 
 pub(crate) mod sealed {
-    use super::{Arc, Pool};
+    use super::{Arc, SharedPool};
 
     pub trait Sealed {
         /// The pool that the allocator is a handle to.
         #[doc(hidden)]
-        fn pool(&self) -> &Arc<Pool>;
+        fn pool(&self) -> &Arc<SharedPool>;
     }
 }
 
@@ -35,7 +37,7 @@ pub trait CudaAlloc: Allocator + Clone + Send + Sync + sealed::Sealed {}
 impl<A: CudaAlloc> CudaAlloc for &A {}
 
 impl<A: CudaAlloc> sealed::Sealed for &A {
-    fn pool(&self) -> &Arc<Pool> {
+    fn pool(&self) -> &Arc<SharedPool> {
         A::pool(self)
     }
 }
@@ -49,7 +51,7 @@ macro_rules! allocator {
         /// Blocks of 256 bytes or more are aligned to 256 and all others to 16, whatever their
         /// layout asks, and any alignment up to 2 MiB is served.
         #[derive(Clone, Debug)]
-        pub struct $name(Arc<Pool>);
+        pub struct $name(Arc<SharedPool>);
 
         impl $name {
             /// An empty pool with the default limit: see [`Builder::limit`].
@@ -144,7 +146,7 @@ macro_rules! allocator {
 
         impl sealed::Sealed for $name {
             #[inline(always)]
-            fn pool(&self) -> &Arc<Pool> {
+            fn pool(&self) -> &Arc<SharedPool> {
                 &self.0
             }
         }

@@ -1,4 +1,4 @@
-//! A reserved range of device addresses, with memory mapped into it on demand.
+//! The driver's calls for virtual memory: physical memory, addresses, and mapping one at the other.
 
 use std::mem;
 
@@ -6,6 +6,9 @@ use cudarc::driver::sys;
 
 use super::{Context, call};
 use crate::error::Result;
+
+/// Names physical memory to the driver.
+pub(crate) type Handle = sys::CUmemGenericAllocationHandle;
 
 /// Device memory of the context's GPU. The bindings disagree on the field that holds the ordinal,
 /// though not on the layout, which `transmute` checks for size.
@@ -23,7 +26,7 @@ fn properties(context: &Context) -> sys::CUmemAllocationProp {
     properties
 }
 
-/// What every offset and length of an [`AddressRange`] must be a multiple of.
+/// What every address and length here must be a multiple of.
 pub(crate) fn granularity(context: &Context) -> Result<usize> {
     let _entered = context.enter()?;
     let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
@@ -33,67 +36,63 @@ pub(crate) fn granularity(context: &Context) -> Result<usize> {
     Ok(bytes)
 }
 
-/// Its owner unmaps what it mapped before dropping it, or that memory leaks.
-#[derive(Debug)]
-pub(crate) struct AddressRange {
-    context: Context,
-    base: u64,
-    len: usize,
+pub(crate) fn create(context: &Context, len: usize) -> Result<Handle> {
+    let _entered = context.enter()?;
+    let mut handle = 0;
+    // SAFETY: both pointers are to live values.
+    unsafe { call!(cuMemCreate(&mut handle, len, &properties(context), 0)) }?;
+    Ok(handle)
 }
 
-impl AddressRange {
-    pub(crate) fn reserve(context: &Context, len: usize, alignment: usize) -> Result<Self> {
-        let _entered = context.enter()?;
-        let mut base = 0;
-        // SAFETY: the out-pointer is to a local.
-        unsafe { call!(cuMemAddressReserve(&mut base, len, alignment, 0, 0)) }?;
-        Ok(Self { context: context.clone(), base, len })
-    }
+/// The memory goes once it has no mapping either.
+///
+/// # Safety
+/// `handle` came from [`create`], and is not used again.
+pub(crate) unsafe fn release(context: &Context, handle: Handle) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe { call!(cuMemRelease(handle)) }
+}
 
-    pub(crate) fn base(&self) -> u64 {
-        self.base
-    }
+pub(crate) fn reserve(context: &Context, len: usize, alignment: usize) -> Result<u64> {
+    let _entered = context.enter()?;
+    let mut base = 0;
+    // SAFETY: the out-pointer is to a local.
+    unsafe { call!(cuMemAddressReserve(&mut base, len, alignment, 0, 0)) }?;
+    Ok(base)
+}
 
-    /// Backs `offset..offset + len` with new memory, as one mapping. A failure changes nothing.
-    ///
-    /// # Safety
-    /// The part is within the range and has no mapping.
-    pub(crate) unsafe fn map(&self, offset: usize, len: usize) -> Result<()> {
-        let _entered = self.context.enter()?;
-        let address = self.base + offset as u64;
-        let access = sys::CUmemAccessDesc {
-            location: location(&self.context),
-            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
-        let mut memory = 0;
-        // SAFETY: the addresses are ours and unused. A mapping keeps its memory alive, so the handle
-        // can go at once.
-        unsafe {
-            call!(cuMemCreate(&mut memory, len, &properties(&self.context), 0))?;
-            let mapped = call!(cuMemMap(address, len, 0, memory, 0));
-            sys::cuMemRelease(memory);
-            mapped?;
-            call!(cuMemSetAccess(address, len, &access, 1)).inspect_err(|_| {
-                sys::cuMemUnmap(address, len);
-            })
-        }
-    }
+/// # Safety
+/// The range is what [`reserve`] gave, has no mapping, and is not used again.
+pub(crate) unsafe fn unreserve(context: &Context, base: u64, len: usize) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe { call!(cuMemAddressFree(base, len)) }
+}
 
-    /// Gives the memory of whole mappings back.
-    ///
-    /// # Safety
-    /// The part is within the range, and no queued work uses it: unmapping does not wait.
-    pub(crate) unsafe fn unmap(&self, offset: usize, len: usize) -> Result<()> {
-        let _entered = self.context.enter()?;
-        // SAFETY: the caller's promise.
-        unsafe { call!(cuMemUnmap(self.base + offset as u64, len)) }
+/// Lets the context's GPU read and write all of `handle` at `address`. A failure changes nothing.
+///
+/// # Safety
+/// The range is reserved by the caller, has no mapping, and is as long as the memory.
+pub(crate) unsafe fn map(context: &Context, address: u64, len: usize, handle: Handle) -> Result<()> {
+    let _entered = context.enter()?;
+    let access = sys::CUmemAccessDesc {
+        location: location(context),
+        flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    };
+    // SAFETY: the caller's promise, and the pointer is to a local.
+    unsafe {
+        call!(cuMemMap(address, len, 0, handle, 0))?;
+        call!(cuMemSetAccess(address, len, &access, 1)).inspect_err(|_| {
+            sys::cuMemUnmap(address, len);
+        })
     }
 }
 
-impl Drop for AddressRange {
-    fn drop(&mut self) {
-        let _entered = self.context.enter();
-        // SAFETY: this is the range that `reserve` got.
-        unsafe { sys::cuMemAddressFree(self.base, self.len) };
-    }
+/// # Safety
+/// The range is one whole mapping, and no queued work uses it: unmapping does not wait.
+pub(crate) unsafe fn unmap(context: &Context, address: u64, len: usize) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe { call!(cuMemUnmap(address, len)) }
 }

@@ -10,12 +10,12 @@ use super::{
     staging::{Lanes, Transfer},
 };
 use crate::{
-    allocators::sealed::Sealed,
+    allocators::{Prefetch, SharedPool, sealed::Sealed},
     driver::memory::{self, Location},
     error::{Error, Result},
     memory::Backing,
     order::{LastUse, Timeline},
-    pool::{PAGE, Pool, Prefetch},
+    pool::PAGE,
 };
 
 /// The bytes that are placed for one stream, and the order of that stream's uses.
@@ -29,7 +29,7 @@ pub(super) struct Loan<C: Collection> {
     /// `None` once it has gone back.
     collection: Option<C>,
     /// The collection may only borrow its allocator. If the loan is forgotten, this keeps the memory.
-    pool: Arc<Pool>,
+    pool: Arc<SharedPool>,
     pub(super) extent: Extent,
     pub(super) address: u64,
     pub(super) argument: C::Argument,

@@ -7,10 +7,12 @@ use super::{
     link::Links,
 };
 use crate::{
+    allocators::SharedPool,
     device::Device,
     driver::{self, Context, memory, vmm},
     error::{Error, Result},
-    pool::{Charge, Pool},
+    memory::Mappings,
+    pool::Charge,
 };
 
 pub(super) const SMALLEST_HEAP: usize = 1 << 20;
@@ -18,14 +20,14 @@ pub(super) const SMALLEST_HEAP: usize = 1 << 20;
 const LARGEST_HEAP: usize = 512 << 30;
 
 #[derive(Debug)]
-enum Backing {
-    /// A range with room on both sides of the base, and its mappings from the lowest to the highest.
-    Mapped { range: vmm::AddressRange, granule: usize, mappings: Vec<Range<usize>> },
+enum Storage {
+    /// A range with room on both sides of the base.
+    Mapped { mappings: Mappings, granule: usize },
     /// One allocation, where the device has no virtual memory management.
     Fixed { address: u64 },
 }
 
-impl Backing {
+impl Storage {
     /// Takes it away from the modules that are linked to it, and then gives it back.
     ///
     /// # Safety
@@ -37,10 +39,8 @@ impl Backing {
             return Err(error);
         }
         match self {
-            Self::Mapped { range, mappings, .. } => mappings.iter().try_for_each(|part| {
-                // SAFETY: it is one of our mappings, and the rest is the caller's promise.
-                unsafe { range.unmap(part.start, part.len()) }
-            }),
+            // SAFETY: the caller's promise.
+            Self::Mapped { mut mappings, .. } => unsafe { mappings.unmap_all() },
             // SAFETY: it is our allocation, and the rest is the caller's promise.
             Self::Fixed { address } => unsafe { memory::free(context, address) },
         }
@@ -51,9 +51,9 @@ impl Backing {
 #[derive(Debug)]
 pub(super) struct HeapMemory {
     context: Context,
-    pool: Arc<Pool>,
+    pool: Arc<SharedPool>,
     /// `None` once it has been given up.
-    backing: Option<Backing>,
+    storage: Option<Storage>,
     charges: Vec<Charge>,
     links: Links,
     base: u64,
@@ -62,29 +62,29 @@ pub(super) struct HeapMemory {
 
 impl HeapMemory {
     /// Memory for `pages_in(bytes)` pages.
-    pub(super) fn new(pool: &Arc<Pool>, bytes: usize) -> Result<Self> {
+    pub(super) fn new(pool: &Arc<SharedPool>, bytes: usize) -> Result<Self> {
         let context = pool.device().gpu("a kernel heap")?.clone();
         let largest = context.memory()?.1.min(LARGEST_HEAP);
         if !(SMALLEST_HEAP..=largest).contains(&bytes) {
             return Err(Error::HeapSize { requested: bytes, min: SMALLEST_HEAP, max: largest });
         }
         let pages = pages_in(bytes);
-        let (backing, charges, start) = if pool.device().capabilities().virtual_memory {
+        let (storage, charges, start) = if pool.device().capabilities().virtual_memory {
             let granule = vmm::granularity(&context)?.next_multiple_of(PAGE_BYTES);
             let below = metadata_bytes(largest / PAGE_BYTES).next_multiple_of(granule);
             let len = below + largest.next_multiple_of(granule);
-            let range = vmm::AddressRange::reserve(&context, len, granule)?;
-            let start = range.base() + below as u64;
-            (Backing::Mapped { range, granule, mappings: Vec::new() }, Vec::new(), start)
+            let mappings = Mappings::reserve(&context, len, granule)?;
+            let start = mappings.base() + below as u64;
+            (Storage::Mapped { mappings, granule }, Vec::new(), start)
         } else {
             // The driver does not promise an address that is aligned to a page.
             let charge = pool.charge(bytes + PAGE_BYTES)?;
             let address = memory::allocate_device(&context, charge.bytes())?;
-            (Backing::Fixed { address }, vec![charge], address.next_multiple_of(PAGE_BYTES as u64))
+            (Storage::Fixed { address }, vec![charge], address.next_multiple_of(PAGE_BYTES as u64))
         };
         let base = start + metadata_bytes(pages) as u64;
         let (pool, links) = (pool.clone(), Links::default());
-        let mut heap = Self { context, pool, backing: Some(backing), charges, links, base, largest };
+        let mut heap = Self { context, pool, storage: Some(storage), charges, links, base, largest };
         if heap.charges.is_empty() {
             heap.cover(pages)?;
         }
@@ -128,34 +128,29 @@ impl HeapMemory {
 
     /// Maps what `pages` pages and their metadata still lack. A failure changes nothing.
     pub(super) fn cover(&mut self, pages: usize) -> Result<()> {
-        let Some(Backing::Mapped { range, granule, mappings }) = &mut self.backing else {
+        let Some(Storage::Mapped { mappings, granule }) = &mut self.storage else {
             return Err(Error::Unsupported {
                 operation: "growing a kernel heap",
                 feature: "virtual memory management",
             });
         };
-        let base = (self.base - range.base()) as usize;
+        let base = (self.base - mappings.base()) as usize;
         let low = (base - metadata_bytes(pages)) / *granule * *granule;
         let high = (base + pages * PAGE_BYTES).next_multiple_of(*granule);
-        let held =
-            mappings.first().zip(mappings.last()).map_or(low..low, |(first, last)| first.start..last.end);
+        let held = mappings.extent().unwrap_or(low..low);
         let missing = [low..held.start, held.end..high].into_iter().filter(|part| !part.is_empty());
         let missing: Vec<_> = missing.collect();
 
         let charge = self.pool.charge(missing.iter().map(Range::len).sum())?;
         for (done, part) in missing.iter().enumerate() {
-            // SAFETY: `new` reserved room for the largest heap on both sides, and the part lies outside
-            // what is mapped.
-            if let Err(error) = unsafe { range.map(part.start, part.len()) } {
+            if let Err(error) = mappings.map(part.clone()) {
                 for part in &missing[..done] {
                     // SAFETY: it was mapped just now, and no kernel knows of it.
-                    let _ = unsafe { range.unmap(part.start, part.len()) };
+                    let _ = unsafe { mappings.unmap(part.start) };
                 }
                 return Err(error);
             }
         }
-        mappings.extend(missing);
-        mappings.sort_by_key(|part| part.start);
         self.charges.push(charge);
         Ok(())
     }
@@ -165,14 +160,14 @@ impl HeapMemory {
     /// # Safety
     /// No kernel uses it or will.
     pub(super) unsafe fn release(mut self) -> Result<()> {
-        match self.backing.take() {
-            Some(mapped @ Backing::Mapped { .. }) if !self.links.were_ever_made() => {
+        match self.storage.take() {
+            Some(mapped @ Storage::Mapped { .. }) if !self.links.were_ever_made() => {
                 // SAFETY: the caller's promise.
                 unsafe { mapped.release(&self.context, Links::default()) }
             }
             // The driver waits for the whole device to free an allocation, and so would severing the links.
             other => {
-                self.backing = other;
+                self.storage = other;
                 self.orphan();
                 Ok(())
             }
@@ -181,11 +176,11 @@ impl HeapMemory {
 
     /// Leaves the memory, still counted, for the pool to release after a later wait for the context.
     pub(super) fn orphan(&mut self) {
-        let Some(backing) = self.backing.take() else { return };
+        let Some(storage) = self.storage.take() else { return };
         let (context, links) = (self.context.clone(), mem::take(&mut self.links));
         // SAFETY: the pool runs it after waiting for the context. No launch follows, since the heap is gone, and
         // that of a linked module promises not to come between the heap's end and this release.
-        let release = Box::new(move || unsafe { backing.release(&context, links) });
+        let release = Box::new(move || unsafe { storage.release(&context, links) });
         self.pool.adopt(&self.context, mem::take(&mut self.charges), release);
     }
 }
@@ -193,7 +188,7 @@ impl HeapMemory {
 impl Drop for HeapMemory {
     fn drop(&mut self) {
         // If `new` was refused there is no kernel to wait for, and a wait would spoil a capture.
-        if self.charges.is_empty() || self.backing.is_none() {
+        if self.charges.is_empty() || self.storage.is_none() {
             return;
         }
         let waited = self.wait();
@@ -203,7 +198,7 @@ impl Drop for HeapMemory {
         let links = mem::take(&mut self.links);
         // SAFETY: the context is idle, or a failure has ended its kernels.
         let released =
-            self.backing.take().map_or(Ok(()), |backing| unsafe { backing.release(&self.context, links) });
+            self.storage.take().map_or(Ok(()), |storage| unsafe { storage.release(&self.context, links) });
         if let Err(error) = waited.and(released) {
             self.pool.record(error);
         }

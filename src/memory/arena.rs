@@ -1,12 +1,11 @@
 //! Device memory, paired with a window of ordinary memory that the CPU can touch.
 
-use super::{Backing, HostRange, HostSegments, Region, Source, allocate_aligned};
+use std::sync::{Mutex, PoisonError};
+
+use super::{Backing, HostRange, HostSegments, Mappings, Region, Source, allocate_aligned};
 use crate::{
     device::Capabilities,
-    driver::{
-        Context, memory,
-        vmm::{self, AddressRange},
-    },
+    driver::{Context, memory, vmm},
     error::Result,
     os::GRANULE,
 };
@@ -21,14 +20,14 @@ pub(crate) fn arena(context: &Context, capabilities: Capabilities, span: usize) 
 
 /// One range of device addresses and one window, both mapped on demand.
 struct Mapped {
-    device: AddressRange,
+    device: Mutex<Mappings>,
     window: HostRange,
 }
 
 impl Mapped {
     fn reserve(context: &Context, span: usize) -> Option<Self> {
         vmm::granularity(context).ok().filter(|&granularity| GRANULE.is_multiple_of(granularity))?;
-        let device = AddressRange::reserve(context, span, GRANULE).ok()?;
+        let device = Mutex::new(Mappings::reserve(context, span, GRANULE).ok()?);
         Some(Self { device, window: HostRange::reserve(span).ok()? })
     }
 }
@@ -44,11 +43,12 @@ unsafe impl Source for Mapped {
     }
 
     unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
-        let device = self.device.base() + offset as u64;
+        let mut mappings = self.device.lock().unwrap_or_else(PoisonError::into_inner);
+        let device = mappings.base() + offset as u64;
         // SAFETY: both ranges have the span's length, and the caller names an unused part.
         unsafe {
             let window = self.window.acquire(offset, len)?;
-            match self.device.map(offset, len) {
+            match mappings.map(offset..offset + len) {
                 Ok(()) => Ok(Region { device, handle: device, ..window }),
                 Err(error) => self.window.release(&window).and(Err(error)),
             }
@@ -56,9 +56,11 @@ unsafe impl Source for Mapped {
     }
 
     unsafe fn release(&self, region: &Region) -> Result<()> {
+        let mut mappings = self.device.lock().unwrap_or_else(PoisonError::into_inner);
+        let offset = (region.device - mappings.base()) as usize;
         // SAFETY: the region is one whole mapping, and the caller vouches that no work uses it.
         unsafe {
-            self.device.unmap((region.device - self.device.base()) as usize, region.len)?;
+            mappings.unmap(offset)?;
             self.window.release(region)
         }
     }

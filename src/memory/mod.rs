@@ -3,11 +3,14 @@
 mod arena;
 mod host;
 mod managed;
+mod mappings;
+mod physical;
 mod pinned;
 
 pub(crate) use arena::arena;
 pub(crate) use host::{HostRange, HostSegments};
 pub(crate) use managed::Managed;
+pub(crate) use mappings::Mappings;
 pub(crate) use pinned::pinned;
 
 use crate::{error::Result, os::GRANULE};

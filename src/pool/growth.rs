@@ -1,15 +1,17 @@
 //! Takes memory from the source, within the limit and the budget.
 
-use std::{alloc::Layout, mem, ops::Range, sync::Arc};
+use std::{alloc::Layout, fmt, mem, ops::Range, sync::Arc};
 
 use super::{
     Pool,
     central::Central,
     class::{PAGE, Shape},
+    local::PoolId,
     space::GRANULE_PAGES,
-    sync::lock,
+    sync::{Mutex, lock},
 };
 use crate::{
+    budget::Budget,
     error::{Error, Result},
     memory::Region,
     os::GRANULE,
@@ -29,9 +31,10 @@ struct Plan {
 }
 
 /// Bytes that count against a pool's limit, and in its `reserved`, until this is dropped.
-#[derive(Debug)]
 pub(crate) struct Charge {
-    pool: Arc<Pool>,
+    pool: PoolId,
+    central: Arc<Mutex<Central>>,
+    budget: Option<Budget>,
     bytes: usize,
 }
 
@@ -48,10 +51,16 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        if let Ok(mut central) = self.pool.central() {
-            central.uncharge(self.bytes);
-            self.pool.refund(self.bytes);
+        if !self.pool.is_inherited() {
+            lock(&self.central).uncharge(self.bytes);
+            self.budget.iter().for_each(|budget| budget.refund(self.bytes));
         }
+    }
+}
+
+impl fmt::Debug for Charge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Charge").field(&self.bytes).finish()
     }
 }
 
@@ -68,7 +77,7 @@ impl Pool {
     }
 
     /// Counts memory that the caller takes from the same device against the limit.
-    pub(crate) fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge> {
+    pub(crate) fn charge(&self, bytes: usize) -> Result<Charge> {
         let attempt = || {
             let _growing = lock(&self.growing);
             let central = self.central()?;
@@ -80,7 +89,7 @@ impl Pool {
             let mut central = lock(&self.central);
             central.reserved += bytes;
             central.charged += bytes;
-            Ok(Charge { pool: self.clone(), bytes })
+            Ok(Charge { pool: self.id, central: self.central.clone(), budget: self.budget.clone(), bytes })
         };
         self.insist(bytes, attempt).inspect_err(|error| self.record(error.clone()))
     }

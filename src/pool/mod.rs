@@ -23,14 +23,7 @@ mod sync;
 pub(crate) mod testing;
 mod waiting;
 
-use std::{
-    alloc::Layout,
-    any::Any,
-    fmt,
-    mem::ManuallyDrop,
-    ptr::NonNull,
-    sync::{Arc, OnceLock},
-};
+use std::{alloc::Layout, fmt, mem::ManuallyDrop, ptr::NonNull, sync::Arc};
 
 use bins::Bins;
 use blocks::Blocks;
@@ -52,27 +45,6 @@ use crate::{
     os,
 };
 
-/// When a handoff moves managed pages ahead of their use, instead of leaving that to page faults.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Prefetch {
-    /// To the GPU in `into_device`, and back in `into_host`.
-    #[default]
-    BothWays,
-    /// Only to the GPU: for results of which the CPU reads little.
-    ToDevice,
-    /// Never: for data of which kernels touch little.
-    Never,
-}
-
-/// Buffers that serve a pool's transfers, outside its limit. They must not own the pool.
-pub(crate) trait Staging: Any + Send + Sync {
-    fn bytes(&self) -> usize;
-
-    /// Frees those that are idle.
-    fn release(&self);
-}
-
 /// What a pool is made from.
 pub(crate) struct Config {
     pub(crate) device: Device,
@@ -81,7 +53,6 @@ pub(crate) struct Config {
     /// The memory that the pool shares with others.
     pub(crate) budget: Option<Budget>,
     pub(crate) restraint: Restraint,
-    pub(crate) prefetch: Prefetch,
     /// Whether thread caches may rely on the system to fence them, if it can.
     pub(crate) system_fence: bool,
 }
@@ -98,12 +69,10 @@ pub struct Pool {
     releasing: Mutex<()>,
     /// Leaked in the child of a `fork`, and while a GPU may still use its memory.
     source: ManuallyDrop<Box<dyn Source>>,
-    staging: OnceLock<Box<dyn Staging>>,
     device: Device,
     limit: usize,
     budget: Option<Budget>,
     restraint: Restraint,
-    prefetch: Prefetch,
 }
 
 /// Regions lie at nonzero addresses whose provenance their source has exposed.
@@ -116,7 +85,7 @@ fn pointer(address: usize) -> NonNull<u8> {
 
 impl Pool {
     pub(crate) fn new(config: Config) -> Self {
-        let Config { device, source, limit, budget, restraint, prefetch, system_fence } = config;
+        let Config { device, source, limit, budget, restraint, system_fence } = config;
         let caches = Caches::new(limit, system_fence && os::can_fence_all_threads());
         Self {
             id: PoolId::new(),
@@ -124,12 +93,10 @@ impl Pool {
             growing: Mutex::new(()),
             releasing: Mutex::new(()),
             source: ManuallyDrop::new(source),
-            staging: OnceLock::new(),
             device,
             limit,
             budget,
             restraint,
-            prefetch,
         }
     }
 
@@ -170,8 +137,9 @@ impl Pool {
         self.source.backing()
     }
 
-    pub(crate) fn prefetch(&self) -> Prefetch {
-        self.prefetch
+    /// Whether this is the child of a `fork`, and the pool the parent's.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.id.is_inherited()
     }
 
     pub(crate) fn device_address(&self, ptr: *const u8) -> Result<u64> {
@@ -184,12 +152,6 @@ impl Pool {
         let address = ptr.addr();
         let block = self.central()?.blocks.around(address).ok_or(Error::ForeignPointer { address })?;
         Ok((pointer(block.start), block.len()))
-    }
-
-    /// The pool's staging buffers, made on first use. There is only one type of them.
-    pub(crate) fn staging<S: Staging + Default>(&self) -> &S {
-        let staging: &dyn Any = &**self.staging.get_or_init(|| Box::new(S::default()));
-        staging.downcast_ref().expect("a pool has one type of staging")
     }
 
     pub(crate) fn last_error(&self) -> Option<Error> {
@@ -340,7 +302,7 @@ impl Drop for Pool {
     fn drop(&mut self) {
         if self.id.is_inherited() {
             // Dropping any of these could call the driver, which does not survive `fork`.
-            std::mem::forget((self.central.clone(), self.device.clone(), self.staging.take()));
+            std::mem::forget((self.central.clone(), self.device.clone()));
             return;
         }
         self.release_orphans();

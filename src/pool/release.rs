@@ -17,9 +17,6 @@ impl Pool {
         let orphaned = self.release_orphans().unwrap_or(0);
         self.wait_for_all();
         let Ok(()) = self.central().map(|mut central| central.reclaim_caches()) else { return 0 };
-        if let Some(staging) = self.staging.get() {
-            staging.release();
-        }
         let releasing = lock(&self.releasing);
         let released = self.release_idle(&releasing, |_| Some(usize::MAX));
         if self.source.is_pageable() {

@@ -124,7 +124,7 @@ impl Pool {
     pub(crate) fn stats(&self) -> Stats {
         self.collect();
         let Ok(central) = self.central() else { return Stats { limit: self.limit, ..Stats::default() } };
-        let stats = Stats {
+        Stats {
             in_use: central.in_use(),
             peak: central.blocks.peak,
             reserved: central.reserved,
@@ -133,9 +133,7 @@ impl Pool {
             waiting: central.waiting.bytes(),
             largest_free: central.blocks.space.pages.longest_run() * super::PAGE,
             staging: 0,
-        };
-        drop(central);
-        Stats { staging: self.staging.get().map_or(0, |staging| staging.bytes()), ..stats }
+        }
     }
 
     pub(crate) fn available(&self) -> usize {

@@ -18,9 +18,9 @@ use std::{
 use lane::Lane;
 
 use crate::{
+    allocators::Staging,
     driver::{Context, stream::StreamRef},
     error::Result,
-    pool::Staging,
 };
 
 /// Enough threads to fill the bus. It bounds an arena's pinned memory, however many threads transfer.

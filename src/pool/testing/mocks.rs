@@ -16,7 +16,7 @@ use crate::{
     error::{Error, Result},
     memory::{Backing, HostRange, HostSegments, Region, Source},
     order::Fence,
-    pool::{Config, Pool, Prefetch},
+    pool::{Config, Pool},
 };
 
 pub(super) const MIB: usize = 1 << 20;
@@ -125,7 +125,6 @@ impl Rig {
             limit,
             budget: None,
             restraint: Restraint::Headroom,
-            prefetch: Prefetch::default(),
             system_fence: !cfg!(loom),
         };
         change(&mut config);

@@ -1,14 +1,11 @@
 //! Where blocks go, and how much the pool takes and gives back.
 
-use std::{
-    iter,
-    sync::atomic::{AtomicUsize, Ordering::SeqCst},
-};
+use std::iter;
 
 use super::mocks::{MIB, Regions, Rig, bytes};
 use crate::{
     error::Error,
-    pool::{PAGE, Prefetch, RangeState, Staging},
+    pool::{PAGE, RangeState},
 };
 
 const BOTH: [Regions; 2] = [Regions::Segments, Regions::OneRange];
@@ -185,33 +182,13 @@ fn only_a_live_block_is_found_from_a_pointer() {
 }
 
 #[test]
-fn the_figures_print_as_a_summary_with_staging_apart() {
-    #[derive(Default)]
-    struct Buffers(AtomicUsize);
-    impl Staging for Buffers {
-        fn bytes(&self) -> usize {
-            self.0.load(SeqCst)
-        }
-
-        fn release(&self) {
-            self.0.store(0, SeqCst);
-        }
-    }
+fn the_figures_print_as_a_summary() {
     let rig = Rig::new(Regions::Segments, 3 << 30);
     let _block = rig.take(3 * MIB / 2).unwrap();
-    rig.pool.staging::<Buffers>().0.store(1000, SeqCst);
     let summary = "1.5 MiB in use (peak 1.5 MiB), 0 B waiting on the GPU, largest free block 512.0 KiB; \
                    2.0 MiB reserved of 3.0 GiB, 1 driver allocation";
-    assert_eq!(rig.pool.stats().to_string(), format!("{summary}; 1000 B of staging"));
-    rig.pool.trim();
     assert_eq!(rig.pool.stats().to_string(), summary);
     assert_eq!(format!("{:?}", rig.pool), "Pool { backing: Host, limit: 3221225472, .. }");
     let map: Vec<_> = rig.pool.snapshot().ranges().iter().map(|range| (range.state, range.len)).collect();
     assert_eq!(map, [(RangeState::Used, 3 * MIB / 2), (RangeState::Free, MIB / 2)]);
-}
-
-#[test]
-fn a_pool_keeps_its_prefetch_policy() {
-    let rig = Rig::with(Regions::Segments, 2 * MIB, |config| config.prefetch = Prefetch::Never);
-    assert_eq!(rig.pool.prefetch(), Prefetch::Never);
 }

@@ -44,7 +44,7 @@ fn a_heap_that_takes_its_arena_along_is_released_by_another() {
         mock.capturing.set(1);
         drop(heap);
         mock.capturing.set(0);
-        assert_eq!(mock.held.get(), 2, "its addresses and its mapping");
+        assert_eq!(mock.held.get(), 3, "its addresses, its memory and their mapping");
         assert_eq!(arena(mock, None).trim(), 0, "that counts only its own memory");
         assert_eq!(mock.held.get(), 0);
     });

@@ -10,8 +10,8 @@
 #include <sys/mman.h>
 
 enum { SUCCESS = 0, OUT_OF_MEMORY = 2, LAUNCH_FAILED = 719, STREAM_CAPTURE_UNSUPPORTED = 900 };
-enum { GRANULE = 2 << 20, PORTABLE_AND_MAPPED = 3, CAPTURE_RELAXED = 2 };
-enum Kind { UNUSED, REGISTERED, PINNED, ALLOCATED, ADDRESSES, HANDLE, MAPPING };
+enum { GRANULE = 2 << 20, PORTABLE_AND_MAPPED = 3, CAPTURE_RELAXED = 2, INTEGRATED = 18 };
+enum Kind { UNUSED, REGISTERED, PINNED, MANAGED, ALLOCATED, ADDRESSES, HANDLE, MAPPING };
 
 // The test's side of this is `Controls`.
 struct {
@@ -24,13 +24,14 @@ struct {
   size_t denied_attribute;  // The only one that the device lacks.
   size_t capturing;         // Some stream that the test does not have captures a graph.
   size_t version;           // Of CUDA.
+  size_t integrated;        // The GPU has no memory of its own.
 } controls = {.version = 13000};
 
 static struct Resource {
   enum Kind kind;
   uintptr_t start;
   size_t len;
-} resources[256];
+} resources[2048];
 static struct Resource* const end = resources + sizeof resources / sizeof *resources;
 
 // The stack of contexts is `contexts[1..=depth]`.
@@ -79,7 +80,7 @@ static int enter(int takes_something) {
 // Addresses are never reused, so a stale one faults.
 static int allocate(enum Kind kind, uintptr_t* start, size_t len, int access, size_t offset) {
   void* mapping = mmap(NULL, len + 2 * GRANULE, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  assert(mapping != MAP_FAILED);
+  if (mapping == MAP_FAILED) return OUT_OF_MEMORY;
   *start = ((uintptr_t)mapping + GRANULE - 1) / GRANULE * GRANULE + offset;
   return hold(kind, *start, len);
 }
@@ -96,9 +97,12 @@ int cuDriverGetVersion(int* version) { ANSWER(version, controls.version); }
 int cuGetErrorString(int status, const char** text) { ANSWER(text, "the mock says so"); }
 int cuDeviceGetCount(int* count) { ANSWER(count, 1); }
 int cuDeviceGet(int* device, int ordinal) { ANSWER(device, ordinal); }
-int cuDeviceGetAttribute(int* has, int which, int device) { ANSWER(has, which != controls.denied_attribute); }
 int cuDevicePrimaryCtxRetain(void** context, int device) { ANSWER(context, &controls); }
 int cuDevicePrimaryCtxRelease_v2(int device) { return SUCCESS; }
+
+int cuDeviceGetAttribute(int* has, int which, int device) {
+  ANSWER(has, which == INTEGRATED ? controls.integrated : which != controls.denied_attribute);
+}
 
 int cuCtxGetCurrent(void** context) { ANSWER(context, contexts[depth]); }
 int cuCtxPushCurrent_v2(void* context) { ANSWER(&contexts[++depth], context); }
@@ -115,10 +119,19 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
   ANSWER(mode, before);
 }
 
+// Other programs hold half of the card. Managed memory takes none of it, as no kernel ever touches that.
+static size_t free_on_card(void) {
+  size_t free = (size_t)1 << 30;
+  for (struct Resource* it = resources; it < end; ++it) {
+    if (it->kind == ALLOCATED || it->kind == HANDLE) free -= it->len;
+  }
+  return free;
+}
+
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
   TAKING;
   *total = (size_t)2 << 30;
-  ANSWER(free, (size_t)1 << 30);
+  ANSWER(free, free_on_card());
 }
 
 int cuMemHostRegister_v2(uintptr_t start, size_t len, unsigned flags) {
@@ -153,24 +166,25 @@ int cuMemHostGetDevicePointer_v2(uintptr_t* device, uintptr_t host, unsigned fla
 
 int cuMemAllocManaged(uintptr_t* start, size_t len, unsigned flags) {
   TAKING;
-  return allocate(ALLOCATED, start, len, PROT_READ | PROT_WRITE, controls.misalign);
+  return allocate(MANAGED, start, len, PROT_READ | PROT_WRITE, controls.misalign);
 }
 
 int cuMemAdvise_v2(uintptr_t start, size_t len, int advice, uint64_t location) {
   TAKING;
-  struct Resource* whole = overlapping(ALLOCATED, start, 1);
+  struct Resource* whole = overlapping(MANAGED, start, 1);
   assert(whole && start + len <= whole->start + whole->len);
   return SUCCESS;
 }
 
 int cuMemAlloc_v2(uintptr_t* start, size_t len) {
   TAKING;
+  if (len > free_on_card()) return OUT_OF_MEMORY;
   return allocate(ALLOCATED, start, len, PROT_NONE, controls.misalign);
 }
 
 int cuMemFree_v2(uintptr_t start) {
   GIVING_BACK;
-  return release(ALLOCATED, start);
+  return release(overlapping(MANAGED, start, 1) ? MANAGED : ALLOCATED, start);
 }
 
 int cuMemGetAllocationGranularity(size_t* bytes, const void* properties, int option) {
@@ -192,6 +206,7 @@ int cuMemAddressFree(uintptr_t start, size_t len) {
 int cuMemCreate(uintptr_t* handle, size_t len, const void* properties, uint64_t flags) {
   TAKING;
   assert(len % GRANULE == 0);
+  if (len > free_on_card()) return OUT_OF_MEMORY;
   return allocate(HANDLE, handle, len, PROT_NONE, 0);
 }
 
@@ -225,7 +240,7 @@ int mock_gpu_reaches(uintptr_t start, size_t len) {
   uintptr_t host = start & UINTPTR_MAX >> 1;
   for (enum Kind kind = REGISTERED; kind <= ALLOCATED; ++kind) {
     struct Resource* it = overlapping(kind, host, 1);
-    if (it) return (start == host) == (kind == ALLOCATED) && host + len <= it->start + it->len;
+    if (it) return (start == host) == (kind >= MANAGED) && host + len <= it->start + it->len;
   }
   uintptr_t reached = start;
   for (struct Resource* it; (it = overlapping(MAPPING, reached, 1));) reached = it->start + it->len;

@@ -29,6 +29,7 @@ pub struct Controls {
     denied_attribute: Cell<usize>,
     pub capturing: Cell<usize>,
     pub version: Cell<usize>,
+    pub integrated: Cell<usize>,
 }
 
 pub struct Mock(Library);

@@ -1,0 +1,81 @@
+//! A range of device addresses, and the physical memory that is mapped in it. Arenas and kernel heaps share it.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use super::physical::Physical;
+use crate::{
+    driver::{Context, vmm},
+    error::Result,
+};
+
+/// Dropping it leaks what is still mapped, and the addresses too, since a kernel may be using them.
+#[derive(Debug)]
+pub(crate) struct Mappings {
+    context: Context,
+    base: u64,
+    len: usize,
+    /// By offset from `base`. They are disjoint.
+    mapped: BTreeMap<usize, Physical>,
+}
+
+impl Mappings {
+    /// `len` addresses with no memory behind them. Both numbers are multiples of [`vmm::granularity`].
+    pub(crate) fn reserve(context: &Context, len: usize, alignment: usize) -> Result<Self> {
+        let base = vmm::reserve(context, len, alignment)?;
+        Ok(Self { context: context.clone(), base, len, mapped: BTreeMap::new() })
+    }
+
+    pub(crate) fn base(&self) -> u64 {
+        self.base
+    }
+
+    /// The offsets from the start of the lowest mapping to the end of the highest.
+    pub(crate) fn extent(&self) -> Option<Range<usize>> {
+        let ((&start, _), (&last, memory)) =
+            self.mapped.first_key_value().zip(self.mapped.last_key_value())?;
+        Some(start..last + memory.len())
+    }
+
+    /// Backs unused offsets with new memory, as one mapping. A failure changes nothing.
+    pub(crate) fn map(&mut self, part: Range<usize>) -> Result<()> {
+        let before = self.mapped.range(..part.end).next_back();
+        let is_clear = before.is_none_or(|(offset, memory)| offset + memory.len() <= part.start);
+        assert!(is_clear && part.end <= self.len, "{part:x?} is not an unused part of the range");
+        let memory = Physical::new(&self.context, part.len())?;
+        // SAFETY: the part is ours and unused, as was checked above, and the memory has its length.
+        unsafe { vmm::map(&self.context, self.base + part.start as u64, part.len(), memory.handle()) }?;
+        self.mapped.insert(part.start, memory);
+        Ok(())
+    }
+
+    /// Gives back the mapping that starts at `offset`, if there is one. A failure changes nothing.
+    ///
+    /// # Safety
+    /// No queued work uses it: unmapping does not wait.
+    pub(crate) unsafe fn unmap(&mut self, offset: usize) -> Result<()> {
+        let Some(memory) = self.mapped.get(&offset) else { return Ok(()) };
+        // SAFETY: it is one whole mapping, and the rest is the caller's promise.
+        unsafe { vmm::unmap(&self.context, self.base + offset as u64, memory.len()) }?;
+        self.mapped.remove(&offset);
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::unmap`], of every mapping.
+    pub(crate) unsafe fn unmap_all(&mut self) -> Result<()> {
+        while let Some(all) = self.extent() {
+            // SAFETY: the caller's promise.
+            unsafe { self.unmap(all.start) }?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Mappings {
+    fn drop(&mut self) {
+        if self.mapped.is_empty() {
+            // SAFETY: this is the range that `reserve` got, and nothing is mapped in it.
+            let _ = unsafe { vmm::unreserve(&self.context, self.base, self.len) };
+        }
+    }
+}
