@@ -8,7 +8,7 @@ use crate::{
     device::Device,
     driver::memory::{Advice, Location},
     error::{Error, Result},
-    memory::{self, HostRange, HostSegments, Managed, Source},
+    memory::{self, HostRange, HostSegments, Managed, Refusing, Source},
     os::GRANULE,
     pool::{Config, MAX_SPAN, Pool},
 };
@@ -116,6 +116,19 @@ impl<A> Builder<A> {
         });
         pool.reserve(self.reserve)?;
         Ok((self.wrap)(Arc::new(SharedPool::new(pool, self.prefetch))))
+    }
+
+    /// An allocator that has no memory, and gives `error` as the cause of every refusal.
+    pub(super) fn refusing(self, error: Error) -> A {
+        let pool = Pool::new(Config {
+            source: Box::new(Refusing(error)),
+            limit: usize::MAX,
+            restraint: Restraint::None,
+            budget: None,
+            system_fence: true,
+            device: self.device,
+        });
+        (self.wrap)(Arc::new(SharedPool::new(pool, self.prefetch)))
     }
 
     fn checked_limit(&self, budget: &Budget) -> Result<usize> {

@@ -6,12 +6,14 @@ mod managed;
 mod mappings;
 mod physical;
 mod pinned;
+mod refusing;
 
 pub(crate) use arena::arena;
 pub(crate) use host::{HostRange, HostSegments};
 pub(crate) use managed::Managed;
 pub(crate) use mappings::Mappings;
 pub(crate) use pinned::pinned;
+pub(crate) use refusing::Refusing;
 
 use crate::{error::Result, os::GRANULE};
 

@@ -1,5 +1,6 @@
 //! The operating system's memory calls. Addresses are plain numbers with exposed provenance.
 
+mod fork;
 #[cfg(target_os = "linux")]
 mod linux;
 #[cfg(unix)]
@@ -7,6 +8,7 @@ mod unix;
 #[cfg(windows)]
 mod windows;
 
+pub(crate) use fork::{PerProcess, Process};
 #[cfg(target_os = "linux")]
 pub(crate) use linux::*;
 #[cfg(unix)]
