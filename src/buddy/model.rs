@@ -27,6 +27,10 @@ impl Intervals {
         aligned.into_iter().find(|run| run.len() >= len).map(|run| run.start)
     }
 
+    fn run_start(&self, unit: usize) -> usize {
+        self.0.iter().find(|run| run.start < unit && unit <= run.end).map_or(unit, |run| run.start)
+    }
+
     fn run_end(&self, unit: usize) -> usize {
         self.0.iter().find(|run| run.contains(&unit)).map_or(unit, |run| run.end)
     }
@@ -61,13 +65,16 @@ pub fn run(script: &[u8]) {
                 is_free.then(|| model.take(&(start..start + len)));
             }
             _ => {
-                buddy.free(range.clone());
+                let mut taken = Intervals(vec![range.clone()]);
+                model.0.iter().for_each(|run| taken.take(run));
+                taken.0.into_iter().for_each(|part| buddy.free(part));
                 model.free(range);
             }
         }
         assert_eq!(buddy.free_runs().take(model.0.len() + 1).collect::<Vec<_>>(), model.0);
         assert_eq!(buddy.longest_run(), model.0.iter().map(Range::len).max().unwrap_or(0));
         assert_eq!(buddy.run_end(start + len), model.run_end(start + len));
+        assert_eq!(buddy.run_start(start + len), model.run_start(start + len));
     }
 }
 
@@ -84,6 +91,18 @@ mod tests {
         fn the_buddy_agrees_with_a_list_of_intervals(script in vec(any::<u8>(), 0..500)) {
             run(&script);
         }
+    }
+
+    #[test]
+    fn an_aligned_search_gives_up_on_runs_that_start_badly() {
+        let (mut buddy, end) = (Buddy::new(), 32 * 100_000);
+        buddy.cover(end + 64);
+        (0..end).step_by(32).for_each(|start| buddy.free(start + 1..start + 17));
+        assert_eq!(buddy.find(16, 16), None);
+        buddy.free(end + 1..end + 32);
+        assert_eq!(buddy.find(16, 16), Some(end + 16));
+        buddy.free(320..321);
+        assert_eq!(buddy.find(16, 16), Some(320));
     }
 
     #[test]

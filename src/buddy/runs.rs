@@ -6,7 +6,7 @@ use std::{iter, ops::Range};
 pub(super) const LEAF: usize = u64::BITS as usize;
 
 /// The lengths of the free runs at a block's start and end, and of its longest.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Runs {
     head: u32,
     tail: u32,
