@@ -2,22 +2,46 @@
 
 use std::{marker::PhantomData, mem::ManuallyDrop, ptr, sync::Arc};
 
-use cudarc::driver::{CudaContext, sys};
+use cudarc::driver::{CudaContext, result, sys};
 
 use super::{call, describe, library};
 use crate::error::{Error, Result};
 
-/// A device attribute that the crate asks about, with its number in `cuda.h`.
+/// A device attribute that the crate asks about.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Feature {
-    Multiprocessors = 16,
-    ComputeMajor = 75,
-    ComputeMinor = 76,
-    ManagedMemory = 83,
-    HostNativeAtomics = 86,
-    ConcurrentManagedAccess = 89,
-    HostRegister = 99,
-    VirtualMemory = 102,
+    Multiprocessors,
+    Integrated,
+    ComputeMajor,
+    ComputeMinor,
+    ManagedMemory,
+    HostNativeAtomics,
+    ConcurrentManagedAccess,
+    HostRegister,
+    VirtualMemory,
+    PosixFileDescriptorHandles,
+    RdmaWithVirtualMemory,
+}
+
+impl Feature {
+    fn attribute(self) -> sys::CUdevice_attribute {
+        use sys::CUdevice_attribute::*;
+        match self {
+            Self::Multiprocessors => CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+            Self::Integrated => CU_DEVICE_ATTRIBUTE_INTEGRATED,
+            Self::ComputeMajor => CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            Self::ComputeMinor => CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            Self::ManagedMemory => CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY,
+            Self::HostNativeAtomics => CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED,
+            Self::ConcurrentManagedAccess => CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
+            Self::HostRegister => CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED,
+            Self::VirtualMemory => CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+            Self::PosixFileDescriptorHandles => {
+                CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+            }
+            Self::RdmaWithVirtualMemory => CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,16 +80,8 @@ impl Context {
 
     /// The attribute's value, or 0 where the driver does not know it.
     pub(crate) fn feature(&self, feature: Feature) -> u32 {
-        type Query = unsafe extern "C" fn(*mut i32, i32, sys::CUdevice) -> u32;
-        let mut value = 0;
-        // SAFETY: that is the function's type, with plain numbers for the enums, whose names differ
-        // between cudarc's bindings. The out-pointer is to a local.
-        unsafe {
-            if let Some(query) = library::symbol::<Query>("cuDeviceGetAttribute") {
-                query(&mut value, feature as i32, self.0.cu_device());
-            }
-        }
-        value as u32
+        // SAFETY: the device is the context's own.
+        unsafe { result::device::get_attribute(self.0.cu_device(), feature.attribute()) }.unwrap_or(0) as u32
     }
 
     /// The card's free and total bytes.

@@ -34,14 +34,18 @@ struct RawLocation {
 impl Location {
     /// As the `_v2` calls take it. Drivers have those from CUDA 12.2.
     fn raw(self, gpu: sys::CUdevice) -> RawLocation {
+        use sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+        // cudarc's bindings have this one only from CUDA 12.2.
+        const CU_MEM_LOCATION_TYPE_HOST: u32 = 2;
         match self {
-            Self::Device => RawLocation { kind: 1, id: gpu },
-            Self::Host => RawLocation { kind: 2, id: 0 },
+            Self::Device => RawLocation { kind: CU_MEM_LOCATION_TYPE_DEVICE as u32, id: gpu },
+            Self::Host => RawLocation { kind: CU_MEM_LOCATION_TYPE_HOST, id: 0 },
         }
     }
 
     /// As the older calls take it.
     fn ordinal(self, gpu: sys::CUdevice) -> sys::CUdevice {
+        // It is a macro in `cuda.h`, which cudarc's bindings leave out.
         const CU_DEVICE_CPU: sys::CUdevice = -1;
         if self == Self::Host { CU_DEVICE_CPU } else { gpu }
     }
@@ -140,7 +144,7 @@ pub(crate) unsafe fn free(context: &Context, address: u64) -> Result<()> {
 
 /// Applies `advice` to a range of managed memory. It changes no byte.
 pub(crate) fn advise(context: &Context, address: u64, len: usize, advice: Advice) -> Result<()> {
-    type Call<Place> = unsafe extern "C" fn(u64, usize, u32, Place) -> sys::CUresult;
+    type Call<Place> = unsafe extern "C" fn(u64, usize, sys::CUmem_advise, Place) -> sys::CUresult;
     let (advice, location) = match advice {
         Advice::ReadMostly => (sys::CUmem_advise::CU_MEM_ADVISE_SET_READ_MOSTLY, Location::Device),
         Advice::Prefer(location) => (sys::CUmem_advise::CU_MEM_ADVISE_SET_PREFERRED_LOCATION, location),
@@ -150,9 +154,9 @@ pub(crate) fn advise(context: &Context, address: u64, len: usize, advice: Advice
     // SAFETY: those are the functions' types, and the driver checks the range.
     let status = unsafe {
         if let Some(advise) = library::symbol::<Call<RawLocation>>("cuMemAdvise_v2") {
-            advise(address, len, advice as u32, location.raw(gpu))
+            advise(address, len, advice, location.raw(gpu))
         } else if let Some(advise) = library::symbol::<Call<sys::CUdevice>>("cuMemAdvise") {
-            advise(address, len, advice as u32, location.ordinal(gpu))
+            advise(address, len, advice, location.ordinal(gpu))
         } else {
             sys::CUresult::CUDA_ERROR_NOT_SUPPORTED
         }

@@ -37,8 +37,9 @@ impl From<DriverError> for Error {
 
 /// Whether the driver refused a call because a stream captures a graph.
 pub(crate) fn is_from_a_capture(error: &Error) -> bool {
-    // `CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED` to `CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD`.
-    matches!(error, Error::Driver { code: 900..=908, .. })
+    use sys::CUresult::{CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD};
+    let codes = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED as u32..=CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD as u32;
+    matches!(error, Error::Driver { code, .. } if codes.contains(code))
 }
 
 fn check(call: &'static str, status: sys::CUresult) -> Result<()> {

@@ -17,8 +17,8 @@ mod occupancy;
 pub(crate) use event::{Event, EventRef, GuardEvent};
 pub(crate) use occupancy::{max_shared_bytes, max_threads_per_block, resident_blocks_per_multiprocessor};
 
-/// The handle that `cuda.h` calls `CU_STREAM_PER_THREAD`.
-const PER_THREAD: usize = 2;
+/// It is a macro in `cuda.h`, which cudarc's bindings leave out.
+const CU_STREAM_PER_THREAD: usize = 2;
 
 fn context_of(stream: &CudaStream) -> Context {
     Context::new(stream.context().clone())
@@ -68,7 +68,7 @@ impl<'a> StreamRef<'a> {
     }
 
     pub(crate) fn is_per_thread(self) -> bool {
-        self.raw as usize == PER_THREAD
+        self.raw as usize == CU_STREAM_PER_THREAD
     }
 
     /// Tells this stream from all others, past and future. Asking can spoil a capture on the stream.
@@ -241,13 +241,4 @@ impl Drop for PrivateStream {
         // SAFETY: the stream is ours, and queued work outlives it.
         unsafe { sys::cuStreamDestroy_v2(self.raw) };
     }
-}
-
-/// Where kernels of `context` find pinned memory, which another context may have pinned.
-pub(crate) fn pinned_address(context: &Context, memory: *mut u8) -> Result<u64> {
-    let _entered = context.enter()?;
-    let mut address = 0;
-    // SAFETY: the out-pointer is to a local, and the driver only looks `memory` up.
-    unsafe { call!(cuMemHostGetDevicePointer_v2(&mut address, memory.cast(), 0)) }?;
-    Ok(address)
 }

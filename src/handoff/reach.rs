@@ -7,10 +7,7 @@ use cudarc::driver::CudaStream;
 use super::collection::Extent;
 use crate::{
     device::{Capabilities, Device},
-    driver::{
-        Context,
-        stream::{self, Stream},
-    },
+    driver::{Context, memory::pinned_device_address, stream::Stream},
     error::{Error, Result},
     memory::Backing,
     order::Timeline,
@@ -78,7 +75,7 @@ pub(super) fn check_address(pool: &Pool, extent: &Extent, context: &Context) -> 
     if is_guest
         && pool.backing() == Backing::Pinned
         && extent.sent > 0
-        && stream::pinned_address(context, extent.base.as_ptr())? != extent.device_address(pool)?
+        && pinned_device_address(context, extent.base.addr().get())? != extent.device_address(pool)?
     {
         let device = context.cudarc().ordinal();
         return Err(Error::CannotShare { device, reason: "it maps the memory at another address" });

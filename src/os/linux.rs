@@ -83,15 +83,14 @@ fn membarrier(command: libc::c_int) -> bool {
 
 /// Whether [`fence_all_threads`] works here. Old kernels and some sandboxes refuse it.
 pub(crate) fn can_fence_all_threads() -> bool {
-    const REGISTER_PRIVATE_EXPEDITED: libc::c_int = 1 << 4;
     // A process must register first, and only once.
-    fence_all_threads() || (membarrier(REGISTER_PRIVATE_EXPEDITED) && fence_all_threads())
+    fence_all_threads()
+        || (membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) && fence_all_threads())
 }
 
 /// Has every thread of the process execute a full memory fence, and says whether it did.
 pub(crate) fn fence_all_threads() -> bool {
-    const PRIVATE_EXPEDITED: libc::c_int = 1 << 3;
-    membarrier(PRIVATE_EXPEDITED)
+    membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
 }
 
 #[cfg(test)]
