@@ -1,41 +1,57 @@
 //! Keeps all the pools of a process, together, within what the machine has free.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+};
 
 use crate::{
     driver::Context,
     error::{Error, Result},
-    os,
+    os::{self, PerProcess},
 };
 
-/// What pools hold of one memory. Asking the system is not enough: managed and ordinary pages
-/// count as free until they are touched, and two pools may ask at the same moment.
-#[derive(Debug)]
-pub(crate) struct Ledger {
-    held: AtomicUsize,
-    /// The most that has been seen free since `held` was last 0.
-    ceiling: AtomicUsize,
+/// What pools hold of one memory. Asking the system is not enough: managed and ordinary pages count as
+/// free until they are touched, and so does memory that a pool is still busy taking.
+#[derive(Debug, Default)]
+struct Accounts {
+    /// Held, and missing from what the system reports as free.
+    taken: usize,
+    /// Held, although the system may still report it as free.
+    promised: usize,
+    /// The most that has been free or taken since nothing was promised.
+    ceiling: usize,
 }
 
-impl Ledger {
-    const fn new() -> Self {
-        Self { held: AtomicUsize::new(0), ceiling: AtomicUsize::new(0) }
-    }
-
-    /// How much more pools may take while they hold `held`, and the system reports `free`.
-    fn headroom(&self, held: usize, free: usize) -> usize {
+impl Accounts {
+    /// How much more pools may take, given that the system reports `free` and that they gave `returned` back.
+    fn headroom(&mut self, free: usize, returned: usize) -> usize {
         /// An eighth is left for everything else, up to this.
         const MAX_MARGIN: usize = 4 << 30;
-        let ceiling = if held == 0 { free } else { self.ceiling.load(Relaxed).max(free) };
-        self.ceiling.store(ceiling, Relaxed);
-        free.min(ceiling.saturating_sub(held)).saturating_sub((ceiling / 8).min(MAX_MARGIN))
+        let floor = if self.promised == 0 { 0 } else { self.ceiling };
+        self.ceiling = floor.max(free + self.taken);
+        let unpromised = (self.ceiling + returned).saturating_sub(self.taken + self.promised);
+        unpromised.min(free + returned).saturating_sub((self.ceiling / 8).min(MAX_MARGIN))
     }
+}
 
-    /// Adds `bytes` if they fit, and otherwise gives the headroom.
-    fn admit(&self, bytes: usize, free: usize) -> Result<(), usize> {
-        let add = |held| (bytes <= self.headroom(held, free)).then(|| held + bytes);
-        self.held.fetch_update(Relaxed, Relaxed, add).map(drop).map_err(|held| self.headroom(held, free))
-    }
+/// A pool, as the others on its budget see it.
+pub(crate) trait Tenant: Send + Sync {
+    /// The most that [`Self::give_back`] could give now.
+    fn idle(&self) -> usize;
+
+    /// Gives back idle memory until that makes up `bytes`, and says how much went. It may wait for kernels.
+    fn give_back(&self, bytes: usize) -> usize;
+}
+
+#[derive(Default)]
+struct Ledger {
+    accounts: Mutex<Accounts>,
+    tenants: Mutex<Vec<Weak<dyn Tenant>>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// What holds a pool's growth back, besides its limit.
@@ -49,89 +65,116 @@ pub(crate) enum Restraint {
     None,
 }
 
-/// The memory that a pool draws on.
-#[derive(Clone, Debug)]
-pub(crate) enum Budget {
-    /// RAM that is page-locked.
+/// The kinds of RAM that are budgeted apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Ram {
+    /// Page-locked, which all the memory of an integrated GPU is.
     Pinned,
-    /// RAM of pools on the host device that have the default limit.
+    /// Of pools on the host device that have the default limit.
     Pageable,
-    /// RAM of those with a limit of their own. Much of it is never touched, so it is counted apart.
+    /// Of those with a limit of their own. Much of it is never touched.
     PageableApart,
-    Card(Context),
-    /// RAM that no other test draws on.
-    #[cfg(all(test, not(loom)))]
-    Private(&'static Ledger),
 }
 
-#[cfg(all(test, not(loom)))]
-impl Budget {
-    pub(crate) fn private() -> Self {
-        Self::Private(Box::leak(Box::new(Ledger::new())))
-    }
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum LedgerName {
+    Ram(Ram),
+    Card(usize),
+}
 
-    pub(crate) fn held(&self) -> usize {
-        self.ledger().held.load(Relaxed)
-    }
+/// The memory that a pool draws on.
+#[derive(Clone)]
+pub(crate) struct Budget {
+    ledger: Arc<Ledger>,
+    /// Asks the system.
+    free: Arc<dyn Fn() -> Result<usize> + Send + Sync>,
+    description: &'static str,
 }
 
 impl Budget {
+    pub(crate) fn ram(ram: Ram) -> Self {
+        let ledger = Self::ledger(LedgerName::Ram(ram));
+        Self { ledger, free: Arc::new(|| Ok(os::free_ram())), description: "this process's RAM" }
+    }
+
+    pub(crate) fn card(context: Context) -> Self {
+        let ledger = Self::ledger(LedgerName::Card(context.cudarc().ordinal()));
+        Self { ledger, free: Arc::new(move || Ok(context.memory()?.0)), description: "the card's memory" }
+    }
+
+    /// A memory that only this budget's clones draw on, of which the system always reports `free` as free.
+    pub(crate) fn private(free: usize) -> Self {
+        Self { ledger: Arc::default(), free: Arc::new(move || Ok(free)), description: "its memory" }
+    }
+
+    fn ledger(name: LedgerName) -> Arc<Ledger> {
+        static LEDGERS: PerProcess<Mutex<BTreeMap<LedgerName, Arc<Ledger>>>> = PerProcess::new();
+        lock(LEDGERS.get()).entry(name).or_default().clone()
+    }
+
     /// How many more bytes pools may take now.
     pub(crate) fn headroom(&self) -> Result<usize> {
-        let ledger = self.ledger();
-        Ok(ledger.headroom(ledger.held.load(Relaxed), self.free()?))
+        Ok(lock(&self.ledger.accounts).headroom((self.free)()?, 0))
     }
 
-    /// The size of the whole memory.
-    pub(crate) fn capacity(&self) -> Result<usize> {
-        match self {
-            Self::Card(context) => Ok(context.memory()?.1),
-            _ => Ok(os::total_ram()),
+    /// How many bytes a new pool could take, once the others had given back what is idle.
+    pub(crate) fn obtainable(&self) -> Result<usize> {
+        let idle = self.tenants().iter().map(|tenant| tenant.idle()).sum();
+        Ok(lock(&self.ledger.accounts).headroom((self.free)()?, idle))
+    }
+
+    /// Counts `bytes` as promised, if `restraint` allows them.
+    pub(crate) fn promise(&self, bytes: usize, restraint: Restraint) -> Result<()> {
+        // Asked under the lock, or memory that another pool took meanwhile would count as taken and as free.
+        let mut accounts = lock(&self.ledger.accounts);
+        let free = (self.free)()?;
+        let headroom = accounts.headroom(free, 0);
+        let most = match restraint {
+            Restraint::Headroom => headroom,
+            Restraint::Free => free,
+            Restraint::None => usize::MAX,
+        };
+        if bytes > most {
+            return Err(self.shortage(bytes, most));
         }
+        accounts.promised += bytes;
+        Ok(())
     }
 
-    /// Counts `bytes` as held, if `restraint` allows them.
-    pub(crate) fn admit(&self, bytes: usize, restraint: Restraint) -> Result<()> {
-        let free = if restraint == Restraint::None { usize::MAX } else { self.free()? };
-        if restraint == Restraint::Headroom {
-            self.ledger().admit(bytes, free).map_err(|headroom| self.shortage(bytes, headroom))
-        } else if bytes > free {
-            Err(self.shortage(bytes, free))
-        } else {
-            self.ledger().held.fetch_add(bytes, Relaxed);
-            Ok(())
-        }
+    /// Counts promised bytes as taken.
+    pub(crate) fn take(&self, bytes: usize) {
+        let mut accounts = lock(&self.ledger.accounts);
+        accounts.promised -= bytes;
+        accounts.taken += bytes;
     }
 
-    pub(crate) fn refund(&self, bytes: usize) {
-        self.ledger().held.fetch_sub(bytes, Relaxed);
+    pub(crate) fn refund_promised(&self, bytes: usize) {
+        lock(&self.ledger.accounts).promised -= bytes;
+    }
+
+    pub(crate) fn refund_taken(&self, bytes: usize) {
+        lock(&self.ledger.accounts).taken -= bytes;
+    }
+
+    /// Lets other pools ask `tenant` for its idle memory, for as long as it lives.
+    pub(crate) fn enrol(&self, tenant: Weak<dyn Tenant>) {
+        let mut tenants = lock(&self.ledger.tenants);
+        tenants.retain(|tenant| tenant.strong_count() > 0);
+        tenants.push(tenant);
+    }
+
+    pub(crate) fn tenants(&self) -> Vec<Arc<dyn Tenant>> {
+        lock(&self.ledger.tenants).iter().filter_map(Weak::upgrade).collect()
     }
 
     pub(crate) fn shortage(&self, requested: usize, free: usize) -> Error {
-        let memory = if matches!(self, Self::Card(_)) { "the card's memory" } else { "this process's RAM" };
-        Error::NotEnoughMemory { requested, free, memory }
+        Error::NotEnoughMemory { requested, free, memory: self.description }
     }
 
-    fn free(&self) -> Result<usize> {
-        match self {
-            Self::Card(context) => Ok(context.memory()?.0),
-            _ => Ok(os::free_ram()),
-        }
-    }
-
-    fn ledger(&self) -> &'static Ledger {
-        static PINNED: Ledger = Ledger::new();
-        static PAGEABLE: Ledger = Ledger::new();
-        static PAGEABLE_APART: Ledger = Ledger::new();
-        static CARDS: [Ledger; 64] = [const { Ledger::new() }; 64];
-        match self {
-            Self::Pinned => &PINNED,
-            Self::Pageable => &PAGEABLE,
-            Self::PageableApart => &PAGEABLE_APART,
-            Self::Card(context) => &CARDS[context.cudarc().ordinal() % CARDS.len()],
-            #[cfg(all(test, not(loom)))]
-            Self::Private(ledger) => ledger,
-        }
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn held(&self) -> usize {
+        let accounts = lock(&self.ledger.accounts);
+        accounts.taken + accounts.promised
     }
 }
 
@@ -139,28 +182,38 @@ impl Budget {
 mod tests {
     use super::*;
 
+    /// Pools that saw 800 free, and then took and were promised this much.
+    fn after(taken: usize, promised: usize) -> Accounts {
+        Accounts { taken, promised, ceiling: 800 }
+    }
+
     #[test]
     fn untouched_memory_is_not_promised_twice() {
-        let ledger = Ledger::new();
-        assert_eq!(ledger.admit(500, 800), Ok(()));
-        assert_eq!(ledger.admit(201, 800), Err(200));
-        assert_eq!(ledger.admit(200, 800), Ok(()));
+        let budget = Budget::private(800);
+        assert_eq!(budget.promise(500, Restraint::Free), Ok(()));
+        assert_eq!(budget.promise(201, Restraint::Headroom), Err(budget.shortage(201, 200)));
+        assert_eq!(budget.promise(200, Restraint::Headroom), Ok(()));
     }
 
     #[test]
-    fn touched_memory_is_not_counted_twice() {
-        let ledger = Ledger::new();
-        assert_eq!(ledger.admit(500, 800), Ok(()));
-        assert_eq!(ledger.headroom(500, 300), 200);
+    fn memory_that_the_system_has_counted_is_not_counted_twice() {
+        for (taken, promised) in [(500, 0), (0, 500), (300, 200)] {
+            assert_eq!(after(taken, promised).headroom(300, 0), 200);
+        }
     }
 
     #[test]
-    fn the_headroom_follows_what_others_take_and_free() {
-        let ledger = Ledger::new();
-        assert_eq!(ledger.admit(100, 800), Ok(()));
-        assert_eq!(ledger.admit(100, 150), Err(50));
-        assert_eq!(ledger.headroom(100, 1600), 1300);
-        assert_eq!(ledger.headroom(0, 80), 70);
-        assert_eq!(ledger.headroom(0, 100 << 30), 96 << 30);
+    fn the_headroom_follows_what_other_programs_take_and_free() {
+        assert_eq!(after(0, 100).headroom(150, 0), 50);
+        assert_eq!(after(0, 100).headroom(1600, 0), 1300);
+        assert_eq!(after(600, 0).headroom(1000, 0), 800);
+        assert_eq!(after(0, 0).headroom(80, 0), 70);
+        assert_eq!(after(0, 0).headroom(100 << 30, 0), 96 << 30);
+    }
+
+    #[test]
+    fn what_pools_would_give_back_adds_to_the_headroom() {
+        assert_eq!(after(760, 0).headroom(40, 600), 540);
+        assert_eq!(after(0, 760).headroom(800, 600), 540);
     }
 }

@@ -67,12 +67,17 @@ fn layout(size: usize) -> Layout {
     unsafe { Layout::from_size_align_unchecked(size, 8) }
 }
 
-struct Pool<A>(A);
+pub struct Pool<A>(pub A);
 
 impl<A: CudaAlloc> Heap for Pool<A> {
     #[inline(always)]
     fn allocate(&self, size: usize) -> usize {
         self.0.allocate(layout(size)).expect("the pool is full").as_ptr().expose_provenance()
+    }
+
+    #[inline(always)]
+    fn try_allocate(&self, size: usize) -> Option<usize> {
+        self.0.allocate(layout(size)).ok().map(|block| block.as_ptr().expose_provenance())
     }
 
     #[inline(always)]
@@ -84,7 +89,7 @@ impl<A: CudaAlloc> Heap for Pool<A> {
     }
 }
 
-struct Global<A>(A);
+pub struct Global<A>(pub A);
 
 impl<A: GlobalAlloc + Sync> Heap for Global<A> {
     #[inline(always)]

@@ -1,14 +1,19 @@
 //! The host pool beside mimalloc, the system allocator and the driver's own calls.
 //!
-//! `host_pool [speed] [threads] [scale] [waste]` runs those tables, or all of them. Without a GPU the
-//! pools run on host memory, and the driver's rows are left out.
+//! `host_pool [speed] [threads] [crowds] [scale] [traces] [waste]` runs those tables, or all of them, and
+//! `host_pool FILE.trace...` replays other traces. Without a GPU the pools run on host memory, and the driver's
+//! rows are left out.
 
 mod contenders;
+mod crowds;
+mod replay;
+mod trace;
 mod waste;
 mod workload;
 
 use contenders::{Contender, contenders};
 use cuda_allocator::{Device, Result};
+use trace::Trace;
 use workload::{Sizes, Workload};
 
 const LIVE: usize = 1024;
@@ -32,6 +37,9 @@ fn main() -> Result<()> {
         let title = format!("the same on each of {THREADS} threads ({cores} cores)");
         table(&title, &contenders(&device, true)?, &by_size(THREADS));
     }
+    if runs("crowds") {
+        crowds::table(&device)?;
+    }
     if runs("scale") {
         let sizes = Sizes::Octaves(16, 256);
         let by_live = [4, 5, 6, 7].map(|power| {
@@ -39,10 +47,23 @@ fn main() -> Result<()> {
         });
         table(&format!("the same for {sizes}"), &contenders(&device, false)?, &by_live);
     }
+    let mut traces: Vec<_> =
+        chosen.iter().filter(|name| name.ends_with(".trace")).map(|path| read(path)).collect();
+    if runs("traces") {
+        traces.extend(Trace::recorded());
+    }
+    if !traces.is_empty() {
+        replay::table(&device, &traces)?;
+    }
     if runs("waste") {
         waste::table(&device)?;
     }
     Ok(())
+}
+
+fn read(path: &str) -> Trace {
+    let text = std::fs::read_to_string(path).unwrap_or_else(|error| panic!("{path}: {error}"));
+    Trace::parse(path, &text).unwrap_or_else(|line| panic!("{path}: `{line}` is not a possible event"))
 }
 
 fn table(title: &str, contenders: &[Contender], columns: &[(String, Workload)]) {

@@ -22,6 +22,12 @@ pub trait Heap: Sync {
 
     fn allocate(&self, size: usize) -> usize;
 
+    /// `None` at a limit, which only the pools have.
+    #[inline(always)]
+    fn try_allocate(&self, size: usize) -> Option<usize> {
+        Some(self.allocate(size))
+    }
+
     /// # Safety
     /// `block` is a live block of this heap, of `size` bytes.
     unsafe fn free(&self, block: usize, size: usize);
@@ -35,7 +41,7 @@ pub enum Sizes {
 }
 
 impl Sizes {
-    fn pick(self, random: &mut Random) -> usize {
+    pub fn pick(self, random: &mut Random) -> usize {
         match self {
             Self::Exactly(size) => size,
             Self::Octaves(low, high) => {
@@ -60,10 +66,10 @@ impl fmt::Display for Sizes {
 }
 
 /// SplitMix64.
-struct Random(u64);
+pub struct Random(pub u64);
 
 impl Random {
-    fn below(&mut self, bound: usize) -> usize {
+    pub fn below(&mut self, bound: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -82,7 +88,7 @@ pub struct Workload {
 impl Workload {
     /// About how many bytes are live.
     pub fn bytes(&self) -> usize {
-        const SAMPLES: usize = 4096;
+        const SAMPLES: usize = 1 << 18;
         let mut random = Random(0);
         let mean = (0..SAMPLES).map(|_| self.sizes.pick(&mut random)).sum::<usize>() / SAMPLES;
         mean * self.live * self.threads
@@ -90,18 +96,34 @@ impl Workload {
 
     /// Nanoseconds for a step, as the mean over the threads.
     pub fn time(&self, heap: &impl Heap) -> f64 {
+        self.time_all::<false>(heap)
+    }
+
+    /// The same where the heap may refuse. A refused block's place stays empty until it is picked again.
+    pub fn time_when_full(&self, heap: &impl Heap) -> f64 {
+        self.time_all::<true>(heap)
+    }
+
+    fn time_all<const MAY_REFUSE: bool>(&self, heap: &impl Heap) -> f64 {
         let barrier = &Barrier::new(self.threads);
         thread::scope(|scope| {
-            let start = |seed| scope.spawn(move || self.time_thread(heap, Random(seed as u64), barrier));
+            let start = |seed| {
+                scope.spawn(move || self.time_thread::<MAY_REFUSE, _>(heap, Random(seed as u64), barrier))
+            };
             let threads: Vec<_> = (0..self.threads).map(start).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).sum::<f64>() / self.threads as f64
         })
     }
 
-    fn time_thread<H: Heap>(&self, heap: &H, mut random: Random, barrier: &Barrier) -> f64 {
+    fn time_thread<const MAY_REFUSE: bool, H: Heap>(
+        &self,
+        heap: &H,
+        mut random: Random,
+        barrier: &Barrier,
+    ) -> f64 {
         heap.enter();
         let sizes = (0..self.live).map(|_| self.sizes.pick(&mut random));
-        let mut blocks: Vec<_> = sizes.map(|size| (heap.allocate(size), size)).collect();
+        let mut blocks: Vec<_> = sizes.map(|size| (allocate::<MAY_REFUSE>(heap, size), size)).collect();
         let mut round = || {
             barrier.wait();
             let (mut spent, mut count) = (Duration::ZERO, 0);
@@ -110,7 +132,7 @@ impl Workload {
                 let draw = |_| (random.below(self.live) as u32, self.sizes.pick(&mut random) as u32);
                 let steps: Vec<_> = (0..H::BATCH).map(draw).collect();
                 let start = Instant::now();
-                replace(heap, &mut blocks, black_box(&steps));
+                replace::<MAY_REFUSE>(heap, &mut blocks, black_box(&steps));
                 spent += start.elapsed();
                 count += steps.len();
             }
@@ -121,17 +143,30 @@ impl Workload {
         times.sort_by(f64::total_cmp);
         barrier.wait();
         // SAFETY: each is live, and is freed once.
-        blocks.into_iter().for_each(|(block, size)| unsafe { heap.free(block, size) });
+        blocks
+            .into_iter()
+            .filter(|&(block, _)| block != REFUSED)
+            .for_each(|(block, size)| unsafe { heap.free(block, size) });
         times[ROUNDS / 2]
     }
 }
 
+/// Stands for the block that a heap refused.
+const REFUSED: usize = 0;
+
+#[inline(always)]
+fn allocate<const MAY_REFUSE: bool>(heap: &impl Heap, size: usize) -> usize {
+    if MAY_REFUSE { heap.try_allocate(size).unwrap_or(REFUSED) } else { heap.allocate(size) }
+}
+
 #[inline(never)]
-fn replace(heap: &impl Heap, blocks: &mut [(usize, usize)], steps: &[(u32, u32)]) {
+fn replace<const MAY_REFUSE: bool>(heap: &impl Heap, blocks: &mut [(usize, usize)], steps: &[(u32, u32)]) {
     for &(index, size) in steps {
         let (block, size) = (&mut blocks[index as usize], size as usize);
-        // SAFETY: it is live, and is replaced at once.
-        unsafe { heap.free(block.0, block.1) };
-        *block = (heap.allocate(size), size);
+        if !MAY_REFUSE || block.0 != REFUSED {
+            // SAFETY: it is live, and is replaced at once.
+            unsafe { heap.free(block.0, block.1) };
+        }
+        *block = (allocate::<MAY_REFUSE>(heap, size), size);
     }
 }

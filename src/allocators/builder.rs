@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use super::{ManagedAlloc, SharedPool};
 use crate::{
-    budget::{Budget, Restraint},
+    budget::{Budget, Ram, Restraint},
     device::Device,
-    driver::memory::{Advice, Location},
+    driver::{
+        Feature,
+        memory::{Advice, Location},
+    },
     error::{Error, Result},
-    memory::{self, HostRange, HostSegments, Managed, Refusing, Source},
+    memory::Source,
     os::GRANULE,
     pool::{Config, MAX_SPAN, Pool},
 };
-
-/// An arena reserves this many times its limit in addresses, so that its holes seldom block it.
-const SPAN_FACTOR: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(clippy::enum_variant_names, reason = "the allocators' macro finds them by name")]
@@ -91,26 +91,16 @@ impl<A> Builder<A> {
     /// [`Error::NotEnoughMemory`], [`Error::PinRefused`], [`Error::System`] or [`Error::Driver`] if
     /// the machine has no room for the pool or its reserve.
     pub fn build(self) -> Result<A> {
-        let budget = match self.device.gpu("a pool").ok() {
-            None if self.limit.is_some() => Budget::PageableApart,
-            None => Budget::Pageable,
-            Some(_) if self.kind == Kind::PinnedAlloc => Budget::Pinned,
-            Some(context) => Budget::Card(context.clone()),
-        };
+        let (budget, restraint) = self.budget();
         let limit = self.checked_limit(&budget)?;
         if self.reserve > MAX_SPAN {
             return Err(budget.shortage(self.reserve, budget.headroom()?));
         }
-        let restraint = match (self.limit, &budget, self.kind) {
-            (None, ..) | (_, Budget::Pinned, _) => Restraint::Headroom,
-            (_, Budget::Card(_), Kind::ManagedAlloc) => Restraint::None,
-            _ => Restraint::Free,
-        };
         let pool = Pool::new(Config {
-            source: self.source(limit, &budget)?,
+            source: self.source(),
             limit,
             restraint,
-            budget: Some(budget),
+            budget,
             system_fence: true,
             device: self.device,
         });
@@ -121,10 +111,10 @@ impl<A> Builder<A> {
     /// An allocator that has no memory, and gives `error` as the cause of every refusal.
     pub(super) fn refusing(self, error: Error) -> A {
         let pool = Pool::new(Config {
-            source: Box::new(Refusing(error)),
+            source: Source::refusing(error),
             limit: usize::MAX,
             restraint: Restraint::None,
-            budget: None,
+            budget: Budget::private(0),
             system_fence: true,
             device: self.device,
         });
@@ -139,32 +129,43 @@ impl<A> Builder<A> {
             }
             Some(limit) => Ok(limit),
             None => {
-                let (needed, limit) = (self.reserve.max(GRANULE), budget.headroom()? / GRANULE * GRANULE);
+                let (needed, limit) = (self.reserve.max(GRANULE), budget.obtainable()? / GRANULE * GRANULE);
                 if needed > limit { Err(budget.shortage(needed, limit)) } else { Ok(limit) }
             }
         }
     }
 
-    fn source(&self, limit: usize, budget: &Budget) -> Result<Box<dyn Source>> {
-        let span = || -> Result<usize> {
-            let bytes = limit.min(budget.capacity()?).next_multiple_of(GRANULE);
-            Ok(MAX_SPAN.min(SPAN_FACTOR * bytes))
-        };
+    fn budget(&self) -> (Budget, Restraint) {
+        let restrained = |own_limit| if self.limit.is_some() { own_limit } else { Restraint::Headroom };
+        match self.device.gpu("a pool").ok() {
+            None if self.limit.is_some() => (Budget::ram(Ram::PageableApart), Restraint::Free),
+            None => (Budget::ram(Ram::Pageable), Restraint::Headroom),
+            // An integrated GPU's memory is RAM. Its driver reports the page cache as used.
+            Some(context) if self.kind == Kind::PinnedAlloc || context.feature(Feature::Integrated) != 0 => {
+                (Budget::ram(Ram::Pinned), Restraint::Headroom)
+            }
+            Some(context) if self.kind == Kind::ManagedAlloc => {
+                (Budget::card(context.clone()), restrained(Restraint::None))
+            }
+            Some(context) => (Budget::card(context.clone()), restrained(Restraint::Free)),
+        }
+    }
+
+    fn source(&self) -> Source {
         let capabilities = self.device.capabilities();
-        Ok(match (self.device.gpu("a pool").ok(), self.kind) {
-            (Some(context), Kind::PinnedAlloc) => memory::pinned(context, capabilities),
+        match (self.device.gpu("a pool").ok(), self.kind) {
+            (Some(context), Kind::PinnedAlloc) => Source::pinned(context, capabilities),
             (Some(context), Kind::ManagedAlloc) => {
                 let advice = self.preferred_location.map(Advice::Prefer).into_iter();
-                let advice = advice.chain(self.read_mostly.then_some(Advice::ReadMostly)).collect();
-                Box::new(Managed { context: context.clone(), advice })
+                Source::managed(
+                    context,
+                    advice.chain(self.read_mostly.then_some(Advice::ReadMostly)).collect(),
+                )
             }
-            (Some(context), Kind::DeviceArenaAlloc) => memory::arena(context, capabilities, span()?),
-            (None, Kind::DeviceArenaAlloc) => match HostRange::reserve(span()?) {
-                Ok(range) => Box::new(range),
-                Err(_) => Box::new(HostSegments),
-            },
-            (None, _) => Box::new(HostSegments),
-        })
+            (Some(context), Kind::DeviceArenaAlloc) => Source::arena(context, capabilities),
+            (None, Kind::DeviceArenaAlloc) => Source::host_ranges(),
+            (None, _) => Source::host_segments(),
+        }
     }
 }
 

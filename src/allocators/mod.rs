@@ -14,7 +14,7 @@ use bytemuck::Zeroable;
 pub(crate) use shared_pool::{SharedPool, Staging};
 
 use crate::{
-    budget::Budget,
+    budget::{Budget, Ram},
     device::Device,
     error::{Error, Result},
     memory::Backing,
@@ -208,7 +208,7 @@ impl PinnedAlloc {
     /// How many more bytes all pinned pools together may take now: the RAM that is free for this
     /// process, less a margin. Only [`Builder::reserve`] secures them.
     pub fn pinnable() -> usize {
-        Budget::Pinned.headroom().unwrap_or(0)
+        Budget::ram(Ram::Pinned).headroom().unwrap_or(0)
     }
 }
 

@@ -4,7 +4,7 @@ use std::mem;
 
 use cudarc::driver::sys;
 
-use super::{Context, call};
+use super::{Context, Feature, call};
 use crate::error::Result;
 
 /// Names physical memory to the driver.
@@ -18,11 +18,19 @@ fn location(context: &Context) -> sys::CUmemLocation {
     unsafe { mem::transmute([kind, context.cudarc().cu_device()]) }
 }
 
+/// Memory that can be exported, and that network cards can reach, where the device allows. Libraries such as
+/// NCCL need both to register a buffer, and neither can be added later.
 fn properties(context: &Context) -> sys::CUmemAllocationProp {
     // SAFETY: zero is a member of each of the struct's enums, and valid for its other fields.
     let mut properties: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = location(context);
+    if context.feature(Feature::PosixFileDescriptorHandles) != 0 {
+        properties.requestedHandleTypes =
+            sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    }
+    properties.allocFlags.gpuDirectRDMACapable =
+        (context.feature(Feature::RdmaWithVirtualMemory) != 0).into();
     properties
 }
 

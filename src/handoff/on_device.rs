@@ -98,10 +98,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         let overflow = Error::SizeOverflow { count: len, element_size: size_of::<T>() };
         let layout = Layout::array::<T>(len).map_err(|_| overflow)?;
         let timeline = reach::admit(alloc.pool(), &Extent::NOTHING, stream, "`OnDevice::zeroed`")?;
-        let block = match timeline.reuse_id() {
-            Some(id) => alloc.pool().allocate_on(layout, id),
-            None => alloc.pool().allocate(layout),
-        }?;
+        let block = alloc.pool().allocate_on(layout, timeline.reuse_id())?;
         let start = block.as_ptr().cast::<T>();
         let extent = arrays::extent(start, len, len);
         // SAFETY: the block is `alloc`'s and has this layout. The loan shows its elements only after the

@@ -145,6 +145,9 @@ impl KernelHeap {
     /// and in checked mode counts a block that lies on them as foreign. A heap grows at both ends, each
     /// rounded to the driver's 2 MiB, so it can take up to 4 MiB more of the arena's limit than its size.
     ///
+    /// A heap that was made while the process was short of addresses, as under `ulimit -v`, has less room to
+    /// grow than the card. [`Error::HeapSize`] then says how much.
+    ///
     /// # Errors
     /// [`Error::Unsupported`] on a device without virtual memory management, [`Error::Capturing`], and
     /// otherwise as for [`new`](Self::new). The heap then has all its blocks, and its old size unless only

@@ -11,7 +11,8 @@ use crate::{
     device::Device,
     driver::{self, Context, memory, vmm},
     error::{Error, Result},
-    memory::Mappings,
+    memory::{Mappings, reserve_to_fit},
+    os::GRANULE,
     pool::Charge,
 };
 
@@ -64,17 +65,24 @@ impl HeapMemory {
     /// Memory for `pages_in(bytes)` pages.
     pub(super) fn new(pool: &Arc<SharedPool>, bytes: usize) -> Result<Self> {
         let context = pool.device().gpu("a kernel heap")?.clone();
-        let largest = context.memory()?.1.min(LARGEST_HEAP);
+        let mut largest = context.memory()?.1.min(LARGEST_HEAP);
         if !(SMALLEST_HEAP..=largest).contains(&bytes) {
             return Err(Error::HeapSize { requested: bytes, min: SMALLEST_HEAP, max: largest });
         }
         let pages = pages_in(bytes);
         let (storage, charges, start) = if pool.device().capabilities().virtual_memory {
             let granule = vmm::granularity(&context)?.next_multiple_of(PAGE_BYTES);
-            let below = metadata_bytes(largest / PAGE_BYTES).next_multiple_of(granule);
-            let len = below + largest.next_multiple_of(granule);
-            let mappings = Mappings::reserve(&context, len, granule)?;
-            let start = mappings.base() + below as u64;
+            let below = |room: usize| metadata_bytes(room / PAGE_BYTES).next_multiple_of(granule);
+            let reserve = |room: usize| {
+                Mappings::reserve(&context, below(room) + room.next_multiple_of(granule), granule)
+            };
+            // A heap never moves, so it gets the addresses for all that it could grow to, if they can be spared.
+            let [needed, wanted] = [bytes, largest.min(pool.limit())].map(|it| it.next_multiple_of(GRANULE));
+            let (mappings, room) = reserve_to_fit(needed, wanted, reserve)?;
+            if room < wanted {
+                largest = room;
+            }
+            let start = mappings.base() + below(room) as u64;
             (Storage::Mapped { mappings, granule }, Vec::new(), start)
         } else {
             // The driver does not promise an address that is aligned to a page.
@@ -135,7 +143,8 @@ impl HeapMemory {
             });
         };
         let base = (self.base - mappings.base()) as usize;
-        let low = (base - metadata_bytes(pages)) / *granule * *granule;
+        // A heap that has outgrown its addresses is beyond the limit too, so the charge below refuses it.
+        let low = base.saturating_sub(metadata_bytes(pages)) / *granule * *granule;
         let high = (base + pages * PAGE_BYTES).next_multiple_of(*granule);
         let held = mappings.extent().unwrap_or(low..low);
         let missing = [low..held.start, held.end..high].into_iter().filter(|part| !part.is_empty());

@@ -1,8 +1,11 @@
 //! Device memory, paired with a window of ordinary memory that the CPU can touch.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::{Backing, HostRange, HostSegments, Mappings, Region, Source, allocate_aligned};
+use super::{
+    Backing, Mappings, Region, Source, Supplier, Terrain, allocate_aligned,
+    window::{Window, WindowSegments},
+};
 use crate::{
     device::Capabilities,
     driver::{Context, memory, vmm},
@@ -10,55 +13,59 @@ use crate::{
     os::GRANULE,
 };
 
-/// The best source of device memory that the device has. `span` is how many addresses to reserve.
-pub(crate) fn arena(context: &Context, capabilities: Capabilities, span: usize) -> Box<dyn Source> {
-    match capabilities.virtual_memory.then(|| Mapped::reserve(context, span)).flatten() {
-        Some(mapped) => Box::new(mapped),
-        None => Box::new(DeviceSegments(context.clone())),
+impl Source {
+    /// The best source of device memory that the device has.
+    pub(crate) fn arena(context: &Context, capabilities: Capabilities) -> Self {
+        let can_map = capabilities.virtual_memory
+            && vmm::granularity(context).is_ok_and(|granularity| GRANULE.is_multiple_of(granularity));
+        let context = context.clone();
+        let terrain = if can_map {
+            Terrain::Ranges(Box::new(move |len| Ok(Arc::new(Mapped::reserve(&context, len)?))))
+        } else {
+            Terrain::Segments(Arc::new(DeviceSegments(context)))
+        };
+        Self { backing: Backing::Device, is_pageable: true, is_lazy: false, release_waits: !can_map, terrain }
     }
 }
 
 /// One range of device addresses and one window, both mapped on demand.
 struct Mapped {
     device: Mutex<Mappings>,
-    window: HostRange,
+    window: Window,
 }
 
 impl Mapped {
-    fn reserve(context: &Context, span: usize) -> Option<Self> {
-        vmm::granularity(context).ok().filter(|&granularity| GRANULE.is_multiple_of(granularity))?;
-        let device = Mutex::new(Mappings::reserve(context, span, GRANULE).ok()?);
-        Some(Self { device, window: HostRange::reserve(span).ok()? })
+    fn reserve(context: &Context, len: usize) -> Result<Self> {
+        Ok(Self {
+            device: Mutex::new(Mappings::reserve(context, len, GRANULE)?),
+            window: Window::reserve(len)?,
+        })
+    }
+
+    fn mappings(&self) -> MutexGuard<'_, Mappings> {
+        self.device.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-// SAFETY: the CPU's side of a region is that of `HostRange`.
-unsafe impl Source for Mapped {
-    fn backing(&self) -> Backing {
-        Backing::Device
-    }
-
-    fn span(&self) -> Option<usize> {
-        self.window.span()
-    }
-
+// SAFETY: the CPU's side of a region is that of `Window`.
+unsafe impl Supplier for Mapped {
     unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
-        let mut mappings = self.device.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut mappings = self.mappings();
         let device = mappings.base() + offset as u64;
-        // SAFETY: both ranges have the span's length, and the caller names an unused part.
+        // SAFETY: the window is as long as the range, and the caller names an unused part.
         unsafe {
             let window = self.window.acquire(offset, len)?;
             match mappings.map(offset..offset + len) {
-                Ok(()) => Ok(Region { device, handle: device, ..window }),
+                Ok(()) => Ok(Region { device, allocation: device, ..window }),
                 Err(error) => self.window.release(&window).and(Err(error)),
             }
         }
     }
 
     unsafe fn release(&self, region: &Region) -> Result<()> {
-        let mut mappings = self.device.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut mappings = self.mappings();
         let offset = (region.device - mappings.base()) as usize;
-        // SAFETY: the region is one whole mapping, and the caller vouches that no work uses it.
+        // SAFETY: the caller vouches that nothing uses either side of the region.
         unsafe {
             mappings.unmap(offset)?;
             self.window.release(region)
@@ -69,28 +76,24 @@ unsafe impl Source for Mapped {
 /// The portable fallback: `cuMemAlloc`, and a window for each segment.
 struct DeviceSegments(Context);
 
-// SAFETY: the CPU's side of a region is that of `HostSegments`.
-unsafe impl Source for DeviceSegments {
-    fn backing(&self) -> Backing {
-        Backing::Device
-    }
-
+// SAFETY: the CPU's side of a region is that of `WindowSegments`.
+unsafe impl Supplier for DeviceSegments {
     unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
         // SAFETY: it is called only with an allocation that was never handed out.
-        let free = |handle| unsafe { memory::free(&self.0, handle) };
-        let (handle, device) = allocate_aligned(len, |len| memory::allocate_device(&self.0, len), free)?;
+        let free = |allocation| unsafe { memory::free(&self.0, allocation) };
+        let (allocation, device) = allocate_aligned(len, |len| memory::allocate_device(&self.0, len), free)?;
         // SAFETY: the caller's promise.
-        match unsafe { HostSegments.acquire(offset, len) } {
-            Ok(window) => Ok(Region { device, handle, ..window }),
-            Err(error) => free(handle).and(Err(error)),
+        match unsafe { WindowSegments.acquire(offset, len) } {
+            Ok(window) => Ok(Region { device, allocation, ..window }),
+            Err(error) => free(allocation).and(Err(error)),
         }
     }
 
     unsafe fn release(&self, region: &Region) -> Result<()> {
         // SAFETY: `acquire` made both sides, and the caller is done with them.
         unsafe {
-            memory::free(&self.0, region.handle)?;
-            HostSegments.release(region)
+            memory::free(&self.0, region.allocation)?;
+            WindowSegments.release(region)
         }
     }
 }

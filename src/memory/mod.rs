@@ -1,19 +1,18 @@
-//! Where address ranges come from.
+//! Where memory comes from: physical memory, address ranges and the window, and the sources made of them.
 
+mod addresses;
 mod arena;
-mod host;
 mod managed;
 mod mappings;
 mod physical;
 mod pinned;
 mod refusing;
+mod window;
 
-pub(crate) use arena::arena;
-pub(crate) use host::{HostRange, HostSegments};
-pub(crate) use managed::Managed;
+use std::sync::Arc;
+
+pub(crate) use addresses::reserve_to_fit;
 pub(crate) use mappings::Mappings;
-pub(crate) use pinned::pinned;
-pub(crate) use refusing::Refusing;
 
 use crate::{error::Result, os::GRANULE};
 
@@ -31,7 +30,7 @@ pub enum Backing {
     Device,
 }
 
-/// What one call to a [`Source`] gave.
+/// What one call to a [`Supplier`] gave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Region {
     /// Where the CPU sees it. Its provenance is exposed.
@@ -40,46 +39,57 @@ pub(crate) struct Region {
     pub(crate) device: u64,
     pub(crate) len: usize,
     /// The address that the driver knows it by, which lies lower if it had to be aligned.
-    pub(crate) handle: u64,
+    pub(crate) allocation: u64,
 }
 
 impl Region {
     /// Memory with one address for everyone.
     fn at(host: usize, len: usize) -> Self {
-        Self { host, device: host as u64, len, handle: host as u64 }
+        Self { host, device: host as u64, len, allocation: host as u64 }
     }
 }
 
-/// Supplies a pool with memory.
+/// A kind of memory, and what a pool must know of it.
+pub(crate) struct Source {
+    pub(crate) backing: Backing,
+    /// The CPU's view is ordinary memory, whose free pages [`discard`](crate::os::discard) may give back.
+    pub(crate) is_pageable: bool,
+    /// The system reports it as free until it is touched.
+    pub(crate) is_lazy: bool,
+    /// Giving a region back waits for the kernels that are running.
+    pub(crate) release_waits: bool,
+    pub(crate) terrain: Terrain,
+}
+
+/// Reserves an address range of some whole granules. The addresses go back when the supplier is dropped.
+pub(crate) type Reserve = Box<dyn Fn(usize) -> Result<Arc<dyn Supplier>> + Send + Sync>;
+
+/// How a source's regions lie.
+pub(crate) enum Terrain {
+    /// Each on its own, so no block spans two. Offsets mean nothing.
+    Segments(Arc<dyn Supplier>),
+    /// At their offsets in address ranges, so a block may span neighbours.
+    Ranges(Reserve),
+}
+
+/// Hands out regions.
 ///
 /// # Safety
 /// A region is `len` bytes at a multiple of [`GRANULE`] that the CPU may read and write, and that
-/// nothing else uses, until it has been released.
-pub(crate) unsafe trait Source: Send + Sync {
-    fn backing(&self) -> Backing;
-
-    /// `Some` if regions lie at their offsets in one address range of this many bytes, so that a
-    /// block may span neighbours. Otherwise they are separate segments, and offsets mean nothing.
-    fn span(&self) -> Option<usize> {
-        None
-    }
-
+/// nothing else uses, until it has been released or the supplier dropped.
+pub(crate) unsafe trait Supplier: Send + Sync {
     /// A failure changes nothing.
     ///
     /// # Safety
-    /// `offset` and `len` are whole granules, within the span and clear of every unreleased region.
+    /// `offset` and `len` are whole granules. In an address range, they are within it and clear of every
+    /// unreleased region.
     unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region>;
 
     /// A failure leaves the region usable.
     ///
     /// # Safety
-    /// The region came from this source, and neither the CPU nor a GPU will use it again.
+    /// The region came from this supplier, and neither the CPU nor a GPU will use it again.
     unsafe fn release(&self, region: &Region) -> Result<()>;
-
-    /// Whether the CPU's view is ordinary memory, whose free pages [`discard`](crate::os::discard) may give back.
-    fn is_pageable(&self) -> bool {
-        matches!(self.backing(), Backing::Host | Backing::Device)
-    }
 }
 
 /// Gets `len` bytes at a multiple of [`GRANULE`] from a driver call that promises less, although it
@@ -89,12 +99,12 @@ fn allocate_aligned(
     allocate: impl Fn(usize) -> Result<u64>,
     free: impl FnOnce(u64) -> Result<()>,
 ) -> Result<(u64, u64)> {
-    let mut handle = allocate(len)?;
-    if !handle.is_multiple_of(GRANULE as u64) {
-        free(handle)?;
-        handle = allocate(len + GRANULE)?;
+    let mut allocation = allocate(len)?;
+    if !allocation.is_multiple_of(GRANULE as u64) {
+        free(allocation)?;
+        allocation = allocate(len + GRANULE)?;
     }
-    Ok((handle, handle.next_multiple_of(GRANULE as u64)))
+    Ok((allocation, allocation.next_multiple_of(GRANULE as u64)))
 }
 
 #[cfg(test)]
@@ -112,8 +122,8 @@ mod tests {
                 calls.borrow_mut().push(("allocate", len as u64));
                 Ok(address)
             };
-            let free = |handle| {
-                calls.borrow_mut().push(("free", handle));
+            let free = |allocation| {
+                calls.borrow_mut().push(("free", allocation));
                 Ok(())
             };
             (allocate_aligned(GRANULE, allocate, free).unwrap(), calls.take())

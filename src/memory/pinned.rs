@@ -1,8 +1,8 @@
 //! Page-locked RAM.
 
-use std::{ptr, thread};
+use std::{ptr, sync::Arc, thread};
 
-use super::{Backing, HostSegments, Region, Source, allocate_aligned};
+use super::{Backing, Region, Source, Supplier, Terrain, allocate_aligned, window::WindowSegments};
 use crate::{
     device::Capabilities,
     driver::{Context, memory},
@@ -10,31 +10,33 @@ use crate::{
     os::GRANULE,
 };
 
-/// The best source of pinned memory that the device has.
-pub(crate) fn pinned(context: &Context, capabilities: Capabilities) -> Box<dyn Source> {
-    let context = context.clone();
-    if capabilities.host_register { Box::new(Registered(context)) } else { Box::new(DriverPinned(context)) }
+impl Source {
+    /// The best source of pinned memory that the device has.
+    pub(crate) fn pinned(context: &Context, capabilities: Capabilities) -> Self {
+        let context = context.clone();
+        let terrain = Terrain::Segments(match capabilities.host_register {
+            true => Arc::new(Registered(context)),
+            false => Arc::new(DriverPinned(context)),
+        });
+        Self { backing: Backing::Pinned, is_pageable: false, is_lazy: false, release_waits: true, terrain }
+    }
 }
 
 /// Huge pages, registered where they lie. They pin faster than the driver's, and read faster too.
 struct Registered(Context);
 
-// SAFETY: the regions are those of `HostSegments`.
-unsafe impl Source for Registered {
-    fn backing(&self) -> Backing {
-        Backing::Pinned
-    }
-
+// SAFETY: the regions are those of `WindowSegments`.
+unsafe impl Supplier for Registered {
     unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
         let refused = |cause| Error::PinRefused { bytes: len, cause: Box::new(cause) };
         // SAFETY: the mapping is new and ours. It goes only once the driver has let go of it.
         unsafe {
-            let region = HostSegments.acquire(offset, len).map_err(refused)?;
+            let region = WindowSegments.acquire(offset, len).map_err(refused)?;
             #[cfg(target_os = "linux")]
             crate::os::keep_from_children(region.host, len);
             fault_in(&region);
             if let Err(error) = memory::register(&self.0, region.host, len) {
-                HostSegments.release(&region)?;
+                WindowSegments.release(&region)?;
                 return Err(error);
             }
             match memory::pinned_device_address(&self.0, region.host) {
@@ -48,7 +50,7 @@ unsafe impl Source for Registered {
         // SAFETY: `acquire` mapped and registered it, and the caller is done with it.
         unsafe {
             memory::unregister(&self.0, region.host)?;
-            HostSegments.release(region)
+            WindowSegments.release(region)
         }
     }
 }
@@ -86,24 +88,20 @@ unsafe fn fault_in(region: &Region) {
 struct DriverPinned(Context);
 
 // SAFETY: each region is the aligned part of a new pinned allocation.
-unsafe impl Source for DriverPinned {
-    fn backing(&self) -> Backing {
-        Backing::Pinned
-    }
-
+unsafe impl Supplier for DriverPinned {
     unsafe fn acquire(&self, _offset: usize, len: usize) -> Result<Region> {
         let allocate = |len| memory::allocate_pinned(&self.0, len).map(|address| address as u64);
         // SAFETY: it is called only with an allocation that was never handed out.
-        let free = |handle| unsafe { memory::free_pinned(&self.0, handle as usize) };
-        let (handle, host) = allocate_aligned(len, allocate, free)?;
+        let free = |allocation| unsafe { memory::free_pinned(&self.0, allocation as usize) };
+        let (allocation, host) = allocate_aligned(len, allocate, free)?;
         match memory::pinned_device_address(&self.0, host as usize) {
-            Ok(device) => Ok(Region { host: host as usize, device, len, handle }),
-            Err(error) => free(handle).and(Err(error)),
+            Ok(device) => Ok(Region { host: host as usize, device, len, allocation }),
+            Err(error) => free(allocation).and(Err(error)),
         }
     }
 
     unsafe fn release(&self, region: &Region) -> Result<()> {
         // SAFETY: `acquire` allocated it, and the caller is done with it.
-        unsafe { memory::free_pinned(&self.0, region.handle as usize) }
+        unsafe { memory::free_pinned(&self.0, region.allocation as usize) }
     }
 }

@@ -1,17 +1,21 @@
 //! No memory at all, for a pool that must exist although its device does not.
 
-use super::{Backing, Region, Source};
+use std::sync::Arc;
+
+use super::{Region, Source, Supplier, Terrain};
 use crate::error::{Error, Result};
 
-/// Answers every request with its error.
-pub(crate) struct Refusing(pub(crate) Error);
+impl Source {
+    /// Answers every request with `error`.
+    pub(crate) fn refusing(error: Error) -> Self {
+        Self::ordinary(Terrain::Segments(Arc::new(Refusing(error))))
+    }
+}
+
+struct Refusing(Error);
 
 // SAFETY: it gives no region.
-unsafe impl Source for Refusing {
-    fn backing(&self) -> Backing {
-        Backing::Host
-    }
-
+unsafe impl Supplier for Refusing {
     unsafe fn acquire(&self, _offset: usize, _len: usize) -> Result<Region> {
         Err(self.0.clone())
     }

@@ -2,9 +2,11 @@
 
 mod last_use;
 mod timeline;
+mod waiting;
 
 pub(crate) use last_use::LastUse;
 pub(crate) use timeline::Timeline;
+pub(crate) use waiting::{Entry, Front, Ticket, Waiting};
 
 use crate::error::Result;
 

@@ -1,6 +1,6 @@
 //! Address ranges and `fork` on Unix.
 
-use std::{ffi::c_void, ptr};
+use std::{ffi::c_void, fs, ops::Range, ptr};
 
 use super::{GRANULE, refused};
 use crate::error::Result;
@@ -20,6 +20,18 @@ pub(crate) fn total_ram() -> usize {
     usize::try_from(pages).unwrap_or(0) * page_size()
 }
 
+/// How many addresses the process has left, and how many in all, which `ulimit -v` may have lowered.
+pub(crate) fn address_space() -> (usize, usize) {
+    const USER_ADDRESSES: usize = 1 << 47;
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: the out-pointer is to a local.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
+    let total = USER_ADDRESSES.min(limit.rlim_cur as usize);
+    let sizes = fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    let pages = sizes.split(' ').next().and_then(|pages| pages.parse().ok()).unwrap_or(0);
+    (total.saturating_sub(pages * page_size()), total)
+}
+
 /// Reserves `len` addresses, a whole number of granules, at a multiple of a granule.
 pub(crate) fn reserve(len: usize) -> Result<usize> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
@@ -30,14 +42,12 @@ pub(crate) fn reserve(len: usize) -> Result<usize> {
     }
     let start = mapping.expose_provenance();
     let base = start.next_multiple_of(GRANULE);
-    // SAFETY: these are parts of the new mapping. Without huge pages the advice is only ignored.
+    // SAFETY: these are parts of the new mapping.
     unsafe {
         if base > start {
             unreserve(start, base - start);
         }
         unreserve(base + len, start + GRANULE - base);
-        #[cfg(target_os = "linux")]
-        libc::madvise(pointer(base), len, libc::MADV_HUGEPAGE);
     }
     Ok(base)
 }
@@ -54,6 +64,11 @@ pub(crate) unsafe fn unreserve(address: usize, len: usize) {
 /// # Safety
 /// The range is whole granules of a reservation.
 pub(crate) unsafe fn commit(address: usize, len: usize) -> Result<()> {
+    // SAFETY: the caller's promise. Without huge pages the advice is only ignored.
+    #[cfg(target_os = "linux")]
+    unsafe {
+        libc::madvise(pointer(address), len, libc::MADV_HUGEPAGE)
+    };
     // SAFETY: the caller's promise.
     let status = unsafe { libc::mprotect(pointer(address), len, libc::PROT_READ | libc::PROT_WRITE) };
     if status == 0 { Ok(()) } else { Err(refused("mprotect", len)) }
@@ -76,16 +91,46 @@ pub(crate) unsafe fn decommit(address: usize, len: usize) {
 /// # Safety
 /// The range is committed and not pinned, and its contents are not needed.
 pub(crate) unsafe fn discard(address: usize, len: usize) {
-    let page = page_size();
-    let (start, end) = (address.next_multiple_of(page), (address + len) / page * page);
-    if start < end {
+    let pages = whole_pages(address..address + len, page_size());
+    if !pages.is_empty() {
         // SAFETY: the pages lie within the caller's range.
-        unsafe { libc::madvise(pointer(start), end - start, libc::MADV_DONTNEED) };
+        unsafe { libc::madvise(pointer(pages.start), pages.len(), libc::MADV_DONTNEED) };
     }
+}
+
+/// The system's pages may be larger than a pool's, and one that holds a block must stay.
+fn whole_pages(bytes: Range<usize>, page: usize) -> Range<usize> {
+    bytes.start.next_multiple_of(page)..bytes.end / page * page
+}
+
+/// Stops Linux from gathering the range into huge pages, until it is committed again. That would fill what
+/// [`discard`] gave back with zeroes, within a minute.
+///
+/// # Safety
+/// The range is whole granules of a reservation.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+pub(crate) unsafe fn forgo_huge_pages(address: usize, len: usize) {
+    // SAFETY: the caller's promise, and no byte changes.
+    #[cfg(target_os = "linux")]
+    unsafe {
+        libc::madvise(pointer(address), len, libc::MADV_NOHUGEPAGE)
+    };
 }
 
 /// Has the child of every later `fork` call `handler`, which must be async-signal-safe.
 pub(crate) fn after_fork(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function that lives as long as the program.
     unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_page_that_a_block_touches_is_not_discarded() {
+        const KIB: usize = 1 << 10;
+        assert_eq!(whole_pages(32 * KIB..1056 * KIB, 64 * KIB), 64 * KIB..1024 * KIB);
+        assert!(whole_pages(4 * KIB..124 * KIB, 64 * KIB).is_empty());
+    }
 }

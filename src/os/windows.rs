@@ -33,6 +33,11 @@ pub(crate) fn free_ram() -> usize {
     memory_status().ullAvailPhys as usize
 }
 
+pub(crate) fn address_space() -> (usize, usize) {
+    let status = memory_status();
+    (status.ullAvailVirtual as usize, status.ullTotalVirtual as usize)
+}
+
 /// A reservation cannot be trimmed, so this finds room, lets it go and takes its aligned part.
 /// Another thread may get there first.
 pub(crate) fn reserve(len: usize) -> Result<usize> {
@@ -74,6 +79,8 @@ pub(crate) unsafe fn discard(address: usize, len: usize) {
     // SAFETY: the caller's promise. The pool's pages are the system's here.
     unsafe { VirtualAlloc(pointer(address), len, MEM_RESET, PAGE_READWRITE) };
 }
+
+pub(crate) unsafe fn forgo_huge_pages(_address: usize, _len: usize) {}
 
 pub(crate) fn after_fork(_handler: extern "C" fn()) {}
 

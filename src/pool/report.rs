@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-use super::Pool;
+use super::{Pool, deferred::Effort};
 
 /// A pool's figures at one moment, in bytes unless stated. It prints as a summary.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -10,8 +10,13 @@ use super::Pool;
 pub struct Stats {
     /// Requested and not yet freed. Exact when no other thread is in the pool.
     pub in_use: usize,
-    /// An upper bound on the most that was ever in use: it counts rounding and cached blocks.
+    /// An upper bound on the most that was ever in use: it counts rounding, and free blocks that are set
+    /// aside. It is never reset.
     pub peak: usize,
+    /// The most that `in_use` has been since the pool was made, or since `reset_peak_in_use`. It is exact for a
+    /// pool that one thread uses. Otherwise it may be off by 8 MiB for each thread, and by 512 KiB for one that
+    /// has used no block between 64 KiB and 1 MiB.
+    pub peak_in_use: usize,
     /// Held from the driver, an arena's kernel heaps included.
     pub reserved: usize,
     /// The most that `reserved` may be.
@@ -122,46 +127,56 @@ impl Snapshot {
 
 impl Pool {
     pub(crate) fn stats(&self) -> Stats {
-        self.collect();
-        let Ok(central) = self.central() else { return Stats { limit: self.limit, ..Stats::default() } };
+        let limit = self.limit();
+        if self.is_inherited() {
+            return Stats { limit, ..Stats::default() };
+        }
+        self.supply.collect(Effort::CATCH_UP);
+        let (in_use, peak_in_use) = self.stock.read_usage();
+        let central = self.stock.central();
         Stats {
-            in_use: central.in_use(),
-            peak: central.blocks.peak,
-            reserved: central.reserved,
-            limit: self.limit,
+            in_use: in_use.min(central.handed_out),
+            peak: central.peak,
+            peak_in_use: peak_in_use.min(central.peak),
+            reserved: central.held + central.charged,
+            limit,
             driver_allocations: central.driver_allocations,
-            waiting: central.waiting.bytes(),
-            largest_free: central.blocks.space.pages.longest_run() * super::PAGE,
+            waiting: self.supply.deferred.bytes(),
+            largest_free: central.largest_free(),
             staging: 0,
         }
     }
 
+    pub(crate) fn reset_peak_in_use(&self) {
+        if !self.is_inherited() {
+            self.stock.reset_peak();
+        }
+    }
+
     pub(crate) fn available(&self) -> usize {
-        self.collect();
-        let Ok(central) = self.central() else { return 0 };
-        self.limit.saturating_sub(central.in_use() + central.waiting.bytes() + central.charged)
+        if self.is_inherited() {
+            return 0;
+        }
+        let Stats { limit, in_use, waiting, .. } = self.stats();
+        limit.saturating_sub(in_use + waiting + self.stock.central().charged)
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
-        self.collect();
-        let Ok(mut guard) = self.central() else { return Snapshot::new([]) };
-        let central = &mut *guard;
-        let blocks = &central.blocks;
-        let is = |state| {
-            move |bytes: Range<usize>| MemoryRange { address: bytes.start as u64, len: bytes.len(), state }
+        if self.is_inherited() {
+            return Snapshot::new([]);
+        }
+        self.supply.collect(Effort::CATCH_UP);
+        let (waiting, stock) = self.supply.deferred.blocks_and(|| self.stock.inventory());
+        let all = |ranges: Vec<Range<usize>>, state| {
+            ranges.into_iter().map(move |bytes| MemoryRange {
+                address: bytes.start as u64,
+                len: bytes.len(),
+                state,
+            })
         };
-        let mut unused: Vec<_> = central.waiting.blocks().map(is(RangeState::Waiting)).collect();
-        let mut cached: Vec<_> = blocks.parked.blocks().collect();
-        central.caches.visit(|bins| cached.extend(bins.blocks()));
-        unused.extend(
-            cached.into_iter().filter_map(|address| blocks.around(address)).map(is(RangeState::Cached)),
-        );
-        let free_pages = blocks.space.pages.free_runs().map(|pages| blocks.addresses(pages));
-        unused.extend(free_pages.chain(blocks.slabs.free_slots()).map(is(RangeState::Free)));
-        let held = blocks.space.regions().map(|(pages, _)| blocks.addresses(pages));
-        let held = Snapshot::new(held.map(is(RangeState::Used)));
-        drop(guard);
-        overlay(&held, &Snapshot::new(unused))
+        let unused = all(waiting, RangeState::Waiting).chain(all(stock.cached, RangeState::Cached));
+        let unused = Snapshot::new(unused.chain(all(stock.free, RangeState::Free)));
+        overlay(&Snapshot::new(all(stock.held, RangeState::Used)), &unused)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{alloc::Layout, ptr::NonNull};
 
-use super::{Pool, class::Shape, local, sync::lock};
+use super::{Pool, placement::Shape};
 use crate::error::Result;
 
 impl Pool {
@@ -22,7 +22,7 @@ impl Pool {
         let is_aligned = address.is_multiple_of(new.align());
         let may_stay = is_aligned && old.size() != 0 && new.size() != 0 && self.check(new).is_ok();
         let stay = || {
-            self.recount(new.size(), old.size());
+            self.count(new.size() as isize - old.size() as isize);
             // The caller's pointer may reach no further than the old size.
             Ok(super::pointer(address))
         };
@@ -40,7 +40,9 @@ impl Pool {
             }
             // With nowhere to move to, a larger block can pass for a smaller one.
             Err(_) if may_stay && to.size < from.size => {
-                lock(&self.central).blocks.resize(address, to.size);
+                if !self.stock.is_slot(address) {
+                    self.stock.central().resize(address, to.size);
+                }
                 stay()
             }
             Err(error) => {
@@ -51,21 +53,11 @@ impl Pool {
     }
 
     fn resize_run(&self, address: usize, from: Shape, to: Shape) -> Option<()> {
-        if from.slab_class().is_some() || to.slab_class().is_some() {
+        // A slot can have any shape of its size, so only its address tells.
+        if from.slab_class().is_some() || to.slab_class().is_some() || self.stock.is_slot(address) {
             return None;
         }
-        let resized = lock(&self.central).blocks.resize(address, to.size);
-        resized.or_else(|| self.extend_run(address, to.size))
-    }
-
-    fn recount(&self, allocated: usize, freed: usize) {
-        let count = |cache: &super::Cache| {
-            cache.count(allocated, freed);
-            Some(())
-        };
-        // SAFETY: `count` only counts.
-        if unsafe { local::with_recent(self.id, count) }.is_none() {
-            lock(&self.central).count(allocated, freed);
-        }
+        let resized = self.stock.central().resize(address, to.size);
+        resized.or_else(|| self.supply.extend_run(address, to.size))
     }
 }

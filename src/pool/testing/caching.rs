@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::mocks::{Block, MIB, Regions, Rig, bytes};
-use crate::pool::{RangeState, local};
+use crate::pool::{RangeState, stock::local};
 
 fn cached(rig: &Rig) -> usize {
     rig.pool.snapshot().bytes(RangeState::Cached)
@@ -22,7 +22,7 @@ fn a_cached_block_comes_and_goes_without_the_lock() {
         let rig = Rig::with(Regions::Segments, 4096 * MIB, |config| config.system_fence = system_fence);
         for size in [1, 5000, MIB] {
             rig.free(rig.take(size).unwrap());
-            let locked = rig.pool.central().unwrap();
+            let locked = rig.pool.stock.central();
             let block = rig.pool.take_cached(bytes(size)).expect("a cached block");
             rig.free(Block::new(block, bytes(size)));
             drop(locked);
@@ -30,28 +30,76 @@ fn a_cached_block_comes_and_goes_without_the_lock() {
     }
 }
 
-#[test]
-fn a_cache_fills_and_sheds_by_halves_and_is_bounded() {
-    let rig = Rig::new(Regions::Segments, 4096 * MIB);
-    let mut blocks = vec![rig.take(64).unwrap()];
-    assert_eq!(cached(&rig), 64 * 64);
-    blocks.extend((0..129).map(|_| rig.take(64).unwrap()));
-    assert!(blocks.is_sorted_by_key(|block| block.address));
-    blocks.into_iter().for_each(|block| rig.free(block));
-    assert_eq!(cached(&rig), 66 * 64);
+/// The bytes in each thread's own cache.
+fn in_caches(rig: &Rig) -> Vec<usize> {
+    let mut blocks = Vec::new();
+    rig.pool.stock.caches.lock().pause().each(|own| blocks.push(Vec::from_iter(own.bins.blocks())));
+    let size = |address| rig.pool.stock.block_around(address).unwrap().len();
+    blocks.into_iter().map(|cache| cache.into_iter().map(size).sum()).collect()
+}
 
-    // Beyond a thread's own bin, eight times as much is parked for any thread.
-    for (limit, most) in [(64 * MIB, 0), (1024 * MIB, 9 * MIB / 2), (1 << 40, 18 * MIB)] {
-        let rig = Rig::new(Regions::Segments, limit);
-        let blocks: Vec<_> = (0..100).map(|_| rig.take(MIB / 4).unwrap()).collect();
-        blocks.into_iter().for_each(|block| rig.free(block));
-        assert_eq!(cached(&rig), most);
-        rig.assert_drains();
+/// Takes and frees `count` blocks of each of many sizes.
+fn use_every_class(rig: &Rig, count: usize) {
+    for size in (64..=320).map(|step| 2f64.powf(f64::from(step) / 16.0) as usize) {
+        Vec::from_iter((0..count).map(|_| rig.take(size).unwrap()))
+            .into_iter()
+            .for_each(|block| rig.free(block));
     }
 }
 
 #[test]
-fn parked_runs_serve_their_class_and_then_any_other_before_the_pool_grows() {
+fn a_cache_fills_and_sheds_by_halves() {
+    let rig = Rig::new(Regions::Segments, 4096 * MIB);
+    let mut blocks = vec![rig.take(64).unwrap(), rig.take(64).unwrap()];
+    assert_eq!(in_caches(&rig), [64 * 64]);
+    blocks.extend((0..129).map(|_| rig.take(64).unwrap()));
+    assert!(blocks.is_sorted_by_key(|block| block.address));
+    blocks.into_iter().for_each(|block| rig.free(block));
+    assert_eq!(in_caches(&rig), [67 * 64]);
+}
+
+#[test]
+fn the_caches_share_an_allowance_however_many_threads_came_before() {
+    for (limit, allowance) in [(128 * MIB, 16 * MIB), (1 << 40, 128 * MIB)] {
+        let (rig, turn, done) = (Rig::new(Regions::Ranges, limit), Barrier::new(2), Barrier::new(21));
+        let all = thread::scope(|scope| {
+            let mut all = Vec::new();
+            for _ in 0..20 {
+                scope.spawn(|| {
+                    use_every_class(&rig, 20);
+                    turn.wait();
+                    done.wait();
+                });
+                turn.wait();
+                all.push(in_caches(&rig));
+            }
+            done.wait();
+            all
+        });
+        for caches in all {
+            let (most, share) = (*caches.iter().max().unwrap(), allowance / caches.len());
+            assert!((share / 4..=share).contains(&most), "{caches:?}");
+        }
+    }
+}
+
+#[test]
+fn a_spent_allowance_moves_to_the_classes_that_are_used_now() {
+    let rig = Rig::new(Regions::Segments, 64 * MIB);
+    for size in (8..16).map(|eighths| eighths * 64 << 10) {
+        (0..200).for_each(|_| {
+            [size; 2].map(|size| rig.take(size).unwrap()).into_iter().for_each(|block| rig.free(block))
+        });
+    }
+    let is_cached = || {
+        rig.free(rig.take(MIB).unwrap());
+        rig.pool.take_cached(bytes(MIB)).map(|block| rig.free(Block::new(block, bytes(MIB)))).is_some()
+    };
+    assert!(!is_cached() && (0..10_000).any(|_| is_cached()));
+}
+
+#[test]
+fn shelved_runs_serve_their_class_and_then_any_other_before_the_pool_grows() {
     let rig = Rig::new(Regions::Segments, 4096 * MIB);
     rig.pool.reserve(16 * MIB).unwrap();
     let blocks: Vec<_> = (0..16).map(|_| rig.take(MIB).unwrap()).collect();
@@ -61,6 +109,36 @@ fn parked_runs_serve_their_class_and_then_any_other_before_the_pool_grows() {
     let _large = rig.take(13 * MIB).unwrap();
     assert_eq!((cached(&rig), rig.pool.stats().reserved), (0, 16 * MIB));
     blocks.into_iter().for_each(|block| rig.free(block));
+}
+
+#[test]
+fn a_full_pool_caches_nothing_until_it_has_long_had_room() {
+    let rig = Rig::new(Regions::Segments, 2 * MIB);
+    let mut blocks = Vec::from_iter(std::iter::from_fn(|| rig.take(1024).ok()));
+    for _ in 0..20_000 {
+        rig.free(blocks.pop().unwrap());
+        assert_eq!(rig.pool.take_cached(bytes(1024)), None);
+        blocks.push(rig.take(1024).unwrap());
+        assert!(rig.take(1024).is_err());
+    }
+    rig.free(blocks.pop().unwrap());
+    (0..20_000).for_each(|_| rig.free(rig.take(1024).unwrap()));
+    assert!(rig.pool.take_cached(bytes(1024)).is_some());
+}
+
+#[test]
+fn the_free_slots_of_other_threads_serve_before_the_pool_grows() {
+    let rig = Rig::new(Regions::Segments, 4096 * MIB);
+    rig.pool.reserve(8 * MIB).unwrap();
+    rig.free(rig.take(1024).unwrap());
+    let other = rig.clone();
+    let thin_out = move || {
+        let blocks = Vec::from_iter((0..7000).map(|_| other.take(1024).unwrap()));
+        blocks.into_iter().step_by(2).for_each(|block| other.free(block));
+    };
+    thread::spawn(thin_out).join().unwrap();
+    assert!((0..4600).all(|_| rig.take(1024).is_ok()));
+    assert_eq!(rig.pool.stats().reserved, 8 * MIB);
 }
 
 #[test]
@@ -87,9 +165,9 @@ fn an_idle_threads_cache_yields_to_trim_and_to_a_request_at_the_limit() {
 fn a_thread_that_exits_returns_its_cache_and_its_count() {
     let rig = Rig::new(Regions::Segments, 64 * MIB);
     rig.free(rig.take(16).unwrap());
-    let (own, other) = (cached(&rig), rig.clone());
+    let other = rig.clone();
     let blocks = thread::spawn(move || [100; 3].map(|size| other.take(size).unwrap())).join().unwrap();
-    assert_eq!((cached(&rig), rig.pool.stats().in_use), (own, 300));
+    assert_eq!((in_caches(&rig).len(), rig.pool.stats().in_use), (1, 300));
     blocks.into_iter().for_each(|block| rig.free(block));
     rig.assert_drains();
 }
@@ -114,7 +192,7 @@ fn a_thread_locals_destructor_may_use_the_pool() {
             LATE.set(Some(Late(other, block)));
         };
         thread::spawn(work).join().unwrap();
-        assert_eq!(cached(&rig), 0);
+        assert_eq!(in_caches(&rig), []);
         rig.assert_drains();
     }
 }
@@ -126,7 +204,7 @@ fn many_pools_on_one_thread_keep_their_blocks_apart() {
         let block = rig.take(16).unwrap();
         assert!(rig.pool.device_address(block.pointer().as_ptr()).is_ok());
         rig.free(block);
-        assert_eq!(cached(rig), 65 * 16);
+        assert_eq!(in_caches(rig), [16]);
     }
     let at_hand = rigs.iter().filter(|rig| rig.pool.take_cached(bytes(16)).is_some());
     assert!(at_hand.count() > 8);
@@ -135,18 +213,21 @@ fn many_pools_on_one_thread_keep_their_blocks_apart() {
 #[test]
 fn a_thread_lets_go_of_the_caches_of_dropped_pools_and_no_others() {
     let [kept, dropped, new] = [(); 3].map(|()| Rig::new(Regions::Segments, 64 * MIB));
-    let cache_of = |rig: &Rig| local::cache(rig.pool.id, &rig.pool.central).unwrap();
-    let caches = [&kept, &dropped].map(cache_of);
+    let stocks = [&kept, &dropped].map(|rig| {
+        rig.free(rig.take(16).unwrap());
+        Arc::downgrade(&rig.pool.stock)
+    });
     drop(dropped);
-    cache_of(&new);
-    // This test, the pool and the thread each hold a cache that is in use.
-    assert_eq!(caches.each_ref().map(Arc::strong_count), [3, 1]);
+    assert_eq!(local::caches_owned(), 2);
+    new.free(new.take(16).unwrap());
+    assert_eq!((local::caches_owned(), stocks.map(|stock| stock.strong_count() > 0)), (2, [true, false]));
+    assert!(kept.pool.take_cached(bytes(16)).is_some());
 }
 
 #[test]
 fn reclaiming_from_busy_threads_gives_no_block_out_twice() {
     for system_fence in [true, false] {
-        let rig = Rig::with(Regions::OneRange, 64 * MIB, |config| config.system_fence = system_fence);
+        let rig = Rig::with(Regions::Ranges, 64 * MIB, |config| config.system_fence = system_fence);
         let done = AtomicBool::new(false);
         let churn = |stamp: u8| {
             for round in 0..1500 {
@@ -183,7 +264,7 @@ fn an_exited_threads_cache_is_forgotten_and_a_visited_one_is_closed() {
         thread::spawn(move || other.free(other.take(16).unwrap())).join().unwrap();
         rig.free(rig.take(16).unwrap());
         let mut taken = Vec::new();
-        rig.pool.central().unwrap().caches.visit(|_| taken.push(rig.pool.take_cached(bytes(16))));
+        rig.pool.stock.caches.lock().pause().each(|_| taken.push(rig.pool.take_cached(bytes(16))));
         assert_eq!(taken, [None]);
     }
 }
@@ -191,7 +272,7 @@ fn an_exited_threads_cache_is_forgotten_and_a_visited_one_is_closed() {
 #[test]
 fn the_cache_serves_over_aligned_requests() {
     let rig = Rig::new(Regions::Segments, 64 * MIB);
-    rig.free(rig.take(64).unwrap());
+    let _blocks = [64; 2].map(|size| rig.take(size).unwrap());
     let aligned = bytes(1).align_to(64).unwrap();
     assert!((0..8).all(|_| rig.pool.take_cached(aligned).is_some_and(|block| block.addr().get() % 64 == 0)));
 }

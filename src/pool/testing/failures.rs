@@ -1,12 +1,11 @@
 //! What happens when the source refuses.
 
-use super::mocks::{MIB, Regions, Rig, bytes, injected};
+use super::mocks::{BOTH, MIB, Regions, Rig, bytes, injected};
 use crate::{
     budget::{Budget, Restraint},
     error::Error,
+    pool::MAX_SPAN,
 };
-
-const BOTH: [Regions; 2] = [Regions::Segments, Regions::OneRange];
 
 /// Reaches every call of a source: reserving, growing by steps and in several mappings, extending a
 /// block, making room at the limit, and trimming.
@@ -22,6 +21,12 @@ fn life_of_a_pool(rig: &Rig) {
     blocks.pop().into_iter().for_each(|block| rig.free(block));
     let _ = rig.take(100 * MIB).map(|block| rig.free(block));
     drop(rig.pool.charge(90 * MIB));
+    rig.pool.trim();
+    // Each is larger than the last, so the pool gives memory back before it grows.
+    [20, 30, 40, 50]
+        .into_iter()
+        .filter_map(|size| rig.take(size * MIB).ok())
+        .for_each(|block| rig.free(block));
     rig.pool.trim();
     let stats = rig.pool.stats();
     assert_eq!(stats.reserved, rig.source().bytes());
@@ -41,9 +46,9 @@ fn nothing_leaks_and_nothing_is_lost_wherever_the_source_fails() {
         let calls = clean.source().calls;
         assert!(calls >= 6, "{calls}");
         for (first, count) in (0..calls).flat_map(|first| [1, 2, 3, 1000].map(|count| (first, count))) {
-            let budget = Budget::private();
+            let budget = Budget::private(1 << 40);
             let rig = Rig::with(regions, 128 * MIB, |config| {
-                (config.budget, config.restraint) = (Some(budget.clone()), Restraint::None);
+                (config.budget, config.restraint) = (budget.clone(), Restraint::None);
             });
             rig.source().failures = (0..first + count).map(|call| call >= first).collect();
             life_of_a_pool(&rig);
@@ -68,10 +73,8 @@ fn a_refusal_names_its_cause_and_keeps_no_part_of_the_request() {
 
 #[test]
 fn a_request_that_no_limit_would_admit_does_not_blame_the_limit() {
-    let rig = Rig::with(Regions::OneRange, 2 * MIB, |config| config.limit = usize::MAX);
-    let error = rig.take(8 * MIB + 1).unwrap_err();
-    assert!(matches!(error, Error::NotEnoughMemory { free, .. } if free == 8 * MIB), "{error}");
-    assert!(rig.take(8 * MIB).is_ok());
+    let error = Rig::new(Regions::Ranges, usize::MAX).take(MAX_SPAN + 1).unwrap_err();
+    assert!(matches!(error, Error::NotEnoughMemory { free: MAX_SPAN, .. }), "{error}");
 }
 
 #[test]
@@ -116,15 +119,14 @@ fn the_last_handle_releases_even_leaked_blocks() {
 
 #[test]
 fn a_short_budget_costs_only_the_idle_memory_that_makes_up_for_it() {
-    let rig = Rig::new(Regions::Segments, 1024 * MIB);
-    rig.pool.reserve(8 * MIB).unwrap();
-    let goal = |requested, free| {
-        let refusal = Error::NotEnoughMemory { requested, free, memory: "RAM" };
-        rig.pool.worth_releasing(&rig.pool.central().unwrap(), requested, &refusal)
-    };
-    assert_eq!((goal(20 * MIB, 16 * MIB), goal(20 * MIB, 10 * MIB)), (Some(4 * MIB), None));
-    // The figure in a refusal is read again after it, and another pool may have made room meanwhile.
-    assert_eq!(goal(20 * MIB, 22 * MIB), Some(8 * MIB));
+    // The margin leaves 28 MiB.
+    let rig = Rig::with(Regions::Segments, 1024 * MIB, |config| config.budget = Budget::private(32 * MIB));
+    let [_live, first, second] = [4, 4, 4].map(|size| rig.take(size * MIB).unwrap());
+    [first, second].into_iter().for_each(|block| rig.free(block));
+    let held = rig.pool.stats().reserved;
+    assert!(matches!(rig.take(26 * MIB), Err(Error::NotEnoughMemory { .. })));
+    assert_eq!(rig.pool.stats().reserved, held);
+    assert!(rig.take(20 * MIB).is_ok() && rig.pool.stats().largest_free == 4 * MIB);
 }
 
 #[test]

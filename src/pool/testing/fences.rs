@@ -52,7 +52,7 @@ fn a_hopeless_request_does_not_wait() {
 
 #[test]
 fn temporaries_on_one_stream_neither_wait_nor_grow_the_pool() {
-    for regions in [Regions::Segments, Regions::OneRange] {
+    for regions in [Regions::Segments, Regions::Ranges] {
         let (rig, stream) = (Rig::new(regions, 1024 * MIB), Stream::new(1));
         rig.free_after(rig.take_on(16 * MIB, &stream).unwrap(), stream.fence());
         for round in 1..500 {
@@ -96,7 +96,7 @@ fn a_failing_fence_keeps_its_block_and_is_reported() {
 
 #[test]
 fn the_last_handle_waits_for_every_fence() {
-    let (rig, stream) = (Rig::new(Regions::OneRange, 8 * MIB), Stream::new(1));
+    let (rig, stream) = (Rig::new(Regions::Ranges, 8 * MIB), Stream::new(1));
     let fence = stream.fence();
     rig.free_after(rig.take(1).unwrap(), fence.clone());
     let Rig { pool, script } = rig;
@@ -106,16 +106,16 @@ fn the_last_handle_waits_for_every_fence() {
 
 #[test]
 fn empty_and_refused_requests_take_no_waiting_block() {
-    let (rig, stream) = (Rig::new(Regions::OneRange, 64 * MIB), Stream::new(1));
+    let (rig, stream) = (Rig::new(Regions::Ranges, 64 * MIB), Stream::new(1));
     rig.free_after(rig.take(8 * MIB).unwrap(), stream.fence());
     assert_eq!(rig.take_on(0, &stream).unwrap().address, 1);
-    assert!(rig.pool.allocate_on(bytes(1).align_to(4 * MIB).unwrap(), stream.id).is_err());
+    assert!(rig.pool.allocate_on(bytes(1).align_to(4 * MIB).unwrap(), Some(stream.id)).is_err());
     assert_eq!(rig.pool.stats().waiting, 8 * MIB);
 }
 
 #[test]
 fn touching_blocks_of_one_stream_are_joined_into_one() {
-    let (rig, stream) = (Rig::new(Regions::OneRange, 64 * MIB), Stream::new(1));
+    let (rig, stream) = (Rig::new(Regions::Ranges, 64 * MIB), Stream::new(1));
     let blocks = [2 * MIB; 4].map(|size| rig.take(size).unwrap());
     let address = blocks[0].address;
     blocks.into_iter().rev().for_each(|block| rig.free_after(block, stream.fence()));

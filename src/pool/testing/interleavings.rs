@@ -3,7 +3,8 @@
 
 use loom::thread;
 
-use super::mocks::{MIB, Regions, Rig, Stream};
+use super::mocks::{Block, MIB, Regions, Rig, Stream, bytes};
+use crate::budget::Budget;
 
 /// Runs the two on their own threads, with the main thread as `first`, and then `check`.
 fn race<S: Clone + Send + 'static, A: 'static, B: Send + 'static>(
@@ -27,7 +28,7 @@ fn race<S: Clone + Send + 'static, A: 'static, B: Send + 'static>(
 /// A pool of one region, of which this thread's cache holds two blocks.
 fn warm() -> Rig {
     let rig = Rig::new(Regions::Segments, 2 * MIB);
-    rig.free(rig.take(16).unwrap());
+    [16; 2].map(|size| rig.take(size).unwrap()).into_iter().for_each(|block| rig.free(block));
     rig
 }
 
@@ -37,7 +38,7 @@ fn a_block_is_taken_from_a_cache_or_reclaimed_and_never_both() {
         warm,
         |rig| [16; 2].map(|size| rig.take(size).unwrap()),
         |rig| {
-            rig.pool.central().unwrap().reclaim_caches();
+            drop(rig.pool.stock.reclaim());
             rig.take(16).unwrap()
         },
         |rig, [a, b], c| {
@@ -86,7 +87,7 @@ fn a_thread_exits_while_its_cache_is_reclaimed() {
 fn two_threads_that_both_need_memory_grow_the_pool_once() {
     let take = |rig: &Rig| rig.take(MIB).unwrap();
     race(
-        || Rig::new(Regions::OneRange, 2 * MIB),
+        || Rig::new(Regions::Ranges, 2 * MIB),
         take,
         take,
         |rig, a, b| assert!(a != b && rig.source().calls == 1),
@@ -135,7 +136,7 @@ fn a_request_is_not_refused_when_another_thread_sees_the_last_fence_pass() {
     race(
         busy,
         |(rig, _)| rig.take(2 * MIB).unwrap(),
-        |(rig, _)| rig.pool.wait_for_all(),
+        |(rig, _)| rig.pool.supply.deferred.wait_for_all(|_| {}),
         |(rig, _), block, ()| {
             rig.free(block);
             rig.assert_drains();
@@ -175,5 +176,94 @@ fn trim_never_releases_a_block_whose_new_fence_is_pending() {
             assert!(fence.is_done() || rig.source().bytes() == 2 * MIB);
             rig.assert_drains();
         },
+    );
+}
+
+/// A full pool that has refused a request, and so caches nothing, and the two blocks that fill it.
+fn scarce() -> (Rig, [usize; 2]) {
+    let rig = Rig::new(Regions::Segments, 2 * MIB);
+    let blocks = [32 << 10, 2 * MIB - (32 << 10)].map(|size| rig.take(size).unwrap().address);
+    assert!(rig.take(16).is_err());
+    (rig, blocks)
+}
+
+#[test]
+fn a_block_that_is_freed_as_a_scarcity_ends_serves_the_next_request() {
+    race(
+        scarce,
+        |(rig, _)| rig.take(16).ok(),
+        |(rig, [small, _])| {
+            rig.pool.stock.resume_caching();
+            rig.free(Block { address: *small, layout: bytes(32 << 10) });
+        },
+        |(rig, _), first, ()| assert!(first.is_some() || rig.take(16).is_ok()),
+    );
+}
+
+#[test]
+fn a_request_is_not_refused_while_another_thread_is_still_emptying_the_caches() {
+    let cached = || {
+        let rig = Rig::new(Regions::Segments, 2 * MIB);
+        rig.free(rig.take(16).unwrap());
+        rig
+    };
+    race(
+        cached,
+        |rig| drop(rig.pool.stock.reclaim()),
+        |rig| rig.take(2 * MIB).unwrap(),
+        |rig, (), block| {
+            rig.free(block);
+            rig.assert_drains();
+        },
+    );
+}
+
+#[test]
+fn a_slot_is_freed_into_another_shard_while_its_owner_takes_from_it() {
+    let taken = || {
+        let rig = Rig::new(Regions::Segments, 128 * MIB);
+        let address = rig.take(16).unwrap().address;
+        (rig, address)
+    };
+    race(
+        taken,
+        |(rig, _)| rig.take(16).unwrap(),
+        |(rig, address)| {
+            rig.free(Block { address: *address, layout: bytes(16) });
+            rig.take(16).unwrap()
+        },
+        |(rig, _), a, b| {
+            assert_ne!(a, b);
+            [a, b].into_iter().for_each(|block| rig.free(block));
+            rig.assert_drains();
+        },
+    );
+}
+
+/// Two pools on a budget of 7 MiB, each with an idle region of 2 MiB.
+fn siblings() -> [Rig; 2] {
+    let budget = Budget::private(8 * MIB);
+    let rigs = [(); 2].map(|()| Rig::on(Regions::Segments, &budget));
+    rigs.iter().for_each(|rig| rig.free(rig.take(2 * MIB).unwrap()));
+    rigs
+}
+
+#[test]
+fn two_pools_that_ask_each_other_for_memory_do_not_deadlock() {
+    race(
+        siblings,
+        |[rig, _]| rig.take(6 * MIB).ok(),
+        |[_, rig]| rig.take(6 * MIB).ok(),
+        |_, first, second| assert!(first.is_none() || second.is_none()),
+    );
+}
+
+#[test]
+fn a_sibling_never_takes_a_region_that_has_just_got_a_block() {
+    race(
+        siblings,
+        |[rig, _]| rig.take(6 * MIB).ok(),
+        |[_, rig]| rig.take(2 * MIB).ok(),
+        |[_, rig], _, block| assert!(block.is_none() || rig.source().bytes() == 2 * MIB),
     );
 }

@@ -11,10 +11,10 @@ use std::{
 };
 
 use crate::{
-    budget::Restraint,
+    budget::{Budget, Restraint},
     device::Device,
     error::{Error, Result},
-    memory::{Backing, HostRange, HostSegments, Region, Source},
+    memory::{Region, Source, Supplier, Terrain},
     order::Fence,
     pool::{Config, Pool},
 };
@@ -35,6 +35,8 @@ pub(super) fn injected() -> Error {
 #[derive(Default)]
 pub(super) struct Script {
     pub(super) held: Vec<Region>,
+    /// The lengths of the address ranges that are reserved.
+    pub(super) ranges: Vec<usize>,
     pub(super) calls: usize,
     /// Whether each of the next calls fails. After them, all succeed.
     pub(super) failures: VecDeque<bool>,
@@ -53,28 +55,43 @@ impl Script {
     }
 }
 
-struct MockSource {
-    memory: Box<dyn Source>,
+struct MockSupplier {
+    memory: Arc<dyn Supplier>,
+    /// The length of its address range, if it has one.
+    span: Option<usize>,
     script: Arc<Mutex<Script>>,
 }
 
+fn mock(source: Source, script: Arc<Mutex<Script>>) -> Source {
+    let terrain = match source.terrain {
+        Terrain::Segments(memory) => Terrain::Segments(Arc::new(MockSupplier { memory, span: None, script })),
+        Terrain::Ranges(reserve) => Terrain::Ranges(Box::new(move |len| {
+            script.lock().unwrap().call()?;
+            script.lock().unwrap().ranges.push(len);
+            Ok(Arc::new(MockSupplier { memory: reserve(len)?, span: Some(len), script: script.clone() }))
+        })),
+    };
+    Source { terrain, ..source }
+}
+
+impl Drop for MockSupplier {
+    fn drop(&mut self) {
+        let Ok(mut script) = self.script.lock() else { return };
+        if let Some(index) = script.ranges.iter().position(|&len| Some(len) == self.span) {
+            script.ranges.remove(index);
+        }
+    }
+}
+
 // SAFETY: the regions are those of `memory`.
-unsafe impl Source for MockSource {
-    fn backing(&self) -> Backing {
-        Backing::Host
-    }
-
-    fn span(&self) -> Option<usize> {
-        self.memory.span()
-    }
-
+unsafe impl Supplier for MockSupplier {
     unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
         let mut script = self.script.lock().unwrap();
         script.call()?;
         if script.capacity.is_some_and(|capacity| script.bytes() + len > capacity) {
             return Err(injected());
         }
-        assert!(self.span().is_none_or(|span| offset + len <= span));
+        assert!(self.span.is_none_or(|span| offset + len <= span));
         // SAFETY: the caller's promise.
         let region = unsafe { self.memory.acquire(offset, len) }?;
         let region = Region { device: region.device + DEVICE_OFFSET, ..region };
@@ -98,8 +115,10 @@ unsafe impl Source for MockSource {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Regions {
     Segments,
-    OneRange,
+    Ranges,
 }
+
+pub(super) const BOTH: [Regions; 2] = [Regions::Segments, Regions::Ranges];
 
 /// A pool on the mock source.
 #[derive(Clone)]
@@ -114,21 +133,26 @@ impl Rig {
     }
 
     pub(super) fn with(regions: Regions, limit: usize, change: impl FnOnce(&mut Config)) -> Self {
-        let memory: Box<dyn Source> = match regions {
-            Regions::Segments => Box::new(HostSegments),
-            Regions::OneRange => Box::new(HostRange::reserve(4 * limit.next_multiple_of(MIB)).unwrap()),
+        let memory = match regions {
+            Regions::Segments => Source::host_segments(),
+            Regions::Ranges => Source::host_ranges(),
         };
         let script = Arc::<Mutex<Script>>::default();
         let mut config = Config {
             device: Device::host(),
-            source: Box::new(MockSource { memory, script: script.clone() }),
+            source: mock(memory, script.clone()),
             limit,
-            budget: None,
+            budget: Budget::private(1 << 50),
             restraint: Restraint::Headroom,
             system_fence: !cfg!(loom),
         };
         change(&mut config);
         Self { pool: Arc::new(Pool::new(config)), script }
+    }
+
+    /// A pool that only `budget` holds back.
+    pub(super) fn on(regions: Regions, budget: &Budget) -> Self {
+        Self::with(regions, 1 << 40, |config| config.budget = budget.clone())
     }
 
     pub(super) fn source(&self) -> MutexGuard<'_, Script> {
@@ -140,7 +164,7 @@ impl Rig {
     }
 
     pub(super) fn take_on(&self, size: usize, stream: &Stream) -> Result<Block> {
-        self.pool.allocate_on(bytes(size), stream.id).map(|block| Block::new(block, bytes(size)))
+        self.pool.allocate_on(bytes(size), Some(stream.id)).map(|block| Block::new(block, bytes(size)))
     }
 
     pub(super) fn free(&self, block: Block) {
@@ -164,7 +188,8 @@ impl Rig {
         self.pool.trim();
         let stats = self.pool.stats();
         assert_eq!((stats.in_use, stats.waiting, stats.reserved, self.source().bytes()), (0, 0, 0, 0));
-        assert_eq!(self.pool.central().unwrap().blocks.handed_out, 0);
+        assert_eq!(self.pool.stock.central().handed_out, 0);
+        assert_eq!(self.source().ranges, []);
     }
 }
 

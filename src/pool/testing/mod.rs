@@ -6,6 +6,8 @@ mod caching;
 mod failures;
 #[cfg(all(test, not(loom)))]
 mod fences;
+#[cfg(all(test, not(loom)))]
+mod growth;
 #[cfg(all(test, loom))]
 mod interleavings;
 #[cfg_attr(any(fuzzing, loom), allow(dead_code, reason = "those builds leave most tests out"))]
@@ -16,3 +18,9 @@ pub(crate) mod model;
 mod placement;
 #[cfg(all(test, not(loom), target_os = "linux"))]
 mod process;
+#[cfg(all(test, not(loom)))]
+mod scale;
+#[cfg(all(test, not(loom)))]
+mod siblings;
+#[cfg(all(test, not(loom)))]
+mod usage;

@@ -4,10 +4,12 @@ use std::{
     alloc::Layout,
     ops::Range,
     sync::{Arc, atomic::Ordering::SeqCst},
+    thread,
 };
 
 use super::mocks::{Block, DEVICE_OFFSET, MIB, MockFence, Regions, Rig, Stream};
 use crate::{
+    budget::Budget,
     os::GRANULE,
     pool::{Charge, RangeState, Snapshot},
 };
@@ -48,6 +50,10 @@ impl Live {
 
 struct Model {
     rig: Rig,
+    /// Another pool on the same budget, which keeps only idle memory.
+    sibling: Rig,
+    /// The least of the limit and the budget.
+    most: usize,
     regions: Regions,
     streams: [Arc<Stream>; 3],
     live: Vec<Live>,
@@ -55,6 +61,8 @@ struct Model {
     busy: Vec<(Range<usize>, Arc<MockFence>)>,
     charges: Vec<Charge>,
     peak: usize,
+    /// The same since it was reset, while only this thread has used the pool.
+    peak_in_use: Option<usize>,
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
@@ -64,11 +72,28 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 /// Panics if the pool breaks a promise.
 pub fn run(script: &[u8]) {
     let Some((&setup, script)) = script.split_first() else { return };
-    let regions = if setup % 2 == 0 { Regions::Segments } else { Regions::OneRange };
+    let regions = if setup % 2 == 0 { Regions::Segments } else { Regions::Ranges };
     let limit = [2, 5, 8, 14, 24, 40, 256, 2048][usize::from(setup / 4 % 8)] * MIB;
-    let rig = Rig::with(regions, limit, |config| config.system_fence = setup & 2 == 0);
-    let (live, busy, charges) = Default::default();
-    let mut model = Model { rig, regions, streams: [0, 1, 2].map(Stream::new), live, busy, charges, peak: 0 };
+    // Either the limit is the bound, or a budget that leaves as much after its margin.
+    let (own_limit, free) = if setup < 160 { (limit, 1 << 50) } else { (1 << 40, limit.div_ceil(7) * 8) };
+    let budget = Budget::private(free);
+    let rig = Rig::with(regions, own_limit, |config| {
+        (config.system_fence, config.budget) = (setup & 2 == 0, budget.clone())
+    });
+    let (live, busy, charges, peak) = Default::default();
+    let (sibling, streams) = (Rig::on(regions, &budget), [0, 1, 2].map(Stream::new));
+    let mut model = Model {
+        rig,
+        sibling,
+        most: limit,
+        regions,
+        streams,
+        live,
+        busy,
+        charges,
+        peak,
+        peak_in_use: Some(0),
+    };
     for &[operation, pick, scale, fraction] in script.as_chunks().0 {
         let size = ((256 + usize::from(fraction)) << (scale % 24) >> 8) - usize::from(scale >= 240);
         let align = if operation >= 192 { 1 << (pick % 23) } else { 1 };
@@ -76,6 +101,7 @@ pub fn run(script: &[u8]) {
         model.check();
     }
     model.finish();
+    assert_eq!(budget.held(), 0);
 }
 
 impl Model {
@@ -83,6 +109,10 @@ impl Model {
         let stream = self.streams[usize::from(pick) % self.streams.len()].clone();
         let chosen = usize::from(pick).checked_rem(self.live.len());
         match (operation, chosen) {
+            (3, _) if pick >= 224 => self.churn_on_another_thread(layout),
+            (3, _) if pick >= 192 => {
+                _ = self.sibling.take(layout.size()).map(|block| self.sibling.free(block))
+            }
             (0..=3, _) => self.allocate(layout, Ok(pick)),
             (4, _) => self.allocate(layout, Err(stream)),
             (5..=6, Some(index)) => self.free(index, None),
@@ -93,6 +123,10 @@ impl Model {
             (13, _) => self.rig.source().failures = (0..8).map(|bit| pick >> bit & 1 == 1).collect(),
             (14, _) if pick < 96 => self.charges.extend(self.rig.pool.charge(layout.size())),
             (14, _) => drop(self.charges.pop()),
+            (15, _) if pick >= 192 => {
+                self.rig.pool.reset_peak_in_use();
+                self.peak_in_use = Some(0);
+            }
             (15, _) => {
                 let before = self.rig.pool.stats().reserved;
                 assert_eq!(self.rig.pool.trim(), before - self.rig.pool.stats().reserved);
@@ -101,13 +135,25 @@ impl Model {
         }
     }
 
+    /// Leaves blocks in another shard, and frees one of this thread's from there.
+    fn churn_on_another_thread(&mut self, layout: Layout) {
+        self.peak_in_use = None;
+        let work = || {
+            (0..3).for_each(|stamp| self.allocate(layout, Ok(stamp)));
+            if !self.live.is_empty() {
+                self.free(0, None);
+            }
+        };
+        thread::scope(|scope| scope.spawn(work).join().unwrap());
+    }
+
     fn allocate(&mut self, layout: Layout, stamp: Result<u8, Arc<Stream>>) {
         let is_healthy = self.rig.source().failures.is_empty()
             && self.streams.iter().all(|stream| !stream.broken.load(SeqCst));
         let pool = &self.rig.pool;
         let outcome = match &stamp {
             Ok(_) => pool.allocate(layout),
-            Err(stream) => pool.allocate_on(layout, stream.id),
+            Err(stream) => pool.allocate_on(layout, Some(stream.id)),
         };
         match outcome {
             Ok(block) => self.admit(Live { block: Block::new(block, layout), stamp }),
@@ -128,7 +174,7 @@ impl Model {
                 let pinned_down = source.held.iter().filter(|held| in_use(held.host..held.host + held.len));
                 let pinned_down =
                     pinned_down.map(|held| held.len).chain(self.charges.iter().map(Charge::bytes));
-                let fits = pinned_down.sum::<usize>() + layout.size().next_multiple_of(GRANULE) <= pool.limit;
+                let fits = pinned_down.sum::<usize>() + layout.size().next_multiple_of(GRANULE) <= self.most;
                 assert!(!(is_healthy && fits && layout.align() <= GRANULE), "{layout:?}: {error}");
             }
         }
@@ -168,10 +214,15 @@ impl Model {
 
     fn resize(&mut self, index: usize, layout: Layout) {
         let mut live = self.live.swap_remove(index);
-        let size = live.range().len();
+        let (address, size) = (live.block.address, live.range().len());
         let only_shrinks = layout.size() <= size && layout.align() == live.block.layout.align();
         let outcome = self.rig.resize(&mut live.block, layout);
         assert!(outcome.is_ok() || !only_shrinks, "{:?} to {layout:?}", live.block);
+        // A block that moved was there twice for a moment.
+        if live.block.address != address {
+            let both = self.live.iter().chain([&live]).map(|live| live.range().len()).sum::<usize>() + size;
+            self.peak_in_use = self.peak_in_use.map(|peak| peak.max(both));
+        }
         live.verify(size);
         self.admit(live);
     }
@@ -182,6 +233,12 @@ impl Model {
         let in_use: usize = self.live.iter().map(|live| live.range().len()).sum();
         let charged: usize = self.charges.iter().map(Charge::bytes).sum();
         self.peak = self.peak.max(in_use);
+        self.peak_in_use = self.peak_in_use.map(|peak| peak.max(in_use));
+        assert!(
+            self.peak_in_use.is_none_or(|peak| peak == stats.peak_in_use),
+            "{:?}: {stats:?}",
+            self.peak_in_use
+        );
         assert_eq!((stats.in_use, stats.reserved), (in_use, source.bytes() + charged));
         assert!(stats.reserved <= stats.limit && self.peak <= stats.peak && stats.peak <= stats.limit);
         assert_eq!(self.rig.pool.available(), stats.limit - in_use - charged - stats.waiting);
@@ -194,7 +251,7 @@ impl Model {
             assert!(is_used(&snapshot, &range));
             let holders =
                 source.held.iter().filter(|held| overlap(&(held.host..held.host + held.len), &range));
-            assert!(self.regions == Regions::OneRange || holders.count() == 1);
+            assert!(self.regions == Regions::Ranges || holders.count() == 1);
         }
         for (range, _) in self.busy.iter().filter(|(range, _)| !range.is_empty()) {
             assert!(source.held.iter().any(|held| (held.host..held.host + held.len).contains(&range.start)));
@@ -209,6 +266,7 @@ impl Model {
         self.rig.source().failures.clear();
         self.streams.iter().for_each(|stream| stream.broken.store(false, SeqCst));
         self.rig.assert_drains();
+        self.sibling.assert_drains();
     }
 }
 

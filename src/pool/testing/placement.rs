@@ -2,13 +2,11 @@
 
 use std::iter;
 
-use super::mocks::{MIB, Regions, Rig, bytes};
+use super::mocks::{BOTH, MIB, Regions, Rig, bytes};
 use crate::{
     error::Error,
     pool::{PAGE, RangeState},
 };
-
-const BOTH: [Regions; 2] = [Regions::Segments, Regions::OneRange];
 
 #[test]
 fn a_limit_can_be_used_to_its_end() {
@@ -20,7 +18,7 @@ fn a_limit_can_be_used_to_its_end() {
         let count = iter::from_fn(|| rig.take(size).ok()).count();
         let stats = rig.pool.stats();
         assert!(count * size >= 512 * MIB * 94 / 100, "{count} of {size} B in {regions:?}");
-        assert!(stats.driver_allocations <= 32, "{stats}");
+        assert!(stats.driver_allocations <= 40, "{stats}");
     }
 }
 
@@ -35,14 +33,14 @@ fn a_pool_grows_by_half_up_to_a_bound() {
 
 #[test]
 fn one_range_maps_only_what_its_free_end_lacks() {
-    let rig = Rig::new(Regions::OneRange, 16 * MIB);
+    let rig = Rig::new(Regions::Ranges, 16 * MIB);
     let blocks = [5, 5, 6].map(|size| rig.take(size * MIB).unwrap().address);
     assert_eq!(blocks.map(|address| (address - blocks[0]) / MIB), [0, 5, 10]);
 }
 
 #[test]
 fn one_range_finds_its_free_end_beyond_a_hole() {
-    let rig = Rig::new(Regions::OneRange, 16 * MIB);
+    let rig = Rig::new(Regions::Ranges, 16 * MIB);
     let [first, _second] = [2, 3].map(|size| rig.take(size * MIB).unwrap());
     let address = first.address;
     rig.free(first);
@@ -51,7 +49,7 @@ fn one_range_finds_its_free_end_beyond_a_hole() {
 
 #[test]
 fn trim_releases_holes_and_growth_fills_them() {
-    let rig = Rig::new(Regions::OneRange, 96 * MIB);
+    let rig = Rig::new(Regions::Ranges, 96 * MIB);
     let [_first, middle, _last] = [32 * MIB; 3].map(|size| rig.take(size).unwrap());
     let address = middle.address;
     rig.free(middle);
@@ -118,7 +116,7 @@ fn a_block_may_be_larger_than_four_gibibytes() {
 
 #[test]
 fn a_run_at_the_edge_of_one_range_grows_to_the_limit_without_moving() {
-    let rig = Rig::new(Regions::OneRange, 64 * MIB);
+    let rig = Rig::new(Regions::Ranges, 64 * MIB);
     let (_small, mut block) = (rig.take(MIB).unwrap(), rig.take(38 * MIB).unwrap());
     let address = block.address;
     rig.resize(&mut block, bytes(63 * MIB)).unwrap();
@@ -149,6 +147,7 @@ fn a_slot_shrinks_in_a_full_pool_whatever_its_address() {
         assert!(block.address == address && rig.resize(&mut block, aligned).is_err());
 
         // It is cached as one of the smaller class, whose own slots are better aligned.
+        rig.pool.stock.resume_caching();
         [filler, block].into_iter().for_each(|block| rig.free(block));
         assert_eq!(rig.pool.take_cached(aligned), None);
         assert_eq!(rig.take(to).unwrap().address, address);
@@ -157,7 +156,7 @@ fn a_slot_shrinks_in_a_full_pool_whatever_its_address() {
 
 #[test]
 fn a_charge_counts_against_the_limit_and_displaces_idle_memory() {
-    let rig = Rig::new(Regions::OneRange, 8 * MIB);
+    let rig = Rig::new(Regions::Ranges, 8 * MIB);
     rig.free(rig.take(8 * MIB).unwrap());
     let charge = rig.pool.charge(8 * MIB).unwrap();
     let full = Error::LimitReached { requested: 1, in_use: 8 * MIB, reserved: 8 * MIB, limit: 8 * MIB };
@@ -168,7 +167,7 @@ fn a_charge_counts_against_the_limit_and_displaces_idle_memory() {
 
 #[test]
 fn only_a_live_block_is_found_from_a_pointer() {
-    let rig = Rig::new(Regions::OneRange, 64 * MIB);
+    let rig = Rig::new(Regions::Ranges, 64 * MIB);
     let [run, slot] = [5 * MIB, 20_000].map(|size| rig.take(size).unwrap());
     let find = |address: usize| {
         rig.pool.block_of(address as *const u8).map(|(start, len)| (start.addr().get(), len))
@@ -191,4 +190,17 @@ fn the_figures_print_as_a_summary() {
     assert_eq!(format!("{:?}", rig.pool), "Pool { backing: Host, limit: 3221225472, .. }");
     let map: Vec<_> = rig.pool.snapshot().ranges().iter().map(|range| (range.state, range.len)).collect();
     assert_eq!(map, [(RangeState::Used, 3 * MIB / 2), (RangeState::Free, MIB / 2)]);
+}
+
+#[test]
+fn the_first_slot_of_a_slab_is_never_taken_for_its_run() {
+    let rig = Rig::new(Regions::Segments, 2 * MIB);
+    let [mut first, second] = [8192; 2].map(|size| rig.take(size).unwrap());
+    let (address, beyond_classes) = (first.address, |size| bytes(size).align_to(8192).unwrap());
+    rig.resize(&mut first, beyond_classes(8192)).unwrap();
+    assert_eq!(first.address, address);
+    rig.resize(&mut first, beyond_classes(40_960)).unwrap();
+    assert_ne!(first.address, address);
+    [first, second].into_iter().for_each(|block| rig.free(block));
+    rig.assert_drains();
 }

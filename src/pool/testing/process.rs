@@ -25,7 +25,7 @@ fn status_of(check: impl FnOnce() -> bool) -> i32 {
 fn a_child_never_waits_for_a_lock_that_was_held_at_the_fork() {
     let rig = Rig::new(Regions::Segments, 64 * MIB);
     let block = rig.take(16).unwrap();
-    let _held = rig.pool.central().unwrap();
+    let _held = rig.pool.stock.central();
     let in_child = || {
         rig.free(block);
         let own = Rig::new(Regions::Segments, 2 * MIB);

@@ -14,16 +14,18 @@ use crate::os::GRANULE;
 
 /// The buddy's unit.
 pub(crate) const PAGE: usize = 4096;
-pub(super) const MAX_ALIGN: usize = GRANULE;
-pub(super) const MAX_SLOTS: usize = 256;
-const MAX_SLOT_SIZE: usize = 32 << 10;
+pub(in crate::pool) const MAX_ALIGN: usize = GRANULE;
+pub(in crate::pool) const MAX_SLOTS: usize = 1024;
+pub(in crate::pool) const MAX_SLOT_SIZE: usize = 32 << 10;
 const MAX_CLASS_SIZE: usize = 1 << 20;
 const MIN_SLAB_SIZE: usize = 32 << 10;
 /// Every block is aligned to this.
-pub(super) const QUANTUM: usize = 16;
+pub(in crate::pool) const QUANTUM: usize = 16;
 const STEPS_LOG2: u32 = 3;
 
-pub(super) const CLASSES: usize = 95;
+pub(in crate::pool) const CLASSES: usize = 95;
+/// The first classes, whose blocks are slots.
+pub(in crate::pool) const SLOT_CLASSES: usize = 55;
 
 const SIZES: [u32; CLASSES] = {
     let mut sizes = [QUANTUM as u32; CLASSES];
@@ -55,11 +57,25 @@ const WITHIN_PAGE: [u8; PAGE / QUANTUM] = {
     classes
 };
 
+/// See [`Class::run_class`]. Every slab has the size of a class.
+const RUN_CLASSES: [u8; CLASSES] = {
+    let (mut classes, mut index) = ([0; CLASSES], 0);
+    while index < CLASSES {
+        let class = Class(index as u8);
+        while SIZES[classes[index] as usize] as usize != class.size() * class.slots() {
+            classes[index] += 1;
+        }
+        index += 1;
+    }
+    classes
+};
+
 static_assertions::const_assert_eq!(SIZES[CLASSES - 1] as usize, MAX_CLASS_SIZE);
+static_assertions::const_assert_eq!(SIZES[SLOT_CLASSES - 1] as usize, MAX_SLOT_SIZE);
 
 /// Blocks of one size, which can stand in for each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Class(u8);
+pub(in crate::pool) struct Class(u8);
 
 impl Class {
     /// `None` for an empty layout, a large one, and one aligned to more than a page.
@@ -67,7 +83,7 @@ impl Class {
     /// The size is first padded to the alignment. Every step is a power of two, so the class's
     /// size is then a multiple of the alignment too, and so is the address of each of its slots.
     #[inline(always)]
-    pub(super) fn of(layout: Layout) -> Option<Self> {
+    pub(in crate::pool) fn of(layout: Layout) -> Option<Self> {
         let last = layout.size().wrapping_sub(1) | (layout.align() - 1);
         if last < PAGE {
             Some(Self(WITHIN_PAGE[last / QUANTUM]))
@@ -81,46 +97,62 @@ impl Class {
         }
     }
 
-    pub(super) fn all() -> impl Iterator<Item = Self> {
+    pub(in crate::pool) fn all() -> impl Iterator<Item = Self> {
         (0..CLASSES as u8).map(Self)
     }
 
-    #[inline(always)]
-    pub(super) fn index(self) -> usize {
-        self.0.into()
+    pub(in crate::pool) fn at(index: usize) -> Self {
+        debug_assert!(index < CLASSES);
+        Self(index as u8)
     }
 
-    pub(super) fn size(self) -> usize {
+    #[inline(always)]
+    pub(in crate::pool) const fn index(self) -> usize {
+        self.0 as usize
+    }
+
+    pub(in crate::pool) const fn size(self) -> usize {
         SIZES[self.index()] as usize
     }
 
     /// Whether its blocks are slots of slabs, and not runs of pages.
-    pub(super) fn is_slotted(self) -> bool {
-        self.size() <= MAX_SLOT_SIZE
+    pub(in crate::pool) fn is_slotted(self) -> bool {
+        self.index() < SLOT_CLASSES
     }
 
-    fn align(self) -> usize {
-        PAGE.min(1 << self.size().trailing_zeros())
+    const fn align(self) -> usize {
+        // The lowest set bit of the two.
+        1 << (self.size() | PAGE).trailing_zeros()
     }
 
     /// The slots of one of its slabs, which fill whole pages exactly.
-    pub(super) fn slots(self) -> usize {
-        MIN_SLAB_SIZE.div_ceil(self.size()).next_multiple_of(PAGE / self.align()).min(MAX_SLOTS)
+    pub(in crate::pool) const fn slots(self) -> usize {
+        let slots = MIN_SLAB_SIZE.div_ceil(self.size()).next_multiple_of(PAGE / self.align());
+        if slots < MAX_SLOTS { slots } else { MAX_SLOTS }
+    }
+
+    /// The class of the runs that its blocks come from: its own, or that of its slabs.
+    pub(in crate::pool) fn run_class(self) -> Self {
+        Self(RUN_CLASSES[self.index()])
+    }
+
+    pub(in crate::pool) fn shape(self) -> Shape {
+        Shape { size: self.size(), align: self.align(), class: Some(self) }
     }
 }
 
 /// The least that a block must be to serve a layout, and later any other of the same shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Shape {
-    pub(super) size: usize,
-    pub(super) align: usize,
-    pub(super) class: Option<Class>,
+pub(in crate::pool) struct Shape {
+    pub(in crate::pool) size: usize,
+    pub(in crate::pool) align: usize,
+    pub(in crate::pool) class: Option<Class>,
 }
 
 impl Shape {
-    pub(super) fn of(layout: Layout) -> Self {
+    pub(in crate::pool) fn of(layout: Layout) -> Self {
         match Class::of(layout) {
-            Some(class) => Self { size: class.size(), align: class.align(), class: Some(class) },
+            Some(class) => class.shape(),
             None => Self {
                 size: layout.size().next_multiple_of(PAGE),
                 align: layout.align().max(PAGE),
@@ -130,13 +162,13 @@ impl Shape {
     }
 
     /// Its class, if it comes from a slab.
-    pub(super) fn slab_class(self) -> Option<Class> {
+    pub(in crate::pool) fn slab_class(self) -> Option<Class> {
         self.class.filter(|class| class.is_slotted())
     }
 
-    /// The bytes that the buddy must find for it: a whole slab, if it comes from one.
-    pub(super) fn footprint(self) -> usize {
-        self.size * self.slab_class().map_or(1, Class::slots)
+    /// The run that the buddy must find for it: a whole slab, if it comes from one.
+    pub(in crate::pool) fn run(self) -> Self {
+        self.slab_class().map_or(self, |class| class.run_class().shape())
     }
 }
 
@@ -165,8 +197,10 @@ mod tests {
         for class in Class::all() {
             let shape = Shape::of(Layout::array::<u8>(class.size()).unwrap());
             assert!(shape.align >= if shape.size >= 256 { 256 } else { 16 }, "{shape:?}");
-            assert!(shape.footprint().is_multiple_of(PAGE), "{shape:?}");
-            assert!(shape.footprint() <= shape.size.max(64 << 10), "{shape:?}");
+            let run = shape.run();
+            assert!(run.size.is_multiple_of(PAGE) && run.align == PAGE, "{shape:?}");
+            assert!(run.size <= shape.size.max(64 << 10), "{shape:?}");
+            assert!(!class.is_slotted() || run.size == class.slots() * shape.size, "{shape:?}");
         }
     }
 }

@@ -9,12 +9,8 @@ use std::{
     },
 };
 
-use super::{
-    cache::Cache,
-    central::Central,
-    sync::{Mutex, lock, per_thread},
-};
-use crate::os;
+use super::{Stock, cache::Cache};
+use crate::{os, pool::sync::per_thread};
 
 const RECENT_POOLS: usize = 32;
 
@@ -33,10 +29,10 @@ per_thread! {
 
 /// Names a pool, and is never used for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct PoolId(u64);
+pub(in crate::pool) struct PoolId(u64);
 
 impl PoolId {
-    pub(super) fn new() -> Self {
+    pub(in crate::pool) fn new() -> Self {
         // Not a `Once`, which a `fork` could leave running for ever. A second handler does no harm.
         static WATCHING_FORKS: AtomicBool = AtomicBool::new(false);
         if !WATCHING_FORKS.load(Relaxed) {
@@ -48,7 +44,7 @@ impl PoolId {
 
     /// Whether this is the child of a `fork`, where the pool's locks may be held for ever and its
     /// memory may be the parent's too.
-    pub(super) fn is_inherited(self) -> bool {
+    pub(in crate::pool) fn is_inherited(self) -> bool {
         self.0 < FIRST_OWN_ID.load(Relaxed)
     }
 
@@ -80,17 +76,17 @@ impl Recent {
 struct Owned {
     pool: PoolId,
     cache: Arc<Cache>,
-    central: Weak<Mutex<Central>>,
+    stock: Weak<Stock>,
 }
 
 impl Drop for Owned {
     fn drop(&mut self) {
         let _ = RECENT.try_with(|recent| recent[self.pool.slot()].set(Recent::NONE));
         if !self.pool.is_inherited()
-            && let Some(central) = self.central.upgrade()
+            && let Some(stock) = self.stock.upgrade()
         {
             // SAFETY: the cache is that pool's, and an `Owned` never leaves its thread.
-            unsafe { lock(&central).retire(&self.cache) };
+            unsafe { stock.remove_cache(&self.cache) };
         }
     }
 }
@@ -98,26 +94,41 @@ impl Drop for Owned {
 /// Runs `action` on this thread's cache for `pool`, if that is at hand.
 ///
 /// # Safety
-/// `action` does not call [`cache`].
+/// `action` does not call [`recall`].
 #[inline(always)]
-pub(super) unsafe fn with_recent<R>(pool: PoolId, action: impl FnOnce(&Cache) -> Option<R>) -> Option<R> {
+pub(in crate::pool) unsafe fn with_recent<R>(
+    pool: PoolId,
+    action: impl FnOnce(&Cache) -> Option<R>,
+) -> Option<R> {
     let recent = RECENT.try_with(|recent| recent[pool.slot()].get()).ok()?;
-    // SAFETY: an `Owned` clears its slot as it goes, which happens only in `cache` or at exit.
+    // SAFETY: an `Owned` clears its slot as it goes, which happens only in `recall` or at exit.
     if recent.pool == pool { action(unsafe { &*recent.cache }) } else { None }
 }
 
-/// This thread's cache for a pool, made on first use. `None` once the thread is exiting.
-pub(super) fn cache(pool: PoolId, central: &Arc<Mutex<Central>>) -> Option<Arc<Cache>> {
+/// Puts this thread's cache for a pool at hand, and makes it on first use, unless the thread is exiting.
+#[inline]
+pub(in crate::pool) fn recall(pool: PoolId, stock: &Arc<Stock>) {
+    if RECENT.try_with(|recent| recent[pool.slot()].get().pool != pool).unwrap_or(false) {
+        find_or_add(pool, stock);
+    }
+}
+
+#[cold]
+fn find_or_add(pool: PoolId, stock: &Arc<Stock>) {
     let find = |owned: &RefCell<Vec<Owned>>| {
         let mut owned = owned.try_borrow_mut().ok()?;
         let index = owned.iter().position(|entry| entry.pool == pool).unwrap_or_else(|| {
-            owned.retain(|entry| entry.central.strong_count() > 0);
-            owned.push(Owned { pool, cache: lock(central).caches.add(), central: Arc::downgrade(central) });
+            owned.retain(|entry| entry.stock.strong_count() > 0);
+            owned.push(Owned { pool, cache: stock.add_cache(), stock: Arc::downgrade(stock) });
             owned.len() - 1
         });
-        let cache = &owned[index].cache;
-        RECENT.try_with(|recent| recent[pool.slot()].set(Recent { pool, cache: Arc::as_ptr(cache) })).ok()?;
-        Some(cache.clone())
+        let recent = Recent { pool, cache: Arc::as_ptr(&owned[index].cache) };
+        RECENT.try_with(|slots| slots[pool.slot()].set(recent)).ok()
     };
-    OWNED.try_with(find).ok()?
+    let _ = OWNED.try_with(find);
+}
+
+#[cfg(all(test, not(loom)))]
+pub(in crate::pool) fn caches_owned() -> usize {
+    OWNED.with_borrow(Vec::len)
 }

@@ -4,15 +4,13 @@
 //! counted against its pool, until a later call may wait. The list belongs to the process, because the pool
 //! can be dropped during the same capture.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-
-use super::{
-    Charge, Pool,
-    central::Central,
-    sync::{self, lock},
+use std::{
+    mem,
+    sync::{Mutex, MutexGuard, PoisonError},
 };
+
+use super::{Charge, Supply};
 use crate::{
-    budget::Budget,
     driver::{self, Context},
     error::Result,
     memory::Backing,
@@ -24,9 +22,7 @@ pub(crate) type Release = Box<dyn FnOnce() -> Result<()> + Send>;
 struct Orphan {
     context: Context,
     release: Release,
-    bytes: usize,
-    central: Weak<sync::Mutex<Central>>,
-    budget: Option<Budget>,
+    charges: Vec<Charge>,
 }
 
 /// Never held across a driver call.
@@ -35,18 +31,17 @@ fn orphans() -> MutexGuard<'static, Vec<Orphan>> {
     ORPHANS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Pool {
-    /// Keeps `charges`, which are this pool's, until [`Self::release_orphans`] has run `release`.
-    pub(crate) fn adopt(&self, context: &Context, charges: Vec<Charge>, release: Release) {
-        let bytes = charges.into_iter().map(Charge::keep).sum();
-        let (central, budget) = (Arc::downgrade(&self.central), self.budget.clone());
-        orphans().push(Orphan { context: context.clone(), release, bytes, central, budget });
+impl Supply {
+    /// Keeps `charges` until [`Self::release_orphans`] has run `release`.
+    pub(in crate::pool) fn adopt(&self, context: &Context, charges: Vec<Charge>, release: Release) {
+        let orphan = Orphan { context: context.clone(), release, charges };
+        if self.id.is_inherited() { mem::forget(orphan) } else { orphans().push(orphan) }
     }
 
     /// If this is an arena whose context has orphans, waits for that context and releases them all.
     /// Gives how many of their bytes were this pool's, or `None` if nothing was released.
-    pub(crate) fn release_orphans(&self) -> Option<usize> {
-        let is_arena = self.backing() == Backing::Device && !self.id.is_inherited();
+    pub(in crate::pool) fn release_orphans(&self) -> Option<usize> {
+        let is_arena = self.source.backing == Backing::Device && !self.id.is_inherited();
         let context = self.device.context().filter(|_| is_arena)?;
         // Taken before the wait, which says nothing of the kernels of an orphan that comes during it.
         let due: Vec<_> = orphans().extract_if(.., |orphan| orphan.context.cudarc() == context).collect();
@@ -56,15 +51,9 @@ impl Pool {
             return None;
         }
         let mut own_bytes = 0;
-        for Orphan { release, bytes, central, budget, .. } in due {
+        for Orphan { release, charges, .. } in due {
             self.or_record(release());
-            if let Some(budget) = budget {
-                budget.refund(bytes);
-            }
-            if let Some(central) = central.upgrade() {
-                lock(&central).uncharge(bytes);
-                own_bytes += if Arc::ptr_eq(&central, &self.central) { bytes } else { 0 };
-            }
+            own_bytes += charges.iter().filter(|charge| charge.is_to(self)).map(Charge::bytes).sum::<usize>();
         }
         Some(own_bytes)
     }

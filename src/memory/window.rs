@@ -1,17 +1,31 @@
-//! Ordinary, lazily committed memory.
+//! Ordinary memory, which takes RAM as it is touched: an arena's window, and all of the host device's memory.
 
-use super::{Backing, Region, Source};
+use std::sync::Arc;
+
+use super::{Backing, Region, Source, Supplier, Terrain};
 use crate::{error::Result, os};
 
-/// A mapping of its own for each region.
-pub(crate) struct HostSegments;
-
-// SAFETY: each region is a new, aligned and committed mapping.
-unsafe impl Source for HostSegments {
-    fn backing(&self) -> Backing {
-        Backing::Host
+impl Source {
+    /// Ordinary memory in separate segments, as pinned and managed memory comes.
+    pub(crate) fn host_segments() -> Self {
+        Self::ordinary(Terrain::Segments(Arc::new(WindowSegments)))
     }
 
+    /// Ordinary memory in address ranges, as an arena's comes.
+    pub(crate) fn host_ranges() -> Self {
+        Self::ordinary(Terrain::Ranges(Box::new(|len| Ok(Arc::new(Window::reserve(len)?)))))
+    }
+
+    pub(super) fn ordinary(terrain: Terrain) -> Self {
+        Self { backing: Backing::Host, is_pageable: true, is_lazy: true, release_waits: false, terrain }
+    }
+}
+
+/// A mapping of its own for each region.
+pub(super) struct WindowSegments;
+
+// SAFETY: each region is a new, aligned and committed mapping.
+unsafe impl Supplier for WindowSegments {
     unsafe fn acquire(&self, _offset: usize, len: usize) -> Result<Region> {
         let host = os::reserve(len)?;
         // SAFETY: the range was just reserved, and nobody else knows of it.
@@ -27,29 +41,21 @@ unsafe impl Source for HostSegments {
 }
 
 /// One reserved range, committed region by region.
-pub(crate) struct HostRange {
+pub(super) struct Window {
     base: usize,
     len: usize,
 }
 
-impl HostRange {
-    pub(crate) fn reserve(len: usize) -> Result<Self> {
+impl Window {
+    pub(super) fn reserve(len: usize) -> Result<Self> {
         Ok(Self { base: os::reserve(len)?, len })
     }
 }
 
 // SAFETY: the range is aligned and ours, and callers ask for disjoint parts of it.
-unsafe impl Source for HostRange {
-    fn backing(&self) -> Backing {
-        Backing::Host
-    }
-
-    fn span(&self) -> Option<usize> {
-        Some(self.len)
-    }
-
+unsafe impl Supplier for Window {
     unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
-        // SAFETY: the caller keeps within the span.
+        // SAFETY: the caller keeps within the range.
         unsafe { os::commit(self.base + offset, len) }?;
         Ok(Region::at(self.base + offset, len))
     }
@@ -61,9 +67,9 @@ unsafe impl Source for HostRange {
     }
 }
 
-impl Drop for HostRange {
+impl Drop for Window {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `reserve` got, and a pool outlives its blocks.
+        // SAFETY: this is the range that `reserve` got, and a supplier outlives the use of its regions.
         unsafe { os::unreserve(self.base, self.len) };
     }
 }

@@ -1,0 +1,176 @@
+//! The way of a block out of the pool and back: each fast path, and then its slow path.
+
+use std::{alloc::Layout, ptr::NonNull, sync::Arc};
+
+use super::{
+    Pool,
+    deferred::Effort,
+    never_unwinding,
+    placement::{Class, MAX_ALIGN, MAX_SPAN, Shape},
+    pointer,
+    stock::{Own, local},
+    supply::{MayWait, out_of_numbers},
+};
+use crate::{
+    error::{Error, Result},
+    order::Fence,
+};
+
+impl Pool {
+    /// An empty layout gets a dangling pointer, and holds nothing.
+    #[inline(always)]
+    pub(crate) fn allocate(&self, layout: Layout) -> Result<NonNull<u8>> {
+        self.allocate_unrecorded(layout).inspect_err(|error| self.record(error.clone()))
+    }
+
+    /// [`Self::allocate`] for callers that leave the cause to [`Self::last_error`].
+    #[inline(always)]
+    pub(crate) fn try_allocate(&self, layout: Layout) -> Option<NonNull<u8>> {
+        #[cold]
+        fn slowly(pool: &Pool, layout: Layout) -> Option<NonNull<u8>> {
+            never_unwinding(|| {
+                pool.allocate_slowly(layout, MayWait::BeforeGrowing).map_err(|error| pool.record(error)).ok()
+            })
+        }
+        self.take_cached(layout).or_else(|| slowly(self, layout))
+    }
+
+    /// A block for work on `stream` alone, if one is named. Earlier work on that stream may still be using it,
+    /// so the CPU must not touch it, nor free it without a fence, until the stream has caught up. The call waits
+    /// for the GPU only where it would otherwise be refused.
+    pub(crate) fn allocate_on(&self, layout: Layout, stream: Option<u64>) -> Result<NonNull<u8>> {
+        let may_reuse = layout.size() != 0 && self.check(layout).is_ok();
+        let reused = stream
+            .filter(|_| may_reuse)
+            .and_then(|stream| self.supply.deferred.reuse(stream, Shape::of(layout)));
+        let reused = reused.inspect(|_| self.count(layout.size() as isize)).map(pointer);
+        let block = reused.or_else(|| self.take_cached(layout));
+        let block = block.map_or_else(|| self.allocate_slowly(layout, MayWait::OnlyIfRefused), Ok);
+        block.inspect_err(|error| self.record(error.clone()))
+    }
+
+    #[inline(always)]
+    pub(super) fn allocate_unrecorded(&self, layout: Layout) -> Result<NonNull<u8>> {
+        self.take_cached(layout).map_or_else(|| self.allocate_slowly(layout, MayWait::BeforeGrowing), Ok)
+    }
+
+    /// The fast path: no lock, and no atomic read-modify-write.
+    #[inline(always)]
+    pub(super) fn take_cached(&self, layout: Layout) -> Option<NonNull<u8>> {
+        let class = Class::of(layout)?;
+        self.in_cache(|own| own.tally.allocating(layout.size(), || own.bins.pop(class, layout.align())))
+            .map(pointer)
+    }
+
+    #[cold]
+    fn allocate_slowly(&self, layout: Layout, may_wait: MayWait) -> Result<NonNull<u8>> {
+        if layout.size() == 0 {
+            return Ok(pointer(layout.align()));
+        }
+        self.check(layout)?;
+        self.supply.collect(Effort::GLANCE);
+        let (stock, shape) = (&*self.stock, Shape::of(layout));
+        let close_at_hand = self.with_cache(|mut own| {
+            let block = match shape.class {
+                // The block may be there after all, if the tally or the cache was only out of reach.
+                Some(class) => own
+                    .as_mut()
+                    .and_then(|own| own.bins.pop(class, layout.align()))
+                    .or_else(|| stock.take(class, own.as_mut())),
+                None => stock.central().take(shape),
+            };
+            match (block, &mut own) {
+                (Some(_), own) => {
+                    stock.usage.count(own.as_ref().map(|own| own.tally), layout.size() as isize)
+                }
+                // A cached block can split a large hole.
+                (None, Some(own)) if shape.class.is_none() => stock.empty(own),
+                (None, _) => {}
+            }
+            block.ok_or(own.map_or(0, |own| own.shard))
+        });
+        let address = close_at_hand.or_else(|shard| {
+            self.supply.find_room(layout, shard, may_wait).inspect(|_| self.count(layout.size() as isize))
+        });
+        address.map(pointer)
+    }
+
+    /// Never fails, never waits for a GPU and makes no driver call.
+    ///
+    /// # Safety
+    /// `block` is a live block of this pool, `layout` is its layout, and nothing will use it again.
+    #[inline(always)]
+    pub(crate) unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
+        let address = block.addr().get();
+        let cached = Class::of(layout).and_then(|class| {
+            self.in_cache(|own| own.tally.freeing(layout.size(), || own.bins.push(class, address)))
+        });
+        if cached.is_none() {
+            self.deallocate_slowly(address, layout);
+        }
+    }
+
+    #[cold]
+    fn deallocate_slowly(&self, address: usize, layout: Layout) {
+        if layout.size() == 0 || self.is_inherited() {
+            return;
+        }
+        never_unwinding(|| {
+            self.with_cache(|own| {
+                self.stock.usage.count(own.as_ref().map(|own| own.tally), -(layout.size() as isize));
+                match Class::of(layout).zip(own) {
+                    Some((class, mut own)) => self.stock.give_cached(class, address, &mut own),
+                    None => self.stock.give(address, layout.size()),
+                }
+            });
+        });
+    }
+
+    /// Frees a block once `fence` has passed. It never waits for that, and makes no driver call.
+    ///
+    /// # Safety
+    /// As [`Self::deallocate`], except that work before the fence may still use the block.
+    pub(crate) unsafe fn deallocate_after(&self, block: NonNull<u8>, layout: Layout, fence: Arc<dyn Fence>) {
+        if layout.size() != 0 && !self.is_inherited() {
+            self.count(-(layout.size() as isize));
+            self.supply.deferred.push(block.addr().get(), fence);
+        }
+    }
+
+    /// Refuses what no amount of reclaiming could serve.
+    #[inline]
+    pub(super) fn check(&self, layout: Layout) -> Result<()> {
+        self.refuse_child()?;
+        if layout.align() > MAX_ALIGN {
+            Err(Error::AlignmentTooLarge { requested: layout.align(), max: MAX_ALIGN })
+        } else if layout.size() > self.supply.limit {
+            Err(self.supply.limit_reached(layout.size()))
+        } else if layout.size() > MAX_SPAN {
+            Err(out_of_numbers(layout.size(), MAX_SPAN))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Counts a change in the bytes in use.
+    pub(super) fn count(&self, change: isize) {
+        self.with_cache(|own| self.stock.usage.count(own.map(|own| own.tally), change));
+    }
+
+    /// Runs `action` on this thread's cache, if that is at hand and no reclaimer has it.
+    #[inline(always)]
+    fn in_cache<R>(&self, action: impl FnOnce(Own<'_>) -> Option<R>) -> Option<R> {
+        // SAFETY: it is this thread's own cache. The actions in this file call only the stock, which neither
+        // enters a cache nor recalls one.
+        unsafe { local::with_recent(self.id, |cache| cache.enter(action)) }
+    }
+
+    /// Runs `action` once, with this thread's cache if that can be had.
+    #[inline(always)]
+    fn with_cache<R>(&self, action: impl FnOnce(Option<Own<'_>>) -> R) -> R {
+        local::recall(self.id, &self.stock);
+        let mut action = Some(action);
+        let mut run = |own: Option<Own<'_>>| action.take().map(|action| action(own));
+        self.in_cache(|own| run(Some(own))).or_else(|| run(None)).expect("one of the two calls runs it")
+    }
+}

@@ -1,0 +1,135 @@
+//! Runs of pages that are cut into equal slots. Nothing is stored in the slots themselves, since a
+//! free-list link there would migrate managed pages.
+
+use std::{array, ops::Range};
+
+use super::class::{Class, MAX_SLOTS};
+
+const WORD: usize = u64::BITS as usize;
+
+/// Laid out so that for most classes only its first cache line is touched.
+#[repr(C, align(64))]
+struct Slab {
+    address: usize,
+    /// The number of slots that are not free. It is 0 only for a spare record, and for a slab just added.
+    used: u16,
+    /// `open[position]` is this slab, while it has a free slot.
+    position: u32,
+    /// A bit for each free slot.
+    free: [u64; MAX_SLOTS / WORD],
+}
+
+impl Slab {
+    fn is_free(&self, slot: usize) -> bool {
+        self.free[slot / WORD] & (1 << (slot % WORD)) != 0
+    }
+}
+
+/// Some slabs of one class. What every call needs comes first, to share a cache line with a lock.
+#[repr(C)]
+pub(in crate::pool) struct Slabs {
+    /// The slabs that have a free slot.
+    open: Vec<u32>,
+    records: Vec<Slab>,
+    size: u16,
+    slots: u16,
+    /// 2³² over `size`, rounded up. Multiplying by it divides exactly, for the offsets of slots.
+    reciprocal: u32,
+    spare: Vec<u32>,
+}
+
+impl Slabs {
+    pub(in crate::pool) fn new(class: Class) -> Self {
+        let (records, open, spare) = Default::default();
+        let (size, slots) = (class.size() as u16, class.slots() as u16);
+        Self { records, open, spare, size, slots, reciprocal: u32::MAX / u32::from(size) + 1 }
+    }
+
+    /// Cuts the run at `address` into free slots, and gives the new slab's number.
+    pub(in crate::pool) fn add(&mut self, address: usize) -> u32 {
+        let slots = self.slots as usize;
+        let bits_of = |word: usize| ((1u128 << slots.saturating_sub(word * WORD).min(WORD)) - 1) as u64;
+        let slab = Slab { address, free: array::from_fn(bits_of), used: 0, position: self.open.len() as u32 };
+        let id = self.spare.pop().unwrap_or(self.records.len() as u32);
+        match self.records.get_mut(id as usize) {
+            Some(record) => *record = slab,
+            None => self.records.push(slab),
+        }
+        self.open.push(id);
+        id
+    }
+
+    #[inline]
+    pub(in crate::pool) fn take(&mut self) -> Option<usize> {
+        let mut slot = [0];
+        (self.fill(&mut slot) == 1).then_some(slot[0])
+    }
+
+    /// Takes slots into the start of `slots`, as far as there are any, and says how many.
+    #[inline]
+    pub(in crate::pool) fn fill(&mut self, slots: &mut [usize]) -> usize {
+        let mut filled = 0;
+        while filled < slots.len()
+            && let Some(&id) = self.open.last()
+        {
+            let slab = &mut self.records[id as usize];
+            let end = slots.len().min(filled + (self.slots - slab.used) as usize);
+            slab.used += (end - filled) as u16;
+            let mut word = 0;
+            while filled < end {
+                let (mut free, first) = (slab.free[word], slab.address + word * WORD * self.size as usize);
+                while free != 0 && filled < end {
+                    slots[filled] = first + free.trailing_zeros() as usize * self.size as usize;
+                    free &= free - 1;
+                    filled += 1;
+                }
+                slab.free[word] = free;
+                word += 1;
+            }
+            if slab.used == self.slots {
+                self.open.pop();
+            }
+        }
+        filled
+    }
+
+    pub(in crate::pool) fn is_full(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    /// Frees some slots of slab `id`. If that leaves the slab empty, it is forgotten, and this says so.
+    #[inline]
+    pub(in crate::pool) fn give(&mut self, id: u32, slots: &[usize]) -> bool {
+        let slab = &mut self.records[id as usize];
+        if slab.used == self.slots {
+            slab.position = self.open.len() as u32;
+            self.open.push(id);
+        }
+        for address in slots {
+            let slot = ((address - slab.address) * self.reciprocal as usize) >> u32::BITS;
+            debug_assert!(!slab.is_free(slot), "{address:#x} is freed twice");
+            slab.free[slot / WORD] |= 1 << (slot % WORD);
+        }
+        slab.used -= slots.len() as u16;
+        if slab.used != 0 {
+            return false;
+        }
+        let position = slab.position;
+        self.open.swap_remove(position as usize);
+        if let Some(&moved) = self.open.get(position as usize) {
+            self.records[moved as usize].position = position;
+        }
+        self.spare.push(id);
+        true
+    }
+
+    /// The addresses of every free slot.
+    pub(in crate::pool) fn free_slots(&self) -> impl Iterator<Item = Range<usize>> {
+        let size = self.size as usize;
+        self.open.iter().map(|&id| &self.records[id as usize]).flat_map(move |slab| {
+            let starts =
+                (0..MAX_SLOTS).filter(|&slot| slab.is_free(slot)).map(move |slot| slab.address + slot * size);
+            starts.map(move |start| start..start + size)
+        })
+    }
+}

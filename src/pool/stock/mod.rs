@@ -1,0 +1,298 @@
+//! The memory that a pool holds, and the locks through which threads share it. Nothing here calls the driver,
+//! and nothing that is dropped with it does.
+//!
+//! The locks are taken in this order: the list of caches, a cache, one shard's slabs of one class, one shelf,
+//! and the central pages. All but the first are brief.
+
+mod cache;
+pub(super) mod local;
+mod scarcity;
+mod shelves;
+mod slab_map;
+mod slots;
+mod usage;
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+pub(super) use cache::Own;
+use cache::{Cache, Caches};
+use scarcity::{Hold, Scarcity};
+use shelves::Shelves;
+use slots::Slots;
+use usage::Usage;
+
+use super::{
+    placement::{Central, Class, MAX_SLOT_SIZE, Shape, Slabs},
+    sync::{BriefLock, MutexGuard},
+};
+
+/// All of a pool's thread caches together may hold this, or a share of what was in use when it last grew if that
+/// is more, but never over a share of its limit.
+const MIN_CACHED: usize = 128 << 20;
+const USE_SHARE: usize = 4;
+const LIMIT_SHARE: usize = 8;
+/// A pool grows for a small block, rather than clear shelves that hold under this share of what is handed out.
+/// Without that slack their runs would pass through the buddy again and again.
+const SHELVED_SHARE: usize = 8;
+
+pub(super) struct Stock {
+    pub(super) caches: BriefLock<Caches>,
+    /// No fewer than the caches, and changed only under their lock. Each cache has one seat's allowance.
+    seats: AtomicUsize,
+    /// What all the caches together may hold.
+    allowance: AtomicUsize,
+    limit: usize,
+    scarcity: Scarcity,
+    slots: Slots,
+    shelves: Shelves,
+    central: BriefLock<Central>,
+    pub(super) usage: Usage,
+}
+
+/// What is not in use, by address, at one moment.
+pub(super) struct Inventory {
+    pub(super) held: Vec<Range<usize>>,
+    pub(super) cached: Vec<Range<usize>>,
+    pub(super) free: Vec<Range<usize>>,
+}
+
+impl Stock {
+    pub(super) fn new(central: Central, system_fence: bool) -> Self {
+        let slots = Slots::new(central.limit);
+        Self {
+            caches: BriefLock::new(Caches::new(slots.shards(), system_fence)),
+            seats: AtomicUsize::new(1),
+            allowance: allowance(0, central.limit).into(),
+            limit: central.limit,
+            scarcity: Scarcity::new(),
+            slots,
+            shelves: Shelves::new(),
+            central: BriefLock::new(central),
+            usage: Usage::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn central(&self) -> MutexGuard<'_, Central> {
+        self.central.lock()
+    }
+
+    /// Takes a block of `class` that lies close at hand, and refills the thread's bin.
+    pub(super) fn take(&self, class: Class, own: Option<&mut Own<'_>>) -> Option<usize> {
+        let shard = own.as_ref().map_or(0, |own| own.shard);
+        let mut bins = own.map(|own| {
+            self.widen(own, class);
+            &mut *own.bins
+        });
+        if !class.is_slotted() {
+            return self.shelves.take(class, bins, &self.central, || self.threads_served());
+        }
+        if self.is_scarce() {
+            return self.take_from_anyone(class.shape(), shard);
+        }
+        let mut refill =
+            |slabs: &mut Slabs| bins.iter_mut().for_each(|bins| bins.refill(class, |room| slabs.fill(room)));
+        let new_run = || self.take_run(class.run_class().shape());
+        self.slots
+            .take(class, shard, new_run, &mut refill)
+            .or_else(|| self.slots.take_from_any(class, shard, refill))
+    }
+
+    /// Takes a block from wherever one is free, other threads' slabs included.
+    pub(super) fn take_from_anyone(&self, shape: Shape, shard: usize) -> Option<usize> {
+        self.take_free_slot(shape, shard)
+            .or_else(|| self.take_run(shape.run()).map(|run| self.take_of_run(shape, shard, run)))
+    }
+
+    pub(super) fn take_free_slot(&self, shape: Shape, shard: usize) -> Option<usize> {
+        self.slots.take_from_any(shape.slab_class()?, shard, |_| {})
+    }
+
+    /// The block of a run that was taken for `shape`: the run itself, or a slot of it.
+    pub(super) fn take_of_run(&self, shape: Shape, shard: usize, run: usize) -> usize {
+        shape.slab_class().map_or(run, |class| self.slots.take_of_run(class, shard, run))
+    }
+
+    /// Frees a block of `class` into the thread's bin, making room there if it can.
+    pub(super) fn give_cached(&self, class: Class, address: usize, own: &mut Own<'_>) {
+        let kept = own.bins.push(class, address).or_else(|| {
+            self.widen(own, class);
+            own.bins.push(class, address)
+        });
+        let kept = kept.or_else(|| {
+            own.bins.shed(class, |blocks| self.give_all(class, blocks));
+            own.bins.push(class, address)
+        });
+        if kept.is_none() {
+            self.give_all(class, &[address]);
+        }
+    }
+
+    /// Frees a block that holds at least `size` bytes, past the caches.
+    #[inline]
+    pub(super) fn give(&self, address: usize, size: usize) {
+        if size > MAX_SLOT_SIZE { self.central().give(address) } else { self.give_slots(&[address]) }
+    }
+
+    /// Empties the calling thread's own cache.
+    pub(super) fn empty(&self, own: &mut Own<'_>) {
+        own.bins.empty(|class, blocks| self.give_all(class, blocks));
+    }
+
+    /// Gives the shelved runs back to the buddy, unless the pool should rather grow for a block of this shape.
+    /// Says whether that freed anything.
+    pub(super) fn clear_shelves_for(&self, shape: Shape) -> bool {
+        let is_slack = || {
+            let shelved = self.shelves.bytes();
+            shelved <= self.central().handed_out / SHELVED_SHARE
+        };
+        !(shape.class.is_some() && !self.is_scarce() && is_slack()) && self.shelves.clear(&self.central)
+    }
+
+    /// Whether the block at `address` is a slot. The first slot of a slab has the address of the slab's run.
+    pub(super) fn is_slot(&self, address: usize) -> bool {
+        self.slots.slot_around(address).is_some()
+    }
+
+    /// The addresses of the handed-out block that `address` is in.
+    pub(super) fn block_around(&self, address: usize) -> Option<Range<usize>> {
+        self.slots.slot_around(address).or_else(|| self.central().run_around(address))
+    }
+
+    #[inline]
+    pub(super) fn is_scarce(&self) -> bool {
+        self.scarcity.is_on()
+    }
+
+    /// Takes back every cached and shelved block, and keeps it so.
+    pub(super) fn reclaim(&self) -> Hold<'_> {
+        self.scarcity.hold(|| {
+            self.caches.lock().pause().each(|own| self.close(own));
+            self.shelves.clear(&self.central);
+        })
+    }
+
+    /// Lets the caches fill again at once, after a [`Self::reclaim`] that was not for a shortage of the pool's own.
+    pub(super) fn resume_caching(&self) {
+        self.scarcity.end();
+    }
+
+    /// Fits the caches' allowance to what is in use now.
+    pub(super) fn review_allowance(&self) {
+        self.allowance.store(allowance(self.usage.roughly(), self.limit), Relaxed);
+    }
+
+    /// The bytes in use, and their peak.
+    pub(super) fn read_usage(&self) -> (usize, usize) {
+        self.usage.read(self.caches.lock().tallies())
+    }
+
+    pub(super) fn reset_peak(&self) {
+        let mut caches = self.caches.lock();
+        let mut paused = caches.pause();
+        paused.each(|own| self.usage.settle(own.tally));
+        self.usage.reset_peak();
+    }
+
+    /// It holds every lock at once, so no block is seen twice. One that is on its way between two is missed.
+    pub(super) fn inventory(&self) -> Inventory {
+        let mut caches = self.caches.lock();
+        let mut paused = caches.pause();
+        let (slabs, shelves, central) = (self.slots.lock_all(), self.shelves.lock_all(), self.central());
+        let mut cached: Vec<_> = shelves.iter().flat_map(|shelf| shelf.iter().copied()).collect();
+        paused.each(|own| cached.extend(own.bins.blocks()));
+        let around = |address| self.slots.slot_around(address).or_else(|| central.run_around(address));
+        let free_pages = central.free_runs().map(|pages| central.addresses(pages));
+        Inventory {
+            held: central.regions().map(|region| region.host..region.host + region.len).collect(),
+            cached: cached.into_iter().filter_map(around).collect(),
+            free: free_pages.chain(slabs.iter().flat_map(|slabs| slabs.free_slots())).collect(),
+        }
+    }
+
+    /// A cache for the calling thread. If that lowers each one's allowance, the others start again.
+    fn add_cache(&self) -> Arc<Cache> {
+        let mut caches = self.caches.lock();
+        let (threads, seats) = (caches.len() + 1, self.seats.load(Relaxed));
+        if threads > seats {
+            self.seats.store(seats_for(threads), Relaxed);
+            caches.pause().each(|own| self.close(own));
+        }
+        let (cache, shard) = caches.add();
+        self.slots.open_shard(shard);
+        cache
+    }
+
+    /// Takes back the cache of a thread that is done with it.
+    ///
+    /// # Safety
+    /// As [`Caches::remove`].
+    unsafe fn remove_cache(&self, cache: &Arc<Cache>) {
+        let mut caches = self.caches.lock();
+        // SAFETY: the caller's promise.
+        unsafe { caches.remove(cache, |own| self.close(own)) };
+        if caches.len() <= self.seats.load(Relaxed) / 2 {
+            self.seats.store(seats_for(caches.len()), Relaxed);
+        }
+    }
+
+    /// Takes back a cache's blocks, its share of the allowance, and its tally.
+    fn close(&self, own: Own<'_>) {
+        own.bins.narrow(|_| 0, |class, blocks| self.give_all(class, blocks));
+        self.usage.settle(own.tally);
+    }
+
+    fn widen(&self, own: &mut Own<'_>, class: Class) {
+        if own.bins.is_due_for_review() {
+            self.scarcity.fade();
+            own.bins.narrow(|capacity| capacity / 2, |class, blocks| self.give_all(class, blocks));
+        }
+        own.bins
+            .widen(class, || self.allowance.load(Relaxed).checked_div(self.threads_served()).unwrap_or(0));
+        own.tally.tolerate(class.size());
+    }
+
+    /// How many threads to keep free blocks for.
+    #[inline]
+    fn threads_served(&self) -> usize {
+        if self.is_scarce() { 0 } else { self.seats.load(Relaxed) }
+    }
+
+    fn take_run(&self, run: Shape) -> Option<usize> {
+        match run.class {
+            Some(class) => self.shelves.take(class, None, &self.central, || self.threads_served()),
+            None => self.central().take(run),
+        }
+    }
+
+    fn give_all(&self, class: Class, blocks: &[usize]) {
+        if class.is_slotted() { self.give_slots(blocks) } else { self.shelve(class, blocks) }
+    }
+
+    /// A run that shrank to the size of a slot may be among them.
+    fn give_slots(&self, blocks: &[usize]) {
+        self.slots.give(blocks, |class, run| match class {
+            Some(class) => self.shelve(class, &[run]),
+            None => self.central().give(run),
+        });
+    }
+
+    fn shelve(&self, class: Class, runs: &[usize]) {
+        self.shelves.give(class, runs, &self.central, || self.threads_served());
+    }
+}
+
+fn allowance(in_use: usize, limit: usize) -> usize {
+    (in_use / USE_SHARE).max(MIN_CACHED).min(limit / LIMIT_SHARE)
+}
+
+/// A few to spare, so that a crowd of new threads does not empty the caches once for each.
+fn seats_for(threads: usize) -> usize {
+    (threads + threads / 9).max(1)
+}

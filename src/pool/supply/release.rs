@@ -1,0 +1,159 @@
+//! Gives idle memory back to the source.
+
+use std::{mem, ops::Range};
+
+use super::Supply;
+use crate::{
+    budget::Tenant,
+    error::Result,
+    memory::Region,
+    os,
+    pool::{
+        deferred::Effort,
+        placement::{Leaving, Shape, Spare},
+        sync::{MutexGuard, lock, try_lock},
+    },
+};
+
+/// Proof that the caller holds [`Supply::releasing`].
+pub(super) type Releasing<'a> = MutexGuard<'a, ()>;
+
+/// How much round the end of a discarded run gives up its huge pages. Each such stretch can be a mapping of its
+/// own, of which Linux allows a process 65,530.
+const SMALL_PAGED_STRETCH: usize = 32 << 20;
+
+impl Supply {
+    /// Gives back everything that holds no live block, and says how many bytes that was.
+    pub(in crate::pool) fn trim(&self) -> usize {
+        let orphaned = self.release_orphans().unwrap_or(0);
+        self.deferred.wait_for_all(|error| self.record(error));
+        let (reclaimed, releasing) = (self.stock.reclaim(), lock(&self.releasing));
+        self.stock.review_allowance();
+        drop(reclaimed);
+        self.stock.resume_caching();
+        let released = self.release_idle(&releasing, usize::MAX, &Spare::Nothing);
+        if self.source.is_pageable {
+            self.discard_free_pages(&releasing);
+        }
+        let mut central = self.stock.central();
+        central.secured = central.secured.min(central.held);
+        central.forget_demand();
+        orphaned + released
+    }
+
+    /// Gives back what the pool would hold beyond its share once it had grown for `run`. It leaves that to
+    /// a thread that is giving memory back already.
+    pub(super) fn shed_surplus(&self, run: Shape) {
+        let Some(releasing) = try_lock(&self.releasing) else { return };
+        let central = self.stock.central();
+        if central.largest_free() >= run.size + run.align - 1 {
+            return;
+        }
+        let plan = central.plan(run);
+        let surplus = central.surplus(&plan, run.size);
+        drop(central);
+        self.release_idle(&releasing, surplus, &Spare::SecuredAnd(plan.pages));
+    }
+
+    /// Gives back idle regions until they make up `bytes`, and says how many bytes went.
+    pub(super) fn release_idle(&self, _: &Releasing<'_>, bytes: usize, spare: &Spare) -> usize {
+        let leaving = self.stock.central().withdraw(bytes, spare);
+        let mut released = 0;
+        for region in leaving {
+            // SAFETY: it had no live, cached or waiting block, and is withdrawn, so it gets none.
+            if self.or_record(unsafe { self.release(&region) }).is_some() {
+                self.stock.central().forget(&region);
+                released += region.region().len;
+            } else {
+                self.stock.central().readmit(&region);
+            }
+        }
+        released
+    }
+
+    /// Gives back all the memory, unless a GPU may still be using it.
+    ///
+    /// # Safety
+    /// No live block will be used again.
+    pub(in crate::pool) unsafe fn dissolve(&self) {
+        self.release_orphans();
+        self.deferred.wait_for_all(|_| {});
+        let releasing = lock(&self.releasing);
+        if self.deferred.bytes() != 0 {
+            // A fence has failed, so the regions of its block must outlive the pool.
+            self.deferred.abandon();
+            drop(self.stock.reclaim());
+            self.release_idle(&releasing, usize::MAX, &Spare::Nothing);
+            mem::forget(self.stock.central().dissolve());
+            return;
+        }
+        let regions = self.stock.central().dissolve();
+        for region in regions {
+            // SAFETY: the caller's promise, and no fence is outstanding. A failure means that the context is
+            // lost, and its memory with it.
+            let _ = unsafe { self.release(&region) };
+        }
+    }
+
+    /// # Safety
+    /// Neither the CPU nor a GPU will use the region again.
+    unsafe fn release(&self, leaving: &Leaving) -> Result<()> {
+        let region = leaving.region();
+        // SAFETY: it is that supplier's, and the rest is the caller's promise.
+        unsafe { leaving.supplier.release(region) }?;
+        if self.source.is_lazy {
+            self.budget.refund_promised(region.len)
+        } else {
+            self.budget.refund_taken(region.len)
+        }
+        Ok(())
+    }
+
+    /// Gives back the RAM behind free pages. They are withheld meanwhile, so the lock need not be held.
+    fn discard_free_pages(&self, _: &Releasing<'_>) {
+        let runs: Vec<_> = self.stock.central().free_runs().collect();
+        let mut small_paged = 0..0;
+        for pages in runs {
+            let mut central = self.stock.central();
+            if !central.withhold(pages.clone()) {
+                continue;
+            }
+            let addresses = central.addresses(pages.clone());
+            let ends = [(pages.start, addresses.start), (pages.end - 1, addresses.end - 1)];
+            let stretches = ends.map(|(page, address)| stretch_around(address, &central.region_around(page)));
+            drop(central);
+            for stretch in stretches {
+                if stretch != small_paged {
+                    // SAFETY: it is whole granules of a region, which cannot go while `releasing` is held.
+                    unsafe { os::forgo_huge_pages(stretch.start, stretch.len()) };
+                    small_paged = stretch;
+                }
+            }
+            // SAFETY: the source is pageable, and these pages are ours and hold no block.
+            unsafe { os::discard(addresses.start, addresses.len()) };
+            self.stock.central().restore(pages);
+        }
+    }
+}
+
+fn stretch_around(address: usize, region: &Region) -> Range<usize> {
+    let start = address / SMALL_PAGED_STRETCH * SMALL_PAGED_STRETCH;
+    start.max(region.host)..(start + SMALL_PAGED_STRETCH).min(region.host + region.len)
+}
+
+impl Tenant for Supply {
+    fn idle(&self) -> usize {
+        let (in_use, _) = self.stock.read_usage();
+        let central = self.stock.central();
+        central.held.saturating_sub(in_use.max(central.secured))
+    }
+
+    fn give_back(&self, bytes: usize) -> usize {
+        self.collect(Effort::CATCH_UP);
+        let reclaimed = self.stock.reclaim();
+        let released = self.release_idle(&lock(&self.releasing), bytes, &Spare::SecuredAnd(0..0));
+        drop(reclaimed);
+        self.stock.resume_caching();
+        released
+    }
+}

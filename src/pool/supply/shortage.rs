@@ -1,0 +1,175 @@
+//! What a pool tries for a request that its free pages cannot hold, the cheapest first:
+//!
+//! 1. other threads' slabs, the shelves, and blocks whose fences have passed;
+//! 2. growing, after giving back what it would then hold beyond its share;
+//! 3. emptying every thread's cache;
+//! 4. giving back idle regions, to grow in their place;
+//! 5. having the other pools on its budget give back theirs;
+//! 6. waiting for the GPU to finish with a freed block, and then again from step 3;
+//! 7. waiting for the context, to release kernel heaps that were dropped during a capture.
+
+use std::{alloc::Layout, ptr, sync::Arc};
+
+use super::Supply;
+use crate::{
+    budget::Tenant,
+    error::{Error, Result},
+    os::GRANULE,
+    pool::{
+        deferred::Effort,
+        placement::{Shape, Spare},
+        sync::lock,
+    },
+};
+
+/// When a request may wait for kernels, as giving back some kinds of memory does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::pool) enum MayWait {
+    BeforeGrowing,
+    OnlyIfRefused,
+}
+
+impl Supply {
+    /// Finds a block that the thread's cache, its shard and the free pages did not have.
+    pub(in crate::pool) fn find_room(
+        &self,
+        layout: Layout,
+        shard: usize,
+        may_wait: MayWait,
+    ) -> Result<usize> {
+        let (stock, shape) = (&self.stock, Shape::of(layout));
+        let run = shape.run();
+        if stock.is_scarce() {
+            // A pool that stays full refuses often, and knows without trying that no step would help.
+            let _reclaimed = stock.reclaim();
+            if self.deferred.bytes() == 0 && stock.central().is_full(run) {
+                return stock.take_free_slot(shape, shard).ok_or_else(|| self.limit_reached(layout.size()));
+            }
+        }
+        self.with_room(run.size, || {
+            loop {
+                if let Some(address) = stock.take_from_anyone(shape, shard) {
+                    return Ok(address);
+                }
+                if !(self.collect(Effort::SEARCH) | stock.clear_shelves_for(shape)) {
+                    break;
+                }
+            }
+            if may_wait == MayWait::BeforeGrowing || !self.source.release_waits {
+                self.shed_surplus(run);
+            }
+            let run = self.grow_for(run, layout.size())?;
+            stock.review_allowance();
+            Ok(stock.take_of_run(shape, shard, run))
+        })
+    }
+
+    /// Has an empty pool take `bytes` from the source now, as far as whole granules fit its limit.
+    pub(in crate::pool) fn reserve(&self, bytes: usize) -> Result<()> {
+        let bytes = bytes.min(self.stock.central().room()).next_multiple_of(GRANULE);
+        let outcome = self.with_room(bytes, || self.secure(bytes));
+        self.stock.resume_caching();
+        outcome
+    }
+
+    /// Repeats `attempt`, which needs `bytes`, after each of the steps from 3 on.
+    pub(super) fn with_room<T>(&self, bytes: usize, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        // Orphans come last, since the wait for them ends any capture in the context.
+        self.with_pooled_room(bytes, &attempt).or_else(|refusal| match self.release_orphans() {
+            None => Err(refusal),
+            Some(_) => self.with_pooled_room(bytes, &attempt),
+        })
+    }
+
+    fn with_pooled_room<T>(&self, bytes: usize, attempt: &impl Fn() -> Result<T>) -> Result<T> {
+        if bytes > self.limit - self.stock.central().charged {
+            return Err(self.limit_reached(bytes));
+        }
+        let ticket = self.deferred.next_ticket();
+        if let Ok(done) = attempt() {
+            return Ok(done);
+        }
+        let _reclaimed = self.stock.reclaim();
+        let mut waited = Ok(());
+        loop {
+            self.collect(Effort::SEARCH);
+            // Asked before the attempt, because another thread may free the last of them after it.
+            let may_wait = self.deferred.has_block_before(ticket);
+            let outcome = attempt()
+                .or_else(|refusal| self.with_own_idle(bytes, refusal, attempt))
+                .or_else(|refusal| self.with_others_idle(bytes, refusal, attempt));
+            if outcome.is_ok() || !may_wait {
+                return outcome;
+            }
+            waited?;
+            waited = self.deferred.wait_for_one(ticket);
+        }
+    }
+
+    /// Gives idle regions back and repeats `attempt`, for as long as that can help. None go if even all would
+    /// not do, because what was reserved should stay so.
+    fn with_own_idle<T>(
+        &self,
+        bytes: usize,
+        mut refusal: Error,
+        attempt: &impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        // Held across the attempts, so that none fails for pages that a `trim` has in hand.
+        let releasing = lock(&self.releasing);
+        loop {
+            let mut central = self.stock.central();
+            let goal = match missing(&refusal, bytes.saturating_sub(central.room())) {
+                // With room under the limit, it is the system that is short, by an unknown amount.
+                0 => usize::MAX,
+                missing if central.has_idle(missing) => missing,
+                _ => 0,
+            };
+            drop(central);
+            let released = self.release_idle(&releasing, goal, &Spare::Nothing);
+            match attempt() {
+                Err(again) if released != 0 => refusal = again,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Has the other pools give back idle regions and repeats `attempt`, for as long as that can help. It holds
+    /// none of this pool's locks meanwhile, since one of them may be doing the same.
+    fn with_others_idle<T>(
+        &self,
+        bytes: usize,
+        mut refusal: Error,
+        attempt: &impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        while !matches!(refusal, Error::LimitReached { .. }) {
+            let missing = missing(&refusal, bytes).max(1);
+            let mut others = self.budget.tenants();
+            others.retain(|other| !ptr::addr_eq(Arc::as_ptr(other), self));
+            let mut others: Vec<_> = others.into_iter().map(|other| (other.idle(), other)).collect();
+            let idle: usize = others.iter().map(|(idle, _)| idle).sum();
+            if idle == 0 || (matches!(refusal, Error::NotEnoughMemory { .. }) && idle + self.idle() < missing)
+            {
+                break;
+            }
+            // The idlest first, so that few pools are disturbed.
+            others.sort_unstable_by_key(|(idle, _)| *idle);
+            let mut released = 0;
+            while let Some((_, other)) = others.pop().filter(|(idle, _)| released < missing && *idle != 0) {
+                released += other.give_back(missing - released);
+            }
+            match attempt().or_else(|again| self.with_own_idle(bytes, again, attempt)) {
+                Err(again) if released != 0 => refusal = again,
+                outcome => return outcome,
+            }
+        }
+        Err(refusal)
+    }
+}
+
+/// How many bytes a refusal says are missing, if it says.
+fn missing(refusal: &Error, otherwise: usize) -> usize {
+    match *refusal {
+        Error::NotEnoughMemory { requested, free, .. } => requested.saturating_sub(free),
+        _ => otherwise,
+    }
+}
