@@ -2,14 +2,14 @@
 
 use std::{
     ffi::{CStr, c_void},
-    ptr::{self, null_mut},
+    ptr,
     sync::{Mutex, PoisonError},
 };
 
 use cudarc::driver::sys;
 
-use super::{Context, call, stream::StreamRef};
-use crate::error::Result;
+use super::{Context, call, check, library, stream::StreamRef};
+use crate::error::{Error, Result};
 
 /// PTX that the driver loads once into each context that asks, and frees with that context. It is never
 /// unloaded, which would wait for the device.
@@ -29,30 +29,32 @@ impl EmbeddedPtx {
 
     /// The first call for a context may wait for that context's kernels.
     pub(crate) fn load<'a>(&self, context: &'a Context) -> Result<Module<'a>> {
+        // The last six arguments are two lists of options: their names, their values and their length.
+        type List = *mut c_void;
+        type Load =
+            unsafe extern "C" fn(*mut usize, *const c_void, List, List, u32, List, List, u32) -> Status;
+        type GetModule = unsafe extern "C" fn(*mut sys::CUmodule, usize) -> Status;
+        type Status = sys::CUresult;
+        // SAFETY: those are the functions' types. cudarc's bindings for CUDA 11 lack them.
+        let symbols = unsafe {
+            library::symbol::<Load>("cuLibraryLoadData")
+                .zip(library::symbol::<GetModule>("cuLibraryGetModule"))
+        };
+        let (load, get_module) =
+            symbols.ok_or(Error::Unsupported { operation: "loading a kernel", feature: "CUDA 12" })?;
+
         let _entered = context.enter()?;
         let mut library = self.library.lock().unwrap_or_else(PoisonError::into_inner);
         if *library == 0 {
-            let (mut loaded, text) = (null_mut(), self.text.as_ptr().cast());
-            // SAFETY: the text is a C string that lives for ever, both lists of options are empty, and the
-            // out-pointer is to a local.
-            unsafe {
-                call!(cuLibraryLoadData(
-                    &mut loaded,
-                    text,
-                    null_mut(),
-                    null_mut(),
-                    0,
-                    null_mut(),
-                    null_mut(),
-                    0
-                ))
-            }?;
-            *library = loaded.expose_provenance();
+            let (mut loaded, text, none) = (0, self.text.as_ptr().cast(), ptr::null_mut());
+            // SAFETY: the text is a C string that lives for ever, and the out-pointer is to a local.
+            check("cuLibraryLoadData", unsafe { load(&mut loaded, text, none, none, 0, none, none, 0) })?;
+            *library = loaded;
         }
-        let (handle, mut raw) = (ptr::with_exposed_provenance_mut(*library), null_mut());
+        let (handle, mut raw) = (*library, ptr::null_mut());
         drop(library);
         // SAFETY: the library is never unloaded, and the out-pointer is to a local.
-        unsafe { call!(cuLibraryGetModule(&mut raw, handle)) }?;
+        check("cuLibraryGetModule", unsafe { get_module(&mut raw, handle) })?;
         Ok(Module { context, raw })
     }
 }
@@ -68,7 +70,7 @@ impl Module<'_> {
     /// Even a driver that loads lazily has loaded the kernel after this, so no launch waits for that.
     pub(crate) fn kernel(&self, name: &CStr) -> Result<Kernel> {
         let _entered = self.context.enter()?;
-        let mut raw = null_mut();
+        let mut raw = ptr::null_mut();
         // SAFETY: the module lives as long as the context, and the out-pointer is to a local.
         unsafe { call!(cuModuleGetFunction(&mut raw, self.raw, name.as_ptr())) }?;
         Ok(Kernel(raw))
@@ -106,7 +108,7 @@ impl Kernel {
     ) -> Result<()> {
         let _entered = stream.context().enter()?;
         let mut pointers = arguments.each_mut().map(|argument| ptr::from_mut(argument).cast::<c_void>());
-        let (pointers, extra) = (pointers.as_mut_ptr(), null_mut());
+        let (pointers, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
         unsafe {
             call!(cuLaunchKernel(self.0, blocks, 1, 1, threads, 1, 1, 0, stream.raw(), pointers, extra))

@@ -1,10 +1,14 @@
 //! Streams and the work that is queued on them. No call changes the thread's context.
 
-use std::{mem::ManuallyDrop, ptr, sync::Arc};
+use std::{
+    mem::ManuallyDrop,
+    ptr,
+    sync::{Arc, OnceLock},
+};
 
 use cudarc::driver::{CudaStream, sys};
 
-use super::{Context, call, check};
+use super::{Context, call, check, library};
 use crate::error::{Error, Result};
 
 mod event;
@@ -69,10 +73,15 @@ impl<'a> StreamRef<'a> {
 
     /// Tells this stream from all others, past and future. Asking can spoil a capture on the stream.
     pub(crate) fn unique_id(self) -> Result<u64> {
+        type GetId = unsafe extern "C" fn(sys::CUstream, *mut u64) -> sys::CUresult;
+        static GET_ID: OnceLock<Option<GetId>> = OnceLock::new();
+        // SAFETY: that is the function's type. cudarc's bindings for CUDA 11 lack it.
+        let get_id = GET_ID.get_or_init(|| unsafe { library::symbol("cuStreamGetId") });
+        let get_id = get_id.ok_or(Error::Unsupported { operation: "naming a stream", feature: "CUDA 12" })?;
         let _entered = self.context.enter()?;
         let mut id = 0;
         // SAFETY: the stream is alive, and the out-pointer is to a local.
-        unsafe { call!(cuStreamGetId(self.raw, &mut id)) }?;
+        check("cuStreamGetId", unsafe { get_id(self.raw, &mut id) })?;
         Ok(id)
     }
 
