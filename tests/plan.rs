@@ -81,6 +81,31 @@ fn huge_inputs_over_the_whole_range_are_quick() {
 }
 
 #[test]
+fn every_small_case_agrees_with_brute_force() {
+    for (items, start) in (1..400).flat_map(|items| (1..30).map(move |start| (items, start))) {
+        for end in (start..50).step_by(3).chain([500]) {
+            assert_eq!(
+                plan(items, 1, start..=end),
+                brute_force(items, 1, start..=end),
+                "{items} {start} {end}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_hardest_inputs_are_exact_and_quick() {
+    let start = Instant::now();
+    // One count in two thousand million divides this product of two primes.
+    let (smaller, larger) = (2_000_000_011, 4_294_967_291);
+    assert_eq!(plan(u64::from(smaller) * larger, 1, 1..=u32::MAX), (smaller, larger, 0));
+    // Few of the numbers above this one have a divisor in so high and narrow a range.
+    let blocks = MAX_BLOCKS - 270_000..=MAX_BLOCKS;
+    assert_eq!(plan(i64::MAX as u64, 1, blocks.clone()), brute_force(i64::MAX as u64, 1, blocks));
+    assert!(start.elapsed() < Duration::from_secs(2), "{:?}", start.elapsed());
+}
+
+#[test]
 fn no_items_take_the_fewest_blocks() {
     assert_eq!(plan(0, 32, 0..=100), (1, 0, 0));
     assert_eq!(plan(0, 32, 7..=100), (7, 0, 0));

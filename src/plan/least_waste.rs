@@ -2,57 +2,108 @@
 //!
 //! A row is one item for each thread of one block. `blocks` blocks take `ceil(rows / blocks)` turns
 //! and so cover `blocks * turns` rows: the least waste is the least such product.
-
-use std::cmp::Reverse;
-
-use super::factors::divisors;
-
-/// The longest list of candidates that is tried one by one.
-const MAX_CANDIDATES: u64 = 1 << 18;
+//!
+//! The pairs `(blocks, turns)` that cover the rows are the whole-numbered points on or above the hyperbola
+//! `blocks * turns = rows`. A best pair has all the others on or above its own hyperbola, which is strictly
+//! convex, so it is a corner of their convex hull. The search tries only the points on that hull, whose number
+//! grows about as the cube root of `rows`.
 
 /// The best count in `fewest..=most`, ties going to more. All three are at least 1.
 pub(super) fn best_blocks(rows: u64, fewest: u64, most: u64) -> u64 {
-    let turns = rows.div_ceil(most)..=rows.div_ceil(fewest);
-    if most - fewest <= MAX_CANDIDATES {
-        best_of(rows, fewest..=most)
-    } else if turns.end() - turns.start() <= MAX_CANDIDATES {
-        // Of the counts that take the same turns, the smallest covers the least.
-        best_of(rows, turns.map(|turns| rows.div_ceil(turns).max(fewest)))
-    } else {
-        by_factoring(rows, fewest, most)
+    // Where either number is below the cube root, every value of it is a corner, so counting is quicker than
+    // walking the hull. The result does not depend on how the root is rounded.
+    let few = (rows as f64).cbrt().ceil() as u64;
+    // Of the counts that take the same turns, the smallest covers the least.
+    let with_few_turns =
+        (rows.div_ceil(most)..=rows.div_ceil(fewest).min(few)).map(|turns| rows.div_ceil(turns).max(fewest));
+    let between = Hull::new(rows, fewest.max(few), most.min(rows.div_ceil(few)));
+    let with_few_blocks = (fewest..=most.min(few)).rev();
+
+    // The counts come in falling order, so the first of equals wins, and nothing can beat an exact cover.
+    let (mut best, mut least_cover) = (most, u64::MAX);
+    for blocks in with_few_turns.chain(between).chain(with_few_blocks) {
+        let cover = blocks * rows.div_ceil(blocks);
+        if cover < least_cover {
+            (best, least_cover) = (blocks, cover);
+        }
+        if cover == rows {
+            break;
+        }
+    }
+    best
+}
+
+/// A move along the hull, to fewer blocks and more turns. Its slope is `turns / blocks`.
+#[derive(Clone, Copy)]
+struct Step {
+    blocks: u64,
+    turns: u64,
+}
+
+/// The block counts on the hull, from the most down to `fewest`.
+struct Hull {
+    rows: u64,
+    fewest: u64,
+    blocks: u64,
+    turns: u64,
+    /// Slopes that are still to come, with the flattest last. Adjacent ones are neighbours in the
+    /// Stern-Brocot tree, so their sum is the shortest step with a slope between theirs.
+    steps: Vec<Step>,
+}
+
+impl Hull {
+    fn new(rows: u64, fewest: u64, most: u64) -> Self {
+        let steps = vec![Step { blocks: 0, turns: 1 }, Step { blocks: 1, turns: 0 }];
+        Self { rows, fewest, blocks: most, turns: rows.div_ceil(most), steps }
+    }
+
+    /// The count after `step`, if that is in the range.
+    fn blocks_after(&self, step: Step) -> Option<u64> {
+        self.blocks.checked_sub(step.blocks).filter(|&blocks| blocks >= self.fewest)
+    }
+
+    fn covers_after(&self, step: Step) -> bool {
+        self.blocks_after(step)
+            .is_some_and(|blocks| blocks.saturating_mul(self.turns + step.turns) >= self.rows)
+    }
+
+    /// Whether the hyperbola, where `step` ends, rises more slowly than `steep`, which could so catch it up.
+    fn can_catch_up(&self, step: Step, steep: Step) -> bool {
+        self.blocks_after(step).is_some_and(|blocks| {
+            u128::from(self.rows) * u128::from(steep.blocks)
+                < u128::from(blocks * blocks) * u128::from(steep.turns)
+        })
+    }
+
+    /// The flattest step that still covers the rows. The count is above `fewest`.
+    fn next_step(&mut self) -> Step {
+        let mut too_flat = None;
+        while let Some(&step) = self.steps.last().filter(|&&step| !self.covers_after(step)) {
+            too_flat = Some(step);
+            self.steps.pop();
+        }
+        let mut steep = *self.steps.last().expect("one more turn always covers the rows");
+        while let Some(flat) = too_flat {
+            let middle = Step { blocks: flat.blocks + steep.blocks, turns: flat.turns + steep.turns };
+            if self.covers_after(middle) {
+                steep = middle;
+                self.steps.push(middle);
+            } else {
+                too_flat = self.can_catch_up(middle, steep).then_some(middle);
+            }
+        }
+        steep
     }
 }
 
-fn best_of(rows: u64, candidates: impl Iterator<Item = u64>) -> u64 {
-    let best = candidates.min_by_key(|&blocks| (blocks * rows.div_ceil(blocks), Reverse(blocks)));
-    best.expect("the range is not empty")
-}
+impl Iterator for Hull {
+    type Item = u64;
 
-/// Finds the first cover from `rows` up with a divisor in the range. About one number in
-/// `fewest / (most - fewest)` has one, so this suits the wide ranges that a scan does not.
-fn by_factoring(rows: u64, fewest: u64, most: u64) -> u64 {
-    let best =
-        (rows..).find_map(|cover| divisors(cover, most).into_iter().max().filter(|&best| best >= fewest));
-    best.expect("`fewest` divides one of any `fewest` numbers in a row")
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
-        #[test]
-        fn factoring_agrees_with_a_scan(rows in 1..1u64 << 40, fewest in 1..3000u64, width in 0..3000u64) {
-            let most = fewest + width;
-            prop_assert_eq!(by_factoring(rows, fewest, most), best_of(rows, fewest..=most));
-        }
+    fn next(&mut self) -> Option<u64> {
+        let blocks = Some(self.blocks).filter(|&blocks| blocks >= self.fewest)?;
+        // From the last count, any step out of the range ends the walk.
+        let step = if blocks > self.fewest { self.next_step() } else { Step { blocks: 1, turns: 0 } };
+        (self.blocks, self.turns) = (blocks - step.blocks, self.turns + step.turns);
+        Some(blocks)
     }
 }

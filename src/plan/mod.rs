@@ -1,6 +1,5 @@
 //! How many blocks, and how many items a thread, for N items.
 
-mod factors;
 mod least_waste;
 mod resident;
 
@@ -62,7 +61,8 @@ impl LaunchPlan {
         Ok(Self { items, blocks, threads_per_block, shared_memory: 0 })
     }
 
-    /// Starts a plan whose blocks all run at once on `device`, where `kernel` is loaded.
+    /// Starts a plan whose blocks all run at once on `device`, where `kernel` is loaded. In a green context
+    /// it counts only that context's multiprocessors.
     ///
     /// ```no_run
     /// # use cuda_allocator::{Device, LaunchPlan, compile};
