@@ -20,22 +20,25 @@ struct Cgroups {
     root: &'static str,
     limits: &'static [&'static str],
     usage: &'static str,
-    /// The line of `memory.stat` for page cache, which counts as used but yields at once.
-    reclaimable: &'static str,
+    /// The lines of `memory.stat` for what counts as used, but yields when the group needs room: page cache,
+    /// and the kernel's caches of names and inodes. The kernel keeps shared memory, tmpfs and locked pages
+    /// off its lists of file pages, so those stay used, which they would not under `file` or `cache`.
+    reclaimable: &'static [&'static str],
 }
 
 const V1: Cgroups = Cgroups {
     root: "/sys/fs/cgroup/memory",
     limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
-    reclaimable: "total_inactive_file",
+    // This version does not say how much of the kernel's own memory is cache.
+    reclaimable: &["total_active_file", "total_inactive_file"],
 };
 
 const V2: Cgroups = Cgroups {
     root: "/sys/fs/cgroup",
     limits: &["memory.max", "memory.high"],
     usage: "memory.current",
-    reclaimable: "inactive_file",
+    reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
 };
 
 /// The least room in the group that a line of `/proc/self/cgroup` names, and in those above it.
@@ -51,8 +54,9 @@ fn free_in_cgroup(read: Read, line: &str) -> Option<usize> {
         let file = |name: &str| read(&Path::new(version.root).join(group).join(name));
         let number = |name: &str| file(name)?.trim().parse::<usize>().ok();
         let limit = version.limits.iter().filter_map(|name| number(name)).min()?;
-        let reclaimable = file("memory.stat").and_then(|text| field(&text, version.reclaimable));
-        let used = number(version.usage).unwrap_or(0).saturating_sub(reclaimable.unwrap_or(0));
+        let stat = file("memory.stat").unwrap_or_default();
+        let reclaimable = version.reclaimable.iter().filter_map(|name| field(&stat, name)).sum();
+        let used = number(version.usage).unwrap_or(0).saturating_sub(reclaimable);
         Some(limit.saturating_sub(used))
     };
     Path::new(group).ancestors().filter_map(room).min()
@@ -122,7 +126,54 @@ mod tests {
             ("/sys/fs/cgroup/job/memory.current", "5000\n"),
             ("/sys/fs/cgroup/job/memory.stat", "active_file 7\ninactive_file 500\n"),
         ];
-        assert_eq!(free_with(&files), Some(1500));
+        assert_eq!(free_with(&files), Some(1507));
+    }
+
+    /// The free MiB in a group of 8 GiB, in versions 1 and 2. `stat` is in MiB, with version 2's names.
+    fn free_mib(used: usize, stat: &[(&str, usize)]) -> [usize; 2] {
+        let lines = |prefix: &str| -> String {
+            stat.iter().map(|(name, mib)| format!("{prefix}{name} {}\n", mib << 20)).collect()
+        };
+        let (limit, used) = ((8usize << 30).to_string(), (used << 20).to_string());
+        // Without `total_`, version 1's lines leave out the groups below, which its usage includes.
+        let (v1, v2) = (format!("active_file 0\ninactive_file 0\n{}", lines("total_")), lines(""));
+        ["4:memory:/\n", "0::/\n"].map(|group| {
+            let files = [
+                ("/proc/meminfo", "MemAvailable: 67108864 kB\n"),
+                ("/proc/self/cgroup", group),
+                ("/sys/fs/cgroup/memory/memory.limit_in_bytes", &limit),
+                ("/sys/fs/cgroup/memory/memory.usage_in_bytes", &used),
+                ("/sys/fs/cgroup/memory/memory.stat", &v1),
+                ("/sys/fs/cgroup/memory.max", &limit),
+                ("/sys/fs/cgroup/memory.current", &used),
+                ("/sys/fs/cgroup/memory.stat", &v2),
+            ];
+            free_with(&files).unwrap() >> 20
+        })
+    }
+
+    #[test]
+    fn page_cache_is_free_however_lately_it_was_read() {
+        assert_eq!(free_mib(7900, &[("anon", 100), ("active_file", 7800)]), [8092; 2]);
+        assert_eq!(free_mib(7900, &[("active_file", 3000), ("inactive_file", 4800)]), [8092; 2]);
+        assert_eq!(
+            free_mib(100, &[("active_file", 200)]),
+            [8192; 2],
+            "the files are read at different times"
+        );
+    }
+
+    #[test]
+    fn shared_and_locked_pages_are_not_free() {
+        let cache = [("file", 7000), ("cache", 7000), ("active_file", 1000)];
+        let held = [("shmem", 4000), ("inactive_anon", 4000), ("unevictable", 2000)];
+        assert_eq!(free_mib(7000, &[cache, held].concat()), [2192; 2]);
+    }
+
+    #[test]
+    fn the_kernels_caches_are_free_where_they_are_told_apart() {
+        let stat = [("slab", 3000), ("slab_reclaimable", 2000), ("slab_unreclaimable", 1000)];
+        assert_eq!(free_mib(3000, &stat), [5192, 7192]);
     }
 
     #[test]
