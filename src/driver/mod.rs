@@ -7,12 +7,14 @@ pub(crate) mod linear;
 pub(crate) mod memory;
 pub(crate) mod module;
 pub(crate) mod nvrtc;
+mod process;
 pub(crate) mod stream;
 pub(crate) mod vmm;
 
 pub(crate) use context::{Context, Feature};
 use cudarc::driver::{DriverError, sys};
 pub(crate) use library::version;
+pub(crate) use process::{is_inherited, refuse_inherited};
 
 use crate::error::{Error, Result};
 

@@ -8,14 +8,16 @@ use std::{
 
 use cudarc::driver::{CudaStream, sys};
 
-use super::{Context, call, check, library};
+use super::{Context, call, check, is_inherited, library};
 use crate::error::{Error, Result};
 
 mod event;
 mod occupancy;
 
 pub(crate) use event::{Event, EventRef, GuardEvent};
-pub(crate) use occupancy::{max_shared_bytes, max_threads_per_block, resident_blocks_per_multiprocessor};
+pub(crate) use occupancy::{
+    max_shared_bytes, max_threads_per_block, resident_blocks_per_multiprocessor, usable_multiprocessors,
+};
 
 /// It is a macro in `cuda.h`, which cudarc's bindings leave out.
 const CU_STREAM_PER_THREAD: usize = 2;
@@ -202,6 +204,9 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        if is_inherited() {
+            return;
+        }
         // SAFETY: the field is not used again.
         if let Some(last) = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.stream) }) {
             // cudarc binds the stream's context to destroy it; leaving puts the thread's own back.
@@ -237,6 +242,9 @@ impl PrivateStream {
 
 impl Drop for PrivateStream {
     fn drop(&mut self) {
+        if is_inherited() {
+            return;
+        }
         let _entered = self.context.enter();
         // SAFETY: the stream is ours, and queued work outlives it.
         unsafe { sys::cuStreamDestroy_v2(self.raw) };

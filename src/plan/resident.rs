@@ -78,7 +78,7 @@ impl<'a> LaunchPlanBuilder<'a> {
 
         let resident =
             stream::resident_blocks_per_multiprocessor(context, kernel, threads, self.shared_memory)?
-                * self.device.capabilities().multiprocessors;
+                * stream::usable_multiprocessors(context)?;
         if resident == 0 {
             return Err(Error::Unsupported {
                 operation: "this launch",
