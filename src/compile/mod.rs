@@ -122,6 +122,7 @@ pub fn compile(device: &Device, source: &str) -> Result<Arc<CudaModule>> {
 /// As for [`compile`].
 pub fn compile_with(device: &Device, source: &str, options: &CompileOptions) -> Result<Arc<CudaModule>> {
     let context = device.gpu("compiling a kernel")?;
+    driver::refuse_inherited()?;
     let image = options.image(source, device.capabilities().compute_capability)?;
     // Loading can wait for running kernels. This call does so anyway, which spares `KernelHeap::new` the
     // wait. That call reports a failure.

@@ -4,7 +4,7 @@ use std::{marker::PhantomData, mem::ManuallyDrop, ptr, sync::Arc};
 
 use cudarc::driver::{CudaContext, result, sys};
 
-use super::{call, describe, library};
+use super::{call, describe, is_inherited, library, process, refuse_inherited};
 use crate::error::{Error, Result};
 
 /// A device attribute that the crate asks about.
@@ -50,6 +50,7 @@ pub(crate) struct Context(ManuallyDrop<Arc<CudaContext>>);
 impl Context {
     /// The primary context of GPU `ordinal`.
     pub(crate) fn primary(ordinal: usize) -> Result<Self> {
+        refuse_inherited()?;
         let count = library::start()?;
         if ordinal >= count {
             return Err(Error::NoSuchDevice { ordinal, count });
@@ -59,6 +60,7 @@ impl Context {
     }
 
     pub(crate) fn new(context: Arc<CudaContext>) -> Self {
+        process::claim();
         Self(ManuallyDrop::new(context))
     }
 
@@ -68,8 +70,9 @@ impl Context {
 
     /// Makes the context current until the guard drops, and allows calls that another thread's
     /// graph capture would forbid. cudarc's `bind_to_thread` would leave the context current, and
-    /// swallow errors that other code recorded.
+    /// swallow errors that other code recorded. In the child of a `fork` it gives [`Error::Forked`].
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
+        refuse_inherited()?;
         // SAFETY: `self` keeps the context alive, and the guard pops it on this thread.
         unsafe { call!(cuCtxPushCurrent_v2(self.0.cu_ctx())) }?;
         let mut capture_mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -78,8 +81,11 @@ impl Context {
         Ok(Entered { capture_mode, on_this_thread: PhantomData })
     }
 
-    /// The attribute's value, or 0 where the driver does not know it.
+    /// The attribute's value, or 0 where the driver does not know it or cannot be asked.
     pub(crate) fn feature(&self, feature: Feature) -> u32 {
+        if is_inherited() {
+            return 0;
+        }
         // SAFETY: the device is the context's own.
         unsafe { result::device::get_attribute(self.0.cu_device(), feature.attribute()) }.unwrap_or(0) as u32
     }
@@ -103,6 +109,9 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if is_inherited() {
+            return;
+        }
         // SAFETY: the field is not used again.
         let context = unsafe { ManuallyDrop::take(&mut self.0) };
         if let Some(last) = Arc::into_inner(context) {
@@ -135,6 +144,9 @@ pub(crate) struct Entered<'a> {
 
 impl Drop for Entered<'_> {
     fn drop(&mut self) {
+        if is_inherited() {
+            return;
+        }
         // SAFETY: this undoes `enter`, on the same thread, and the pointers are to live values.
         unsafe {
             sys::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);

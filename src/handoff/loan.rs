@@ -11,7 +11,10 @@ use super::{
 };
 use crate::{
     allocators::{Prefetch, SharedPool, sealed::Sealed},
-    driver::memory::{self, Location},
+    driver::{
+        self,
+        memory::{self, Location},
+    },
     error::{Error, Result},
     memory::Backing,
     order::{LastUse, Timeline},
@@ -83,6 +86,7 @@ impl<C: Collection> Loan<C> {
 
     /// Gives a part a new home stream, without blocking.
     pub(super) fn move_part(&mut self, index: usize, stream: &Arc<CudaStream>) -> Result<()> {
+        driver::refuse_inherited()?;
         let next = reach::admit(&self.pool, &self.extent, stream, "`move_to`")?;
         let timeline = &mut self.parts[index].timeline;
         timeline.pass_to(&next)?;

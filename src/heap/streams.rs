@@ -11,7 +11,7 @@ use super::{
     stats::HeapStats,
 };
 use crate::{
-    driver::stream::StreamRef,
+    driver::{self, stream::StreamRef},
     error::{Error, Result},
 };
 
@@ -123,6 +123,8 @@ impl KernelHeap {
     /// All work that uses the heap or its blocks has finished, or will have once `streams` have done what
     /// they hold now. The memory is unmapped under any other.
     pub unsafe fn release_on(mut self, streams: &[&CudaStream]) -> Result<()> {
+        // Putting the release off would take a lock that a thread of the parent may have held.
+        driver::refuse_inherited()?;
         self.wait_on(streams).inspect_err(|_| self.memory.orphan())?;
         // SAFETY: the caller's promise, and the streams have been waited for.
         unsafe { self.memory.release() }

@@ -16,7 +16,7 @@ use cudarc::driver::{CudaStream, SyncOnDrop};
 
 use crate::{
     driver::{
-        Context,
+        self, Context,
         stream::{Event, GuardEvent, Stream, StreamRef},
     },
     error::{Error, Result},
@@ -59,6 +59,7 @@ pub(crate) struct Timeline {
 impl Timeline {
     /// A buffer with no use yet, in memory that belongs to `owner`.
     pub(crate) fn new(home: Stream, owner: &Context, operation: &'static str) -> Result<Self> {
+        driver::refuse_inherited()?;
         if home.get().is_per_thread() {
             return Err(Error::PerThreadStream);
         }
@@ -78,6 +79,8 @@ impl Timeline {
 
     /// Prepares the home stream to write. `&mut` proves that every guard has recorded its event.
     pub(crate) fn before_write(&mut self) -> Result<()> {
+        // With no visitor nothing below enters a context, and the caller goes on to call cudarc.
+        driver::refuse_inherited()?;
         self.await_visitors(Access::Read)?;
         if self.visitors().count() >= MAX_VISITORS / 2 {
             self.visitors.take();
@@ -162,7 +165,8 @@ impl Timeline {
     }
 
     fn visit<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
-        if stream == &**self.home.cudarc() {
+        // In the child of a `fork`, a guard would call the driver when it drops.
+        if stream == &**self.home.cudarc() || driver::is_inherited() {
             return NO_GUARD;
         }
         StreamRef::with(stream, |guest| {

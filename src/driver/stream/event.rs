@@ -6,7 +6,7 @@ use cudarc::driver::{CudaEvent, CudaStream, SyncOnDrop, sys};
 
 use super::{context_of, finished};
 use crate::{
-    driver::{Context, call},
+    driver::{Context, call, is_inherited},
     error::Result,
 };
 
@@ -59,6 +59,9 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
+        if is_inherited() {
+            return;
+        }
         let _entered = self.context.enter();
         // SAFETY: the event is ours, and may be destroyed before it has passed.
         unsafe { sys::cuEventDestroy_v2(self.raw) };
@@ -101,6 +104,9 @@ impl GuardEvent {
 
 impl Drop for GuardEvent {
     fn drop(&mut self) {
+        if is_inherited() {
+            return;
+        }
         let _entered = self.context.enter();
         // SAFETY: the field is not used again.
         unsafe { ManuallyDrop::drop(&mut self.event) };

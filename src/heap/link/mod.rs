@@ -71,6 +71,7 @@ pub(super) struct Links {
 impl Links {
     pub(super) fn load(&self, device: &Device, heap: Region, ptx: &Ptx) -> Result<Arc<CudaModule>> {
         let context = device.gpu("linking a kernel")?;
+        driver::refuse_inherited()?;
         let capability = device.capabilities().compute_capability;
         let calls = Calls::best_for(capability, driver::version()?);
         let text = text::text_of(ptx)?;
@@ -85,7 +86,7 @@ impl Links {
         }
         let variable = jit::variable(context, &module, LINK_VARIABLE, size_of::<Link>())?;
 
-        let mut modules = self.modules();
+        let mut modules = self.modules()?;
         if self.mailbox.get().is_none() {
             let mailbox = Mailbox::new(context)?;
             self.mailbox.get_or_init(|| mailbox);
@@ -99,12 +100,12 @@ impl Links {
 
     /// Tells every module that the heap has grown. No kernel of theirs may be running.
     pub(super) fn follow(&self, context: &Context, heap: Region) -> Result<()> {
-        self.modules().iter().try_for_each(|linked| linked.write(context, self.link_to(heap)))
+        self.modules()?.iter().try_for_each(|linked| linked.write(context, self.link_to(heap)))
     }
 
     /// Takes the heap away from every module. No kernel of theirs may be running.
     pub(super) fn sever(&self, context: &Context) -> Result<()> {
-        self.modules().iter().try_for_each(|linked| linked.write(context, Link::zeroed()))
+        self.modules()?.iter().try_for_each(|linked| linked.write(context, Link::zeroed()))
     }
 
     /// Whether [`sever`](Self::sever) has work to do, for which it waits.
@@ -122,7 +123,9 @@ impl Links {
         Link { heap, report: self.mailbox.get().map_or(0, Mailbox::device_address) }
     }
 
-    fn modules(&self) -> MutexGuard<'_, Vec<Linked>> {
-        self.modules.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Fails in the child of a `fork`, where the lock may be held for ever.
+    fn modules(&self) -> Result<MutexGuard<'_, Vec<Linked>>> {
+        driver::refuse_inherited()?;
+        Ok(self.modules.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }

@@ -262,7 +262,6 @@ int cuMemsetD2D32_v2(uintptr_t start, size_t pitch, unsigned value, size_t width
 int cuLibraryLoadData(void** library) { ANSWER(library, &controls); }
 int cuLibraryGetModule(void** module, void* library) { ANSWER(module, library); }
 int cuModuleGetFunction(void** function, void* module, const char* name) { ANSWER(function, module); }
-int cuModuleGetGlobal_v2(uintptr_t* start, size_t* len, void* module, const char* name) { ANSWER(len, GRANULE); }
 
 int cuStreamIsCapturing(void* stream, int* status) { ANSWER(status, 0); }
 int cuStreamSynchronize(void* stream) { return enter(0); }

@@ -1,6 +1,8 @@
 //! The sources that call the driver, against a mock of it that checks each call and fails on cue.
 
+mod fork;
 mod heap;
+mod plans;
 mod rig;
 
 use cuda_allocator::{

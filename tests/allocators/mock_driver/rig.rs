@@ -1,6 +1,6 @@
 //! Builds the mock, and runs a test in a process that takes it for the driver.
 
-use std::{cell::Cell, env, fs, ops::Deref, process::Command, thread};
+use std::{cell::Cell, env, fs, ops::Deref, process::Command, sync::atomic::AtomicUsize, thread};
 
 use cuda_allocator::Device;
 use libloading::Library;
@@ -32,6 +32,15 @@ pub struct Controls {
     pub integrated: Cell<usize>,
 }
 
+/// The mock's `work`, where each field is explained.
+#[repr(C)]
+pub struct Work {
+    pub entries: AtomicUsize,
+    pub handles: AtomicUsize,
+    pub multiprocessors: AtomicUsize,
+    pub stall: AtomicUsize,
+}
+
 pub struct Mock(Library);
 
 impl Mock {
@@ -39,6 +48,11 @@ impl Mock {
     pub fn device(&self, denied: Option<Attribute>) -> Device {
         self.denied_attribute.set(denied.map_or(0, |attribute| attribute as usize));
         Device::cuda(0).unwrap()
+    }
+
+    pub fn work(&self) -> &Work {
+        // SAFETY: that is the variable's type, and its fields are atomic on both sides.
+        unsafe { &**self.0.get::<*const Work>("work").unwrap() }
     }
 
     pub fn gpu_reaches(&self, address: u64, len: usize) -> bool {
@@ -67,13 +81,22 @@ pub fn with_mock(test: impl FnOnce(&Mock)) {
     let folder = env::temp_dir().join(format!("{}-{}", name.replace(':', "-"), std::process::id()));
     fs::create_dir(&folder).unwrap();
     fs::write(folder.join("libcuda.c"), include_str!("libcuda.c")).unwrap();
+    fs::write(folder.join("work.c"), include_str!("work.c")).unwrap();
     let run = |command: &mut Command| {
         let output = command.current_dir(&folder).output().unwrap();
         let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(output.status.success(), "{}: {log}", output.status);
         log
     };
-    run(Command::new("cc").args(["-shared", "-fPIC", "-o", "libcuda.so", "libcuda.c"]));
+    run(Command::new("cc").args([
+        "-shared",
+        "-fPIC",
+        "-finstrument-functions",
+        "-o",
+        "libcuda.so",
+        "libcuda.c",
+        "work.c",
+    ]));
     // These have none of NVRTC's functions, and hide any that is installed.
     for name in ["libnvrtc.so", "libnvrtc.so.12", "libnvrtc.so.13"] {
         fs::copy(folder.join("libcuda.so"), folder.join(name)).unwrap();
