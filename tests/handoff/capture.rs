@@ -10,11 +10,15 @@ use cuda_allocator::{
 
 use crate::rig::{Rig, assert_all, filled, on_device};
 
+/// Older cudarc cannot say "no flags", and this one changes nothing in a graph that allocates no memory.
+const GRAPH_FLAGS: sys::CUgraphInstantiate_flags =
+    sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+
 /// Captures `action` in the strictest mode, and fails if that spoils the capture.
 fn capture(stream: &Arc<CudaStream>, action: impl FnOnce()) -> CudaGraph {
     stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
     action();
-    stream.end_capture(sys::CUgraphInstantiate_flags(0)).unwrap().unwrap()
+    stream.end_capture(GRAPH_FLAGS).unwrap().unwrap()
 }
 
 #[test]
@@ -58,7 +62,7 @@ fn a_buffer_dropped_during_a_capture_is_held_for_the_work_before_it() {
     let _overwriting = filled(&rig.pinned, 1000, 2);
     assert!(rig.pinned.stats().waiting >= 4000);
     gate.open();
-    stream.end_capture(sys::CUgraphInstantiate_flags(0)).unwrap();
+    stream.end_capture(GRAPH_FLAGS).unwrap();
 
     assert_all(&copy.into_host().unwrap(), 1);
     // The first look records the event, and the second finds it passed.
@@ -129,7 +133,7 @@ fn a_visit_during_a_spoilt_capture_is_waited_for() {
     stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
     assert!(stream.synchronize().is_err());
     let copied = other.memcpy_dtod(&twos, &mut xs);
-    assert!(stream.end_capture(sys::CUgraphInstantiate_flags(0)).is_err());
+    assert!(stream.end_capture(GRAPH_FLAGS).is_err());
     copied.unwrap();
     gate.open_during(|| assert_all(xs.wait().unwrap(), 2));
 }

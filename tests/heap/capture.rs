@@ -16,10 +16,14 @@ use crate::{
     rig::{MIB, Rig, Tally, assert_like_new, grid},
 };
 
+/// Older cudarc cannot say "no flags", and this one changes nothing in a graph that allocates no memory.
+const GRAPH_FLAGS: CUgraphInstantiate_flags =
+    CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+
 fn capture(rig: &Rig, action: impl FnOnce()) -> Result<Option<CudaGraph>> {
     rig.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
     action();
-    Ok(rig.stream.end_capture(CUgraphInstantiate_flags(0))?)
+    Ok(rig.stream.end_capture(GRAPH_FLAGS)?)
 }
 
 /// Runs `action` while another thread captures a graph on a stream of its own, and then replays that graph.
@@ -36,7 +40,7 @@ fn beside_a_capture(rig: &Rig, action: impl FnOnce()) -> Result<()> {
             stream.memset_zeros(&mut buffer)?;
             drop(begun);
             let _ = has_acted.recv();
-            stream.end_capture(CUgraphInstantiate_flags(0))?.unwrap().launch()?;
+            stream.end_capture(GRAPH_FLAGS)?.unwrap().launch()?;
             stream.synchronize()?;
             assert_eq!(buffer.into_host()?[..], [0; 16]);
             Ok(())
