@@ -65,7 +65,7 @@ fn loans<A: Subject>(mock: Option<&Mock>, device: Device) {
         drop(unvisited.device_ptr(xs.stream()));
         drop(xs.device_ptr_mut(unvisited.stream()));
         assert_forked(OnDevice::<PoolVec<u8, _>>::zeroed(unsent.allocator(), 1, xs.stream()));
-        assert_forked(unsent.into_device(xs.stream()).map_err(Error::from));
+        assert_forked(unsent.into_device(xs.stream()));
         assert_forked(xs.into_host());
         assert_forked(shards.join());
     });
