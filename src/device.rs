@@ -1,11 +1,11 @@
 //! Where memory comes from: a GPU, or the host standing in for one.
 
-use std::sync::Arc;
+use std::{ptr, sync::Arc};
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, CudaStream, result::ctx};
 
 use crate::{
-    driver::{Context, Feature},
+    driver::{self, Context, Feature},
     error::{Error, Result},
 };
 
@@ -61,9 +61,35 @@ impl Device {
         self.context.as_ref().map(Context::cudarc)
     }
 
+    /// The context's default stream.
+    ///
+    /// ```no_run
+    /// let stream = cuda_allocator::Device::cuda(0)?.default_stream()?;
+    /// stream.synchronize()?;
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NeedsGpu`] for the host.
+    pub fn default_stream(&self) -> Result<Arc<CudaStream>> {
+        Ok(self.gpu("a stream")?.cudarc().default_stream())
+    }
+
     /// What the device can do.
     pub fn capabilities(&self) -> Capabilities {
         self.capabilities
+    }
+
+    /// As [`Self::cuda`], but the thread keeps the context that it had, or goes on having none.
+    pub(crate) fn cuda_unbound(ordinal: usize) -> Result<Self> {
+        // cudarc panics where there is no driver.
+        driver::version()?;
+        // The question fails before the driver has started, when no context is current either.
+        let before = ctx::get_current().ok().flatten();
+        let device = Self::cuda(ordinal)?;
+        // SAFETY: the context is null, or was current on this thread a moment ago.
+        unsafe { ctx::set_current(before.unwrap_or(ptr::null_mut())) }?;
+        Ok(device)
     }
 
     fn on(context: Context) -> Self {

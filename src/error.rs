@@ -1,13 +1,40 @@
 //! The crate's one error type.
 
+use std::fmt;
+
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. The text gives the cause, the numbers and the remedy.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message explains its fields")]
-pub enum Error {
+/// Defines `Error`, and prints each variant as its `error` attribute says. A derived `source` would give
+/// a boxed cause as the `Box`, which does not downcast to `Error`.
+macro_rules! errors {
+    ($(
+        $(#[doc = $doc:literal])*
+        #[error($text:literal)]
+        #[non_exhaustive]
+        $variant:ident $({ $($field:ident: $type:ty),* })?,
+    )*) => {
+        /// Why a call failed. The text gives the cause, the numbers and the remedy.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        #[allow(missing_docs, reason = "each variant's message explains its fields")]
+        pub enum Error {$(
+            $(#[doc = $doc])*
+            #[non_exhaustive]
+            $variant $({ $($field: $type),* })?,
+        )*}
+
+        impl fmt::Display for Error {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match self {
+                    $(Self::$variant $({ $($field),* })? => write!(f, $text),)*
+                }
+            }
+        }
+    };
+}
+
+errors! {
     /// The CUDA driver is missing or cannot start.
     #[error("no usable CUDA driver ({reason}); install NVIDIA's driver, or use `Device::host()`")]
     #[non_exhaustive]
@@ -85,6 +112,11 @@ pub enum Error {
     #[error("this pool belongs to the parent process: CUDA does not survive `fork`; spawn a new program")]
     #[non_exhaustive]
     Forked,
+
+    /// The [process-wide pool](crate::global) was chosen before, by `install` or by its first use.
+    #[error("`global::{handle}` already has its pool, from {chosen_by}; call `install` once, before any use")]
+    #[non_exhaustive]
+    AlreadyInstalled { handle: &'static str, chosen_by: &'static str },
 
     /// The stream cannot reach this memory.
     #[error(
@@ -190,4 +222,64 @@ pub enum Error {
     KernelPanicked { location: String, message: String },
 }
 
-static_assertions::assert_impl_all!(Error: Send, Sync, std::error::Error);
+impl Error {
+    /// Whether memory ran out: a pool's, the machine's, the card's or a kernel heap's. A smaller request
+    /// may then succeed, except after [`Error::KernelOutOfMemory`], which has ended the context.
+    ///
+    /// ```
+    /// use cuda_allocator::{Device, PinnedAlloc};
+    ///
+    /// let pinned = PinnedAlloc::builder(&Device::auto()).limit(2 << 20).build()?;
+    /// assert!(pinned.try_zeroed_vec::<u8>(3 << 20).unwrap_err().is_out_of_memory());
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    pub fn is_out_of_memory(&self) -> bool {
+        const CUDA_ERROR_OUT_OF_MEMORY: u32 = 2;
+        matches!(
+            self,
+            Self::LimitReached { .. }
+                | Self::NotEnoughMemory { .. }
+                | Self::PinRefused { .. }
+                | Self::System { .. }
+                | Self::KernelOutOfMemory { .. }
+                | Self::Driver { code: CUDA_ERROR_OUT_OF_MEMORY, .. }
+        )
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::PinRefused { cause, .. } => Some(&**cause),
+            _ => None,
+        }
+    }
+}
+
+static_assertions::assert_impl_all!(Error: Send, Sync);
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+
+    use super::Error;
+
+    fn driver(code: u32) -> Error {
+        Error::Driver { call: "cuCall", code, name: "NAME".into(), description: "text".into() }
+    }
+
+    #[test]
+    fn a_refusal_to_pin_has_its_cause_as_its_source() {
+        let refusal = Error::PinRefused { bytes: 1, cause: Box::new(driver(2)) };
+        assert_eq!(refusal.source().unwrap().downcast_ref(), Some(&driver(2)));
+        assert!(refusal.to_string().starts_with("could not pin 1 bytes (cuCall failed with NAME (2): text)"));
+        assert!(driver(2).source().is_none());
+    }
+
+    #[test]
+    fn only_a_lack_of_memory_is_out_of_memory() {
+        let overflow = Error::SizeOverflow { count: usize::MAX, element_size: 2 };
+        let errors = [driver(2), driver(719), overflow, Error::Forked];
+        assert_eq!(errors.map(|error| error.is_out_of_memory()), [true, false, false, false]);
+    }
+}

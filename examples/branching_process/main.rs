@@ -26,7 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let device = Device::cuda(0)?;
     let context = device.context().ok_or("no context")?;
     context.set_limit(CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE, HEAP_BYTES)?;
-    let (stream, arena) = (context.default_stream(), DeviceArenaAlloc::new(&device)?);
+    let (stream, arena) = (device.default_stream()?, DeviceArenaAlloc::new(&device)?);
     let module = cuda_allocator::compile(&device, include_str!("lineage.cu"))?;
     let heap = KernelHeap::new(&arena, HEAP_BYTES)?;
 

@@ -40,7 +40,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         Some("--nvcc") => compile_with_nvcc(&device)?,
         Some(_) => return Err("usage: divisors [--nvcc]".into()),
     };
-    let stream = device.context().ok_or("no context")?.default_stream();
+    let stream = device.default_stream()?;
     let kernel = module.load_function("list_divisors")?;
     let arena = DeviceArenaAlloc::new(&device)?;
     let mut heap = KernelHeap::new(&arena, 4 << 20)?;

@@ -44,7 +44,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let options = CompileOptions::new().flag("-arch=compute_75");
     let ptx = Ptx::from_binary(options.image(include_str!("expressions.cu"), (7, 5))?);
 
-    let stream = context.default_stream();
+    let stream = device.default_stream()?;
     let (expected, builtin) = evaluate(&stream, &context.load_module(ptx.clone())?)?;
     let (results, linked) = evaluate(&stream, &heap.link(ptx)?)?; // the only change
     println!("{THREADS} threads: {builtin:.1} ms on CUDA's malloc, {linked:.3} ms on a KernelHeap");

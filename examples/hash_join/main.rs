@@ -29,7 +29,7 @@ fn scatter(number: u64) -> u64 {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let device = Device::cuda(0)?;
-    let stream = device.context().ok_or("no context")?.default_stream();
+    let stream = device.default_stream()?;
     let arena = DeviceArenaAlloc::new(&device)?;
     let kernel = compile(&device, include_str!("join.cu"))?.load_function("join")?;
 

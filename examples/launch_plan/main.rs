@@ -21,7 +21,7 @@ fn expected(items: u64, rounds: u32) -> u32 {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let device = Device::cuda(0)?;
-    let stream = device.context().ok_or("no context")?.default_stream();
+    let stream = device.default_stream()?;
     let arena = DeviceArenaAlloc::new(&device)?;
     let kernel = compile(&device, include_str!("work.cu"))?.load_function("work")?;
     let multiprocessors = device.capabilities().multiprocessors;

@@ -41,7 +41,7 @@ struct Gpu {
 
 impl Gpu {
     fn run(&self, name: &str, alloc: impl CudaAlloc) -> Result<()> {
-        let stream = self.device.context().ok_or("no context")?.default_stream();
+        let stream = self.device.default_stream()?;
         let mut numbers = Vec::new_in(alloc);
         numbers.try_reserve_exact(THREADS as usize)?;
         numbers.extend((1..=PERIOD as u64).cycle().take(THREADS as usize));

@@ -20,7 +20,7 @@ const BLOCK: u32 = 256;
 
 fn on_the_gpu(ptx: String) -> Result<Jagged<Point>, Box<dyn Error>> {
     let device = Device::cuda(0)?;
-    let stream = device.context().ok_or("no context")?.default_stream();
+    let stream = device.default_stream()?;
     let arena = DeviceArenaAlloc::new(&device)?;
     let heap = KernelHeap::new(&arena, 2 << 30)?;
     let kernel = heap.link(ptx.into())?.load_function("walks")?;

@@ -23,7 +23,7 @@ fn timed<T>(action: impl FnOnce() -> T) -> (T, f64) {
 
 fn main() -> Result<()> {
     let device = Device::cuda(0)?;
-    let stream = device.context().ok_or("a GPU has a context")?.default_stream();
+    let stream = device.default_stream()?;
     let kernel = cuda_allocator::compile(&device, include_str!("read.cu"))?.load_function("read_each")?;
     let check_on_gpu = |addresses: &[u64]| -> Result<()> {
         let (addresses, mut seen) = (stream.clone_htod(addresses)?, stream.alloc_zeros::<u8>(OBJECTS)?);

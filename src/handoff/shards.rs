@@ -41,7 +41,7 @@ fn spread<C: DeviceArray>(
 /// ```no_run
 /// # use cuda_allocator::{Device, IntoDevice, ManagedAlloc};
 /// # let device = Device::cuda(0)?;
-/// # let streams = [device.context().unwrap().new_stream()?];
+/// # let streams = [device.default_stream()?];
 /// let mut shards = ManagedAlloc::new(&device)?.try_zeroed_vec::<u64>(1 << 20)?.split(&streams)?;
 /// for (mut shard, stream) in shards.iter_mut().zip(&streams) {
 ///     stream.memset_zeros(&mut shard)?;
