@@ -2,7 +2,6 @@
 
 use std::{alloc::Layout, ptr::NonNull, slice};
 
-use allocator_api2::{boxed::Box, vec::Vec};
 use bytemuck::AnyBitPattern;
 
 use super::collection::{Collection, DeviceArray, Elements, Extent, IntoDevice};
@@ -18,10 +17,10 @@ pub(super) fn extent<T>(start: *mut T, len: usize, capacity: usize) -> Extent {
 }
 
 macro_rules! device_array {
-    ($array:ty, $extent:expr, $elements:expr, $elements_mut:expr) => {
+    ($array:ty, $allocator:path, $extent:expr, $elements:expr, $elements_mut:expr) => {
         // SAFETY: it is a handle and one block of elements. Being `AnyBitPattern`, they need no
         // dropping and are valid whatever their bytes.
-        unsafe impl<T: AnyBitPattern, A: CudaAlloc> Collection for $array {
+        unsafe impl<T: AnyBitPattern, A: CudaAlloc + $allocator> Collection for $array {
             type Handle = A;
             type Argument = u64;
 
@@ -35,7 +34,7 @@ macro_rules! device_array {
             }
         }
 
-        impl<T: AnyBitPattern, A: CudaAlloc> Elements<T> for $array {
+        impl<T: AnyBitPattern, A: CudaAlloc + $allocator> Elements<T> for $array {
             fn elements(&self) -> &[T] {
                 $elements(self)
             }
@@ -45,30 +44,42 @@ macro_rules! device_array {
             }
         }
 
-        impl<T: AnyBitPattern, A: CudaAlloc> IntoDevice for $array {}
+        impl<T: AnyBitPattern, A: CudaAlloc + $allocator> IntoDevice for $array {}
 
-        impl<T: AnyBitPattern, A: CudaAlloc> DeviceArray for $array {
+        impl<T: AnyBitPattern, A: CudaAlloc + $allocator> DeviceArray for $array {
             type Element = T;
             type Allocator = A;
         }
     };
 }
 
-device_array!(
-    Vec<T, A>,
-    |xs: &mut Self| extent(xs.as_mut_ptr(), xs.len(), xs.capacity()),
-    Vec::as_slice,
-    Vec::as_mut_slice
-);
-device_array!(
-    Box<[T], A>,
-    |xs: &mut Self| extent(xs.as_mut_ptr(), xs.len(), xs.len()),
-    Box::as_ref,
-    Box::as_mut
-);
-device_array!(
-    Box<T, A>,
-    |x: &mut Self| extent(&raw mut **x, 1, 1),
-    slice::from_ref::<T>,
-    slice::from_mut::<T>
-);
+/// The three arrays of a library, whose collections ask for that `Allocator` trait.
+macro_rules! device_arrays {
+    ($library:ident, $allocator:path) => {
+        device_array!(
+            $library::vec::Vec<T, A>,
+            $allocator,
+            |xs: &mut Self| extent(xs.as_mut_ptr(), xs.len(), xs.capacity()),
+            Self::as_slice,
+            Self::as_mut_slice
+        );
+        device_array!(
+            $library::boxed::Box<[T], A>,
+            $allocator,
+            |xs: &mut Self| extent(<[T]>::as_mut_ptr(xs), xs.len(), xs.len()),
+            Self::as_ref,
+            Self::as_mut
+        );
+        device_array!(
+            $library::boxed::Box<T, A>,
+            $allocator,
+            |x: &mut Self| extent(&raw mut **x, 1, 1),
+            slice::from_ref::<T>,
+            slice::from_mut::<T>
+        );
+    };
+}
+
+device_arrays!(allocator_api2, allocator_api2::alloc::Allocator);
+#[cfg(feature = "nightly")]
+device_arrays!(std, std::alloc::Allocator);

@@ -1,5 +1,7 @@
 //! The handoff, on a GPU.
 
+#![cfg_attr(feature = "nightly", feature(allocator_api))]
+
 #[macro_use]
 mod rig;
 
@@ -12,3 +14,5 @@ mod plans;
 mod refusals;
 mod round_trip;
 mod shards;
+#[cfg(feature = "nightly")]
+mod std_collections;
