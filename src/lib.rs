@@ -30,6 +30,8 @@ mod compile;
 
 mod plan;
 
+pub mod ext;
+
 pub use allocators::{Builder, CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, Prefetch};
 pub use compile::{CompileOptions, compile, compile_with, write_headers};
 pub use device::{Capabilities, Device};
@@ -51,6 +53,33 @@ pub mod collections {
     pub use hashbrown::{HashMap, HashSet};
 }
 
+/// Zero-sized handles to one pool of each kind for the whole process.
+///
+/// They implement `Default`, so maps and sets in them do too, and can be collected into. A pool is chosen
+/// once and lasts until the process ends:
+///
+/// | The program | The pool |
+/// |---|---|
+/// | calls `install` before any use | the one that it gives, on any [`Device`] and with any options |
+/// | installs none | made at the first use, on GPU 0 and with the default limit |
+/// | installs none, and that fails | refuses every allocation with that error; it never falls back to the host |
+///
+/// Allocating is a use, and so is asking about the pool. Making or dropping an empty collection is not.
+///
+/// ```
+/// use cuda_allocator::{Device, DeviceHashMap, PinnedAlloc, global::Pinned};
+///
+/// // `Device::auto` chooses host memory where there is no GPU.
+/// Pinned::install(PinnedAlloc::builder(&Device::auto()).limit(64 << 20).build()?)?;
+///
+/// let squares: DeviceHashMap<u32, u32, Pinned> = (0..100).map(|n| (n, n * n)).collect();
+/// assert_eq!(Pinned.stats().in_use, squares.allocation_size());
+/// # Ok::<(), cuda_allocator::Error>(())
+/// ```
+pub mod global {
+    pub use crate::allocators::global::{Arena, Managed, Pinned};
+}
+
 /// The models that the fuzz targets run.
 #[cfg(fuzzing)]
 #[doc(hidden)]
@@ -61,6 +90,10 @@ pub mod fuzzing {
 #[cfg(doctest)]
 #[doc = include_str!("../docs/memory.md")]
 struct MemoryManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/collections.md")]
+struct CollectionsManual;
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("CUDA needs a 64-bit target");

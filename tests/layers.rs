@@ -7,7 +7,7 @@ use std::{
 
 use proc_macro2::{TokenStream, TokenTree};
 
-const LAYERS: [&str; 14] = [
+const LAYERS: [&str; 15] = [
     "error",
     "os",
     "driver",
@@ -22,6 +22,7 @@ const LAYERS: [&str; 14] = [
     "heap",
     "compile",
     "plan",
+    "ext",
 ];
 
 fn is_word(token: &TokenTree, word: &str) -> bool {

@@ -1,24 +1,24 @@
-//! The three public allocators.
+//! The three public allocators, and a process-wide handle of each kind.
 
 mod builder;
 #[cfg(test)]
 mod fallbacks;
+pub(crate) mod global;
+mod methods;
 mod shared_pool;
 mod traits;
+pub(crate) mod vectors;
 
-use std::{alloc::Layout, sync::Arc};
+use std::sync::Arc;
 
-use allocator_api2::{alloc::Allocator, vec::Vec};
+use allocator_api2::alloc::Allocator;
 pub use builder::{Builder, Prefetch};
-use bytemuck::Zeroable;
 pub(crate) use shared_pool::{SharedPool, Staging};
 
 use crate::{
     budget::{Budget, Ram},
     device::Device,
-    error::{Error, Result},
-    memory::Backing,
-    pool::{Snapshot, Stats},
+    error::Result,
 };
 
 pub(crate) mod sealed {
@@ -31,7 +31,8 @@ pub(crate) mod sealed {
     }
 }
 
-/// [`PinnedAlloc`], [`ManagedAlloc`], [`DeviceArenaAlloc`], or a reference to one. Sealed.
+/// [`PinnedAlloc`], [`ManagedAlloc`], [`DeviceArenaAlloc`], a [process-wide handle](crate::global), or a
+/// reference to one. Sealed. [`AllocExt`](crate::ext::AllocExt) gives generic code their methods.
 pub trait CudaAlloc: Allocator + Clone + Send + Sync + sealed::Sealed {}
 
 impl<A: CudaAlloc> CudaAlloc for &A {}
@@ -42,7 +43,7 @@ impl<A: CudaAlloc> sealed::Sealed for &A {
     }
 }
 
-/// Defines an allocator, with the methods that all three have.
+/// Defines an allocator that owns a share of its pool.
 macro_rules! allocator {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -67,78 +68,10 @@ macro_rules! allocator {
                 Builder::new(device, builder::Kind::$name, Self)
             }
 
-            /// The pool's figures now.
-            pub fn stats(&self) -> Stats {
-                self.0.stats()
-            }
-
-            /// A map of the pool's memory now. Other threads pause while it is made.
-            pub fn snapshot(&self) -> Snapshot {
-                self.0.snapshot()
-            }
-
-            /// Gives back all the memory that holds no live block, and returns how much `reserved`
-            /// fell. It empties every thread's cache, and may wait for the GPU. What the driver will
-            /// not take back stays in the pool, and [`last_error`](Self::last_error) says why. An arena
-            /// also releases kernel heaps that were dropped during a capture, and for those it waits for
-            /// the whole context.
-            pub fn trim(&self) -> usize {
-                self.0.trim()
-            }
-
-            /// The limit, less live blocks, waiting blocks and kernel heaps. It is an upper bound
-            /// on what can still be allocated, of which only the reserved part is secured.
-            pub fn available(&self) -> usize {
-                self.0.available()
-            }
-
-            /// The kind of memory that the blocks are in.
-            pub fn backing(&self) -> Backing {
-                self.0.backing()
-            }
-
-            /// Where kernels see the byte that `ptr` points to. On the host device that is `ptr`.
-            ///
-            /// # Errors
-            /// [`Error::ForeignPointer`] unless it points into this pool's memory, which the
-            /// pointer of an empty collection does not. [`Error::Forked`] in the child of a `fork`.
-            pub fn device_address<T: ?Sized>(&self, ptr: *const T) -> Result<u64> {
-                self.0.device_address(ptr.cast())
-            }
-
-            /// The pool's latest failure on any thread, which `AllocError` has no room for.
-            pub fn last_error(&self) -> Option<Error> {
-                self.0.last_error()
-            }
-
-            /// A vector of `len` zeroed elements, at the speed of `memset`.
-            ///
-            /// # Errors
-            /// [`Error::SizeOverflow`], and those of [`try_copy_slice`](Self::try_copy_slice).
-            pub fn try_zeroed_vec<T: Zeroable>(&self, len: usize) -> Result<Vec<T, Self>> {
-                let mut vec = try_with_capacity::<T, _>(self, len)?;
-                // SAFETY: there is room for `len` elements, and zeroes are valid ones.
-                unsafe {
-                    vec.as_mut_ptr().write_bytes(0, len);
-                    vec.set_len(len);
-                }
-                Ok(vec)
-            }
-
-            /// A vector with a copy of `values`, at the speed of `memcpy`.
-            ///
-            /// # Errors
-            /// [`Error::LimitReached`] at the limit. [`Error::NotEnoughMemory`], [`Error::PinRefused`],
-            /// [`Error::System`] or [`Error::Driver`] if the pool cannot grow.
-            /// [`Error::AlignmentTooLarge`] above 2 MiB, and [`Error::Forked`] in the child of a `fork`.
-            pub fn try_copy_slice<T: Copy>(&self, values: &[T]) -> Result<Vec<T, Self>> {
-                let mut vec = try_with_capacity(self, values.len())?;
-                // SAFETY: the new block has room for the values, and they are `Copy`.
-                unsafe {
-                    values.as_ptr().copy_to_nonoverlapping(vec.as_mut_ptr(), values.len());
-                    vec.set_len(values.len());
-                }
-                Ok(vec)
+            /// The pool that a block is freed into.
+            #[inline(always)]
+            fn existing_pool(&self) -> Option<&SharedPool> {
+                Some(&self.0)
             }
         }
 
@@ -210,12 +143,4 @@ impl PinnedAlloc {
     pub fn pinnable() -> usize {
         Budget::ram(Ram::Pinned).headroom().unwrap_or(0)
     }
-}
-
-/// As `Vec::with_capacity_in`, but with the cause of a failure.
-fn try_with_capacity<T, A: CudaAlloc>(alloc: &A, capacity: usize) -> Result<Vec<T, A>> {
-    let overflow = Error::SizeOverflow { count: capacity, element_size: size_of::<T>() };
-    let block = alloc.pool().allocate(Layout::array::<T>(capacity).map_err(|_| overflow)?)?;
-    // SAFETY: the block is this allocator's, with the layout of `capacity` elements.
-    Ok(unsafe { Vec::from_raw_parts_in(block.as_ptr().cast(), 0, capacity, alloc.clone()) })
 }

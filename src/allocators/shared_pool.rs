@@ -36,12 +36,12 @@ impl SharedPool {
     }
 
     /// The pool's figures, with the staging's.
-    pub(super) fn stats(&self) -> Stats {
+    pub(crate) fn stats(&self) -> Stats {
         Stats { staging: self.own_staging().map_or(0, Staging::bytes), ..self.pool.stats() }
     }
 
     /// Trims the pool, and the staging too.
-    pub(super) fn trim(&self) -> usize {
+    pub(crate) fn trim(&self) -> usize {
         self.own_staging().map(Staging::release);
         self.pool.trim()
     }

@@ -2,7 +2,11 @@
 
 use std::{alloc::Layout, ptr::NonNull};
 
-use super::{DeviceArenaAlloc, ManagedAlloc, PinnedAlloc};
+use super::{
+    DeviceArenaAlloc, ManagedAlloc, PinnedAlloc,
+    global::{Arena, Managed, Pinned},
+    sealed::Sealed,
+};
 use crate::pool::never_unwinding;
 
 /// Exactly the size that was asked for: given more, hashbrown can write past the block's end.
@@ -18,26 +22,33 @@ macro_rules! implement {
             implement!(for PinnedAlloc);
             implement!(for ManagedAlloc);
             implement!(for DeviceArenaAlloc);
+            implement!(for Pinned);
+            implement!(for Managed);
+            implement!(for Arena);
         };
     };
     (for $name:ident) => {
         // SAFETY: a block is the CPU's to use until it is freed or the pool's last handle goes.
-        // Clones and moves share the pool, and no method on `&self` takes a live block away.
+        // Clones and moves share the pool, a process-wide pool is never replaced, and no method on
+        // `&self` takes a live block away.
         unsafe impl Allocator for $name {
             #[inline(always)]
             fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-                self.0.try_allocate(layout).map(|block| exactly(block, layout)).ok_or(AllocError)
+                self.pool().try_allocate(layout).map(|block| exactly(block, layout)).ok_or(AllocError)
             }
 
             #[inline(always)]
             unsafe fn deallocate(&self, ptr: NonNull<u8>, layout: Layout) {
-                // SAFETY: the caller's promise. Only the exact layout fits, as no more was given.
-                unsafe { self.0.deallocate(ptr, layout) }
+                // An empty `Box` frees a block that it never asked for, which must not start the driver.
+                if let Some(pool) = self.existing_pool() {
+                    // SAFETY: the caller's promise. Only the exact layout fits, as no more was given.
+                    unsafe { pool.deallocate(ptr, layout) }
+                }
             }
 
             unsafe fn grow(&self, ptr: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
                 // SAFETY: as in `deallocate`.
-                let block = never_unwinding(|| unsafe { self.0.reallocate(ptr, old, new) });
+                let block = never_unwinding(|| unsafe { self.pool().reallocate(ptr, old, new) });
                 block.map(|block| exactly(block, new)).map_err(|_| AllocError)
             }
 
@@ -57,7 +68,7 @@ macro_rules! implement {
 
             unsafe fn shrink(&self, ptr: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
                 // SAFETY: as in `deallocate`.
-                let block = never_unwinding(|| unsafe { self.0.reallocate(ptr, old, new) });
+                let block = never_unwinding(|| unsafe { self.pool().reallocate(ptr, old, new) });
                 block.map(|block| exactly(block, new)).map_err(|_| AllocError)
             }
         }

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaStream, DeviceRepr};
 
 use super::{OnDevice, Shards, Shared};
 use crate::{
-    allocators::{CudaAlloc, ManagedAlloc, PinnedAlloc},
+    allocators::{CudaAlloc, ManagedAlloc, PinnedAlloc, global},
     error::{Error, Result},
     pool::Pool,
 };
@@ -67,13 +67,15 @@ pub(crate) trait Elements<T> {
 /// A collection that can be handed to the GPU: a `Vec`, a `Box` of a slice or of one value, or a
 /// [`DeviceHashMap`](crate::DeviceHashMap), in one of this crate's allocators. Sealed.
 ///
+/// With the `nightly` feature, std's own `Vec` and `Box` are such collections too.
+///
 /// Elements are [`AnyBitPattern`], since a kernel may leave any bytes in them.
 ///
 /// ```no_run
 /// use cuda_allocator::{Device, DeviceArenaAlloc, IntoDevice};
 ///
 /// let device = Device::cuda(0)?;
-/// let stream = device.context().unwrap().default_stream();
+/// let stream = device.default_stream()?;
 /// let xs = DeviceArenaAlloc::new(&device)?.try_copy_slice(&[1u32, 2, 3])?;
 ///
 /// let mut xs = xs.into_device(&stream)?;
@@ -162,11 +164,13 @@ pub trait DeviceArray: IntoDevice + Elements<<Self as DeviceArray>::Element> {
 }
 
 /// An allocator whose memory the CPU and the GPU both use in place: [`PinnedAlloc`], [`ManagedAlloc`],
-/// or a reference to one. Sealed, as [`CudaAlloc`] is.
+/// their [process-wide handles](crate::global), or a reference to one. Sealed, as [`CudaAlloc`] is.
 pub trait ZeroCopyAlloc: CudaAlloc {}
 
 impl ZeroCopyAlloc for PinnedAlloc {}
 impl ZeroCopyAlloc for ManagedAlloc {}
+impl ZeroCopyAlloc for global::Pinned {}
+impl ZeroCopyAlloc for global::Managed {}
 impl<A: ZeroCopyAlloc> ZeroCopyAlloc for &A {}
 
 /// A handoff that did not happen. `?` turns it into its [`Error`].
@@ -196,4 +200,8 @@ impl<C> fmt::Display for Refused<C> {
     }
 }
 
-impl<C> std::error::Error for Refused<C> {}
+impl<C> std::error::Error for Refused<C> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.error)
+    }
+}

@@ -13,6 +13,7 @@ mod staging;
 mod view;
 
 pub use collection::{DeviceArray, IntoDevice, Refused, ZeroCopyAlloc};
+pub(crate) use map::empty_map;
 pub use map::{DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey};
 pub use on_device::OnDevice;
 pub use shards::{Shards, Shared};

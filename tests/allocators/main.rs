@@ -16,26 +16,25 @@ mod process;
 use std::{alloc::Layout, fmt::Debug, ptr::NonNull};
 
 use cuda_allocator::{
-    Backing, Builder, CudaAlloc, Device, DeviceArenaAlloc, Error, ManagedAlloc, PinnedAlloc, Result,
-    Snapshot, Stats, collections::Vec,
+    Backing, Builder, Device, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, Result, collections::Vec,
+    ext::AllocExt,
 };
 
 const MIB: usize = 1 << 20;
 
-/// The methods that the allocators have in common.
-trait Subject: CudaAlloc + Debug + 'static {
+/// An allocator under test.
+trait Subject: AllocExt + Debug + 'static {
     const ON_GPU: Backing;
 
     fn builder(device: &Device) -> Builder<Self>;
-    fn stats(&self) -> Stats;
-    fn snapshot(&self) -> Snapshot;
-    fn trim(&self) -> usize;
-    fn available(&self) -> usize;
-    fn backing(&self) -> Backing;
-    fn last_error(&self) -> Option<Error>;
-    fn device_address(&self, ptr: *const u8) -> Result<u64>;
-    fn zeroed<T: bytemuck::Zeroable>(&self, len: usize) -> Result<Vec<T, Self>>;
-    fn copied<T: Copy>(&self, values: &[T]) -> Result<Vec<T, Self>>;
+
+    fn zeroed<T: bytemuck::Zeroable>(&self, len: usize) -> Result<Vec<T, Self>> {
+        self.try_zeroed_vec(len)
+    }
+
+    fn copied<T: Copy>(&self, values: &[T]) -> Result<Vec<T, Self>> {
+        self.try_copy_slice(values)
+    }
 
     fn limited(device: &Device, limit: usize) -> Self {
         Self::builder(device).limit(limit).build().unwrap()
@@ -75,15 +74,6 @@ macro_rules! suite {
             const ON_GPU: Backing = Backing::$backing;
 
             fn builder(device: &Device) -> Builder<Self> { Self::builder(device) }
-            fn stats(&self) -> Stats { self.stats() }
-            fn snapshot(&self) -> Snapshot { self.snapshot() }
-            fn trim(&self) -> usize { self.trim() }
-            fn available(&self) -> usize { self.available() }
-            fn backing(&self) -> Backing { self.backing() }
-            fn last_error(&self) -> Option<Error> { self.last_error() }
-            fn device_address(&self, ptr: *const u8) -> Result<u64> { self.device_address(ptr) }
-            fn zeroed<T: bytemuck::Zeroable>(&self, len: usize) -> Result<Vec<T, Self>> { self.try_zeroed_vec(len) }
-            fn copied<T: Copy>(&self, values: &[T]) -> Result<Vec<T, Self>> { self.try_copy_slice(values) }
         }
 
         mod $module {

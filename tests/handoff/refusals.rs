@@ -9,9 +9,15 @@ fn a_handoff_from_the_host_is_refused_before_its_streams_are_looked_at() {
     let alloc = PinnedAlloc::new(&Device::host()).unwrap();
     let refused = filled(&alloc, 10, 1).try_split(&[]).unwrap_err();
     assert!(matches!(refused.error, Error::NeedsGpu { .. }));
+    assert_eq!(std::error::Error::source(&refused).unwrap().downcast_ref(), Some(&refused.error));
     assert_all(&refused.collection, 1);
     assert!(matches!(refused.collection.share(&[]), Err(Error::NeedsGpu { .. })));
     assert_eq!(alloc.stats().in_use, 0);
+}
+
+#[test]
+fn the_host_has_no_stream() {
+    assert!(matches!(Device::host().default_stream(), Err(Error::NeedsGpu { .. })));
 }
 
 #[test]
@@ -49,7 +55,7 @@ fn the_per_thread_stream_and_no_streams_are_refused() {
 #[ignore = "needs a GPU"]
 fn an_arena_refuses_a_stream_of_another_context() {
     let rig = Rig::new();
-    let away = rig.other_device().context().unwrap().default_stream();
+    let away = rig.other_device().default_stream().unwrap();
     let refused = filled(&rig.arena, 10, 1).try_into_device(&away).unwrap_err();
     assert!(matches!(refused.error, Error::WrongDevice { .. }));
     assert_all(&refused.collection, 1);

@@ -11,7 +11,7 @@ use table::{Table, TableView};
 
 use super::collection::{Collection, Extent, IntoDevice};
 use crate::{
-    allocators::{CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc},
+    allocators::{CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, global},
     error::Result,
 };
 
@@ -36,13 +36,17 @@ macro_rules! hash_map {
         impl $alloc {
             /// An empty map in this allocator's memory, which kernels can look keys up in.
             pub fn hash_map<K: DeviceKey, V: AnyBitPattern>(&self) -> DeviceHashMap<K, V, Self> {
-                DeviceHashMap::with_hasher_in(DeviceHashState::default(), self.clone())
+                empty_map(self)
             }
         }
     )*};
 }
 
-hash_map!(PinnedAlloc, ManagedAlloc, DeviceArenaAlloc);
+hash_map!(PinnedAlloc, ManagedAlloc, DeviceArenaAlloc, global::Pinned, global::Managed, global::Arena);
+
+pub(crate) fn empty_map<K, V, A: CudaAlloc>(alloc: &A) -> DeviceHashMap<K, V, A> {
+    DeviceHashMap::with_hasher_in(DeviceHashState::default(), alloc.clone())
+}
 
 // SAFETY: it is a handle, a `Copy` hasher and one block of `Copy` entries, whose layout `Table::of`
 // checks. Only entries are returned, and any bytes are a valid key and value.

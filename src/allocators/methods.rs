@@ -1,0 +1,82 @@
+//! The inherent methods that every allocator has.
+
+use allocator_api2::vec::Vec;
+use bytemuck::Zeroable;
+
+use super::{DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, global, sealed::Sealed, vectors};
+use crate::{
+    error::{Error, Result},
+    memory::Backing,
+    pool::{Snapshot, Stats},
+};
+
+macro_rules! methods {
+    ($($name:ty),*) => {$(
+        impl $name {
+            /// The pool's figures now.
+            pub fn stats(&self) -> Stats {
+                self.pool().stats()
+            }
+
+            /// A map of the pool's memory now. Other threads pause while it is made.
+            pub fn snapshot(&self) -> Snapshot {
+                self.pool().snapshot()
+            }
+
+            /// Gives back all the memory that holds no live block, and returns how much `reserved`
+            /// fell. It empties every thread's cache, and may wait for the GPU. What the driver will
+            /// not take back stays in the pool, and [`last_error`](Self::last_error) says why. An arena
+            /// also releases kernel heaps that were dropped during a capture, and for those it waits for
+            /// the whole context.
+            pub fn trim(&self) -> usize {
+                self.pool().trim()
+            }
+
+            /// The limit, less live blocks, waiting blocks and kernel heaps. It is an upper bound
+            /// on what can still be allocated, of which only the reserved part is secured.
+            pub fn available(&self) -> usize {
+                self.pool().available()
+            }
+
+            /// The kind of memory that the blocks are in.
+            pub fn backing(&self) -> Backing {
+                self.pool().backing()
+            }
+
+            /// Where kernels see the byte that `ptr` points to. On the host device that is `ptr`.
+            ///
+            /// # Errors
+            /// [`Error::ForeignPointer`] unless it points into this pool's memory, which the
+            /// pointer of an empty collection does not. [`Error::Forked`] in the child of a `fork`.
+            pub fn device_address<T: ?Sized>(&self, ptr: *const T) -> Result<u64> {
+                self.pool().device_address(ptr.cast())
+            }
+
+            /// The pool's latest failure on any thread, which `AllocError` has no room for.
+            pub fn last_error(&self) -> Option<Error> {
+                self.pool().last_error()
+            }
+
+            /// A vector of `len` zeroed elements, at the speed of `memset`.
+            ///
+            /// # Errors
+            /// [`Error::SizeOverflow`], and those of [`try_copy_slice`](Self::try_copy_slice).
+            pub fn try_zeroed_vec<T: Zeroable>(&self, len: usize) -> Result<Vec<T, Self>> {
+                vectors::zeroed(self, len)
+            }
+
+            /// A vector with a copy of `values`, at the speed of `memcpy`.
+            ///
+            /// # Errors
+            /// [`Error::LimitReached`] at the limit. [`Error::NotEnoughMemory`], [`Error::PinRefused`],
+            /// [`Error::System`] or [`Error::Driver`] if the pool cannot grow.
+            /// [`Error::AlignmentTooLarge`] above 2 MiB, and [`Error::Forked`] in the child of a `fork`.
+            #[inline]
+            pub fn try_copy_slice<T: Copy>(&self, values: &[T]) -> Result<Vec<T, Self>> {
+                vectors::copied(self, values)
+            }
+        }
+    )*};
+}
+
+methods!(PinnedAlloc, ManagedAlloc, DeviceArenaAlloc, global::Pinned, global::Managed, global::Arena);
