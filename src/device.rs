@@ -22,7 +22,7 @@ pub struct Device {
 pub struct Capabilities {
     /// The major and minor compute capability.
     pub compute_capability: (u32, u32),
-    /// The number of multiprocessors.
+    /// The number of the card's multiprocessors, of which a green context has only some.
     pub multiprocessors: u32,
     /// The device has managed memory.
     pub managed_memory: bool,
@@ -41,7 +41,7 @@ impl Device {
     ///
     /// # Errors
     /// [`Error::NoDriver`], [`Error::NoSuchDevice`], or [`Error::Driver`] if the GPU refuses a context.
-    /// There is no quiet fallback to the host.
+    /// [`Error::Forked`] in the child of a process that had a device. There is no quiet fallback to the host.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Context::primary(ordinal).map(Self::on)
     }

@@ -108,8 +108,8 @@ errors! {
     #[non_exhaustive]
     ForeignPointer { address: usize },
 
-    /// The pool was made before a `fork`, and this is the child.
-    #[error("this pool belongs to the parent process: CUDA does not survive `fork`; spawn a new program")]
+    /// The pool or the driver was started before a `fork`, and this is the child.
+    #[error("this belongs to the parent process: CUDA does not survive `fork`; spawn a new program")]
     #[non_exhaustive]
     Forked,
 

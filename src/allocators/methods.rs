@@ -18,6 +18,21 @@ macro_rules! methods {
                 self.pool().stats()
             }
 
+            /// Starts [`Stats::peak_in_use`] again from what is in use now. Other threads pause meanwhile.
+            ///
+            /// ```
+            /// # use cuda_allocator::{Device, PinnedAlloc};
+            /// let pinned = PinnedAlloc::new(&Device::auto())?;
+            /// drop(pinned.try_zeroed_vec::<u8>(5000)?);
+            /// pinned.reset_peak_in_use();
+            /// drop(pinned.try_zeroed_vec::<u8>(300)?);
+            /// assert_eq!(pinned.stats().peak_in_use, 300);
+            /// # Ok::<(), cuda_allocator::Error>(())
+            /// ```
+            pub fn reset_peak_in_use(&self) {
+                self.pool().reset_peak_in_use();
+            }
+
             /// A map of the pool's memory now. Other threads pause while it is made.
             pub fn snapshot(&self) -> Snapshot {
                 self.pool().snapshot()

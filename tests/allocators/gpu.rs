@@ -3,18 +3,22 @@
 use std::{hint::black_box, ptr, thread, time::Instant};
 
 use cuda_allocator::{
-    Backing, Device, Error, Location, ManagedAlloc, PinnedAlloc,
+    Backing, Device, DeviceArenaAlloc, Error, Location, ManagedAlloc, PinnedAlloc,
     cudarc::driver::{result, sys},
 };
 
 use crate::{MIB, Subject};
 
+/// 0 if the driver does not know the address.
+fn attribute_of(address: u64, attribute: sys::CUpointer_attribute) -> u64 {
+    let mut value = 0u64;
+    // SAFETY: the out-pointer has room for each attribute that is asked for here.
+    let status = unsafe { sys::cuPointerGetAttribute((&raw mut value).cast(), attribute, address) };
+    status.result().map_or(0, |()| value)
+}
+
 fn is_mapped(address: u64) -> bool {
-    let mut mapped = 0u64;
-    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MAPPED;
-    // SAFETY: the out-pointer has room for the attribute.
-    let status = unsafe { sys::cuPointerGetAttribute((&raw mut mapped).cast(), attribute, address) };
-    status.result().is_ok() && mapped != 0
+    attribute_of(address, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MAPPED) != 0
 }
 
 pub fn the_gpu_reaches_every_block_until_trim<A: Subject>() {
@@ -136,4 +140,37 @@ fn managed_policies_reach_every_segment() {
             );
         }
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+#[cfg(target_os = "linux")]
+fn an_arenas_memory_can_be_exported_and_is_as_open_to_rdma_as_the_drivers() {
+    use sys::CUpointer_attribute::{
+        CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES as HANDLE_TYPES,
+        CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE as RDMA,
+    };
+    let arena = DeviceArenaAlloc::new(&Device::cuda(0).unwrap()).unwrap();
+    let block = arena.hold(MIB).unwrap();
+    // SAFETY: the memory is never read, and the process's end frees it.
+    let (ours, theirs) =
+        (arena.device_address(block.as_ptr()).unwrap(), unsafe { result::malloc_sync(2 * MIB) }.unwrap());
+    assert_eq!(attribute_of(ours, RDMA), attribute_of(theirs, RDMA));
+    const POSIX_FILE_DESCRIPTOR: u64 = 1;
+    assert_eq!(attribute_of(ours, HANDLE_TYPES), POSIX_FILE_DESCRIPTOR);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_default_arena_gets_the_rest_of_the_card_and_then_what_the_other_frees() {
+    let device = Device::cuda(0).unwrap();
+    let (free, _) = device.context().unwrap().mem_get_info().unwrap();
+    let first = DeviceArenaAlloc::limited(&device, free);
+    let block = first.hold(free / 100 * 52).unwrap();
+    let second = DeviceArenaAlloc::new(&device).unwrap();
+    let rest = free / 100 * 48 - (free / 8).min(4096 * MIB);
+    assert!(second.stats().limit.abs_diff(rest) < 256 * MIB, "{} for {rest}", second.stats());
+    second.hold(rest - 256 * MIB).unwrap();
+    drop(block);
+    DeviceArenaAlloc::new(&device).unwrap().hold(free / 8 * 7).unwrap();
 }

@@ -2,9 +2,15 @@
 
 #![cfg_attr(feature = "nightly", feature(allocator_api, btreemap_alloc))]
 
+#[cfg(target_os = "linux")]
+mod addresses;
+#[cfg(target_os = "linux")]
+#[path = "../support/alone.rs"]
+mod alone;
 mod blocks;
 mod collections;
 mod gpu;
+mod idle;
 mod limits;
 #[cfg(target_os = "linux")]
 mod mock_driver;
@@ -121,6 +127,9 @@ suite!([
     collections::empty_collections_hold_nothing,
     collections::a_collection_keeps_its_pool_alive,
     collections::a_leaked_collection_outlives_every_handle,
+    idle::buffers_that_grow_one_after_another_hold_at_most_twice_the_largest,
+    idle::threads_that_take_turns_and_then_idle_hold_little,
+    idle::the_peak_in_use_is_exact_and_can_be_reset,
     limits::an_odd_size_is_not_rounded_to_a_power_of_two,
     limits::tiny_objects_share_one_driver_allocation,
     limits::trim_releases_what_any_thread_freed,

@@ -1,6 +1,9 @@
 //! The pools and the process: `fork`, and RAM.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    collections::BTreeSet,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
 
 use cuda_allocator::{Device, DeviceArenaAlloc, Error, ManagedAlloc, PinnedAlloc};
 
@@ -66,9 +69,66 @@ fn default_limits_hold_for_all_pools_together() {
             "a limit of its own opts out"
         );
         drop(block);
-        first.trim();
-        assert!(second.hold(most / 2).is_ok());
+        assert!(second.hold(most).is_ok());
     });
+}
+
+/// Whether the second pool is made before the first takes its memory, or after.
+#[test]
+fn a_pool_gets_what_another_has_freed_unless_that_was_reserved() {
+    for (is_made_early, is_reserved) in [(true, false), (false, false), (true, true), (false, true)] {
+        in_child(|| {
+            let new = || PinnedAlloc::new(&Device::host()).unwrap();
+            let (eighth, early) = (new().stats().limit / 8, is_made_early.then(new));
+            let first =
+                PinnedAlloc::builder(&Device::host()).reserve(if is_reserved { 6 * eighth } else { 0 });
+            let first = first.build().unwrap();
+            drop(first.hold(6 * eighth).unwrap());
+            assert_eq!(early.unwrap_or_else(new).hold(7 * eighth).is_err(), is_reserved);
+            assert!(first.hold(6 * eighth).is_ok());
+        });
+    }
+}
+
+/// An arena of 100 MiB in which one block in 33 is live, and all the others have been trimmed.
+fn sparse_arena() -> Vec<cuda_allocator::collections::Vec<u8, DeviceArenaAlloc>> {
+    let arena = DeviceArenaAlloc::new(&Device::host()).unwrap();
+    let blocks = Vec::from_iter((0..3200).map(|_| arena.zeroed::<u8>(32 << 10).unwrap()));
+    let kept = blocks.into_iter().step_by(33).collect();
+    arena.trim();
+    kept
+}
+
+/// How much of the 2 MiB round each block is in RAM.
+fn resident_around(blocks: &[impl AsRef<[u8]>], before_asking: impl Fn(*mut libc::c_void)) -> usize {
+    // SAFETY: it only reads a setting.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let granules = BTreeSet::from_iter(blocks.iter().map(|block| block.as_ref().as_ptr().addr() / (2 * MIB)));
+    let resident = |granule: usize| {
+        let (start, mut flags) = ((granule * 2 * MIB) as *mut _, vec![0; 2 * MIB / page]);
+        before_asking(start);
+        // SAFETY: there is room for a flag for each page.
+        assert_eq!(unsafe { libc::mincore(start, 2 * MIB, flags.as_mut_ptr()) }, 0);
+        flags.iter().filter(|&flag| flag & 1 == 1).count() * page
+    };
+    granules.into_iter().map(resident).sum()
+}
+
+#[test]
+fn trimmed_ram_cannot_be_gathered_into_huge_pages() {
+    /// Does now what the kernel's background thread does in time. libc has it only for some targets.
+    const MADV_COLLAPSE: libc::c_int = 25;
+    // SAFETY: the advice changes no byte.
+    let collapse = |start| _ = unsafe { libc::madvise(start, 2 * MIB, MADV_COLLAPSE) };
+    assert!(resident_around(&sparse_arena(), collapse) < 8 * MIB);
+}
+
+#[test]
+#[ignore = "idles for a minute"]
+fn trimmed_ram_stays_returned() {
+    let blocks = sparse_arena();
+    std::thread::sleep(std::time::Duration::from_secs(65));
+    assert!(resident_around(&blocks, |_| {}) < 8 * MIB);
 }
 
 #[test]

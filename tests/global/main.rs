@@ -2,28 +2,22 @@
 
 #![cfg_attr(feature = "nightly", feature(allocator_api))]
 
+#[path = "../support/alone.rs"]
+mod alone;
 mod gpu;
 mod host;
 #[cfg(target_os = "linux")]
 mod mock_driver;
 
-use std::{env, process::Command, thread};
+use std::thread;
 
 const MIB: usize = 1 << 20;
 
-/// Set in the process that a test has to itself.
-const MARKER: &str = "CUDA_ALLOCATOR_ALONE";
-
 /// Runs the calling test again in a new process with these variables, and `test` there.
 fn alone(variables: &[(&str, &str)], test: impl FnOnce()) {
-    if env::var_os(MARKER).is_some() {
-        return test();
+    if alone::is_alone(|command| _ = command.envs(variables.iter().copied())) {
+        test();
     }
-    let mut again = Command::new(env::current_exe().unwrap());
-    again.args(["--include-ignored", "--exact", thread::current().name().unwrap()]);
-    let output = again.env(MARKER, "1").envs(variables.iter().copied()).output().unwrap();
-    let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success() && log.contains("1 passed"), "{}: {log}", output.status);
 }
 
 /// Runs `action` on eight threads at the same moment.

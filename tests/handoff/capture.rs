@@ -15,7 +15,7 @@ const GRAPH_FLAGS: sys::CUgraphInstantiate_flags =
     sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
 
 /// Captures `action` in the strictest mode, and fails if that spoils the capture.
-fn capture(stream: &Arc<CudaStream>, action: impl FnOnce()) -> CudaGraph {
+pub fn capture(stream: &Arc<CudaStream>, action: impl FnOnce()) -> CudaGraph {
     stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
     action();
     stream.end_capture(GRAPH_FLAGS).unwrap().unwrap()

@@ -1,6 +1,6 @@
 //! A drop neither blocks nor lets memory be reused early.
 
-use std::{env, mem, process::Command, thread};
+use std::{mem, thread};
 
 use cuda_allocator::{
     DeviceArenaAlloc, Error, IntoDevice, OnDevice, PinnedAlloc,
@@ -8,7 +8,10 @@ use cuda_allocator::{
     cudarc::driver::result,
 };
 
-use crate::rig::{GRID, Rig, assert_all, filled, on_device};
+use crate::{
+    alone::is_alone,
+    rig::{GRID, Rig, assert_all, filled, on_device},
+};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -121,16 +124,8 @@ fn a_drop_leaves_the_threads_context_alone() {
 #[test]
 #[ignore = "needs a GPU"]
 fn after_a_trap_drops_are_quiet_and_calls_report_it() {
-    const IN_CHILD: &str = "CUDA_ALLOCATOR_TEST_TRAP";
-    let rig = Rig::new();
-    if env::var_os(IN_CHILD).is_none() {
-        let arguments =
-            ["--ignored", "--exact", "dropping::after_a_trap_drops_are_quiet_and_calls_report_it"];
-        let child =
-            Command::new(env::current_exe().unwrap()).args(arguments).env(IN_CHILD, "1").output().unwrap();
-        let log = String::from_utf8_lossy(&child.stdout);
-        assert!(child.status.success() && log.contains("1 passed"), "{log}");
-    } else {
+    if is_alone(|_| {}) {
+        let rig = Rig::new();
         let stream = &rig.streams[0];
         let dropped = (on_device(&rig.pinned, 9, 1, stream), on_device(&rig.managed, 9, 1, stream));
         let (kept, waiting) = (on_device(&rig.arena, 1 << 20, 1, stream), filled(&rig.arena, 1 << 20, 2));

@@ -5,8 +5,11 @@
 #[macro_use]
 mod rig;
 
+#[path = "../support/alone.rs"]
+mod alone;
 mod capture;
 mod dropping;
+mod giving_back;
 mod linked;
 mod maps;
 mod ordering;

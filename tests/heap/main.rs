@@ -1,5 +1,7 @@
 //! The kernel heap, through the public API.
 
+#[path = "../support/alone.rs"]
+mod alone;
 mod audited;
 mod benchmark;
 mod blocks;

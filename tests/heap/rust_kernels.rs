@@ -5,12 +5,7 @@ mod on_both_sides;
 #[path = "../../examples/rust_kernels/toolchain.rs"]
 mod toolchain;
 
-use std::{
-    env,
-    process::Command,
-    sync::{Arc, LazyLock},
-    thread,
-};
+use std::sync::{Arc, LazyLock};
 
 use bytemuck::Pod;
 use cuda_allocator::{
@@ -147,12 +142,7 @@ fn try_reserve_survives_a_full_heap_and_goes_on_after_growth() -> Result<()> {
 
 /// A trap ends the context for good, so the calling test runs again in a process of its own.
 fn after_a_trap(how: u32, check: impl FnOnce(&Error)) -> Result<()> {
-    const MARKER: &str = "CUDA_ALLOCATOR_TRAPS";
-    if env::var_os(MARKER).is_none() {
-        let mut again = Command::new(env::current_exe().unwrap());
-        again.args(["--ignored", "--exact", thread::current().name().unwrap()]).env(MARKER, "1");
-        let log = String::from_utf8(again.output().unwrap().stdout).unwrap();
-        assert!(log.contains("1 passed"), "{log}");
+    if !crate::alone::is_alone(|_| {}) {
         return Ok(());
     }
     let rig = Rig::new()?;

@@ -86,7 +86,7 @@ fn the_caches_share_an_allowance_however_many_threads_came_before() {
 #[test]
 fn a_spent_allowance_moves_to_the_classes_that_are_used_now() {
     let rig = Rig::new(Regions::Segments, 64 * MIB);
-    for size in (8..16).map(|eighths| eighths * 64 << 10) {
+    for size in (8..16).map(|eighths| eighths << 16) {
         (0..200).for_each(|_| {
             [size; 2].map(|size| rig.take(size).unwrap()).into_iter().for_each(|block| rig.free(block))
         });

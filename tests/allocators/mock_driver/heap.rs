@@ -73,3 +73,15 @@ fn the_advice_to_install_nvrtc_names_the_drivers_version() {
         assert!(!error.to_string().contains("13"), "{error}");
     });
 }
+
+#[test]
+fn a_heap_grows_until_the_limit_refuses_it() {
+    with_mock(|mock| {
+        let arena = DeviceArenaAlloc::builder(&mock.device(None)).limit(64 * MIB).build().unwrap();
+        let mut heap = KernelHeap::new(&arena, MIB).unwrap();
+        for bytes in [64 * MIB, 1500 * MIB] {
+            assert!(matches!(heap.grow(bytes), Err(Error::LimitReached { .. })));
+        }
+        assert!(heap.grow(58 * MIB).is_ok() && arena.stats().reserved > 58 * MIB);
+    });
+}

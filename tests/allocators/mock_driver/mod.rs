@@ -154,6 +154,37 @@ fn default_limits_share_the_card_and_only_managed_memory_may_oversubscribe() {
 }
 
 #[test]
+fn a_default_arena_gets_the_rest_of_a_card_that_another_has_half_filled() {
+    with_mock(|mock| {
+        for denied in [None, Some(Attribute::VirtualMemory)] {
+            let device = mock.device(denied);
+            let first = DeviceArenaAlloc::limited(&device, 1024 * MIB);
+            let block = first.hold(532 * MIB).unwrap();
+            let second = DeviceArenaAlloc::new(&device).unwrap();
+            assert!(second.stats().limit == 364 * MIB && second.hold(364 * MIB).is_ok());
+            drop(block);
+            assert!(DeviceArenaAlloc::new(&device).unwrap().hold(896 * MIB).is_ok());
+        }
+    });
+}
+
+#[test]
+fn an_integrated_gpus_pools_share_the_free_ram() {
+    with_mock(|mock| {
+        mock.integrated.set(1);
+        let (device, pinnable) = (mock.device(None), PinnedAlloc::pinnable());
+        // The driver reports 1 GiB as free, as it would with the rest in the page cache.
+        let (arena, managed) =
+            (DeviceArenaAlloc::new(&device).unwrap(), ManagedAlloc::limited(&device, usize::MAX));
+        assert!(pinnable > 2048 * MIB && arena.stats().limit.abs_diff(pinnable) < pinnable / 4);
+        let _untouched = managed.hold(pinnable / 3 * 2).unwrap();
+        let refusals = [arena.hold(pinnable / 3 * 2).unwrap_err(), managed.hold(pinnable).unwrap_err()];
+        assert!(refusals.iter().all(|error| error.to_string().contains("RAM")), "{refusals:?}");
+        assert!(PinnedAlloc::pinnable() < pinnable / 2);
+    });
+}
+
+#[test]
 fn a_missing_gpu_is_an_error() {
     with_mock(|_| {
         assert!(Device::auto().context().is_some());

@@ -1,12 +1,11 @@
 //! Builds the mock, and runs a test in a process that takes it for the driver.
 
-use std::{cell::Cell, env, fs, ops::Deref, process::Command, sync::atomic::AtomicUsize, thread};
+use std::{cell::Cell, env, fs, ops::Deref, path::Path, process::Command, sync::atomic::AtomicUsize, thread};
 
 use cuda_allocator::Device;
 use libloading::Library;
 
-/// Set in the process that has the mock.
-const MARKER: &str = "CUDA_ALLOCATOR_MOCK_DRIVER";
+use crate::alone::is_alone;
 
 /// Device attributes, with their numbers in `cuda.h`.
 #[derive(Clone, Copy)]
@@ -73,36 +72,25 @@ impl Deref for Mock {
 
 /// Runs the calling test again in a process of its own, and `test` there.
 pub fn with_mock(test: impl FnOnce(&Mock)) {
-    if env::var_os(MARKER).is_some() {
+    let name = thread::current().name().unwrap().replace(':', "-");
+    let folder = env::temp_dir().join(format!("{name}-{}", std::process::id()));
+    if is_alone(|command| _ = command.env("LD_LIBRARY_PATH", build_in(&folder))) {
         // SAFETY: the mock has no initialiser.
-        return test(&Mock(unsafe { Library::new("libcuda.so") }.unwrap()));
+        test(&Mock(unsafe { Library::new("libcuda.so") }.unwrap()));
+    } else {
+        fs::remove_dir_all(folder).unwrap();
     }
-    let name = thread::current().name().unwrap().to_owned();
-    let folder = env::temp_dir().join(format!("{}-{}", name.replace(':', "-"), std::process::id()));
-    fs::create_dir(&folder).unwrap();
+}
+
+fn build_in(folder: &Path) -> &Path {
+    fs::create_dir(folder).unwrap();
     fs::write(folder.join("libcuda.c"), include_str!("libcuda.c")).unwrap();
     fs::write(folder.join("work.c"), include_str!("work.c")).unwrap();
-    let run = |command: &mut Command| {
-        let output = command.current_dir(&folder).output().unwrap();
-        let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        assert!(output.status.success(), "{}: {log}", output.status);
-        log
-    };
-    run(Command::new("cc").args([
-        "-shared",
-        "-fPIC",
-        "-finstrument-functions",
-        "-o",
-        "libcuda.so",
-        "libcuda.c",
-        "work.c",
-    ]));
+    let options = ["-shared", "-fPIC", "-finstrument-functions", "-o", "libcuda.so", "libcuda.c", "work.c"];
+    assert!(Command::new("cc").args(options).current_dir(folder).status().unwrap().success());
     // These have none of NVRTC's functions, and hide any that is installed.
     for name in ["libnvrtc.so", "libnvrtc.so.12", "libnvrtc.so.13"] {
         fs::copy(folder.join("libcuda.so"), folder.join(name)).unwrap();
     }
-    let mut again = Command::new(env::current_exe().unwrap());
-    let log = run(again.args(["--exact", &name]).env(MARKER, "1").env("LD_LIBRARY_PATH", &folder));
-    assert!(log.contains("1 passed"), "{log}");
-    fs::remove_dir_all(folder).unwrap();
+    folder
 }
