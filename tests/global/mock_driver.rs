@@ -32,7 +32,9 @@ fn the_first_use_takes_gpu_0_and_leaves_the_threads_context_alone() {
 fn racing_first_uses_make_one_pool() {
     with_mock(|mock| {
         let pools = racing(|_| std::ptr::from_ref(Arena::get().unwrap()).addr());
-        assert_eq!((pools, mock.held.get()), ([pools[0]; 8], 1));
+        let calls = mock.calls.replace(0);
+        let _another = cuda_allocator::DeviceArenaAlloc::new(&mock.device(None)).unwrap();
+        assert_eq!((pools, calls), ([pools[0]; 8], mock.calls.get()));
     });
 }
 
