@@ -96,6 +96,14 @@ impl Buddy {
         self.find(len, align).inspect(|&start| self.set::<false>(start..start + len))
     }
 
+    /// Takes as many times `len` units as the lowest run that holds them once has, up to `count` times.
+    pub(crate) fn allocate_several(&mut self, len: usize, count: usize) -> Option<Range<usize>> {
+        let start = self.first_fit(len)?;
+        let count = if count > 1 { count.min((self.run_end(start) - start) / len) } else { count };
+        self.set::<false>(start..start + count * len);
+        Some(start..start + count * len)
+    }
+
     /// Takes exactly these units, if all of them are free.
     pub(crate) fn claim(&mut self, units: Range<usize>) -> bool {
         let is_free = self.is_free(&units);

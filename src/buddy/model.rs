@@ -53,7 +53,14 @@ pub fn run(script: &[u8]) {
                 model.free(units..units + len);
                 units += len;
             }
-            1..=3 => {
+            3 => {
+                let count = usize::from(b % 8);
+                let several = |start| start..start + len * count.min((model.run_end(start) - start) / len);
+                let expected = model.first_fit(len, 1).map(several);
+                assert_eq!(buddy.allocate_several(len, count), expected, "{count} times {len} units");
+                expected.filter(|units| !units.is_empty()).inspect(|units| model.take(units));
+            }
+            1..=2 => {
                 let align = if operation % 8 == 1 { align } else { 1 };
                 let expected = model.first_fit(len, align);
                 assert_eq!(buddy.allocate(len, align), expected, "{len} units aligned to {align}");

@@ -1,17 +1,15 @@
 //! The pool behind all three allocators.
 //!
 //! ```text
-//!  allocate ─▶ the thread's cache ─ a slot ─▶ the slabs of its shard
-//!                 │        │                        │ a new slab
-//!       over 1 MiB│        └────── a run ───▶ the class's shelf
-//!                 ▼                                 │
-//!           the central pages ◀─────────────────────┘
-//!                 │ no room
-//!                 ▼
-//!           the supply: reclaim, give back, grow, wait ─▶ the source
+//!                                      ┌─ a slot ─▶ the slabs of its shard ─┐
+//!  allocate ─┬─▶ the thread's cache ───┤                                    │
+//!            │                         └─ a run ──▶ the class's shelf ──────┤
+//!            └─ over 1 MiB ─────────────────────────────────────────────────┤
+//!                                                                           ▼
+//!  the source ◀── the supply: reclaim, give back, grow, wait ◀── no room ── the central pages
 //! ```
 //!
-//! A thread's first request for 64 bytes finds its bin empty, its shard with no slab and the shelf bare. The
+//! A thread's first request for 64 bytes finds its bin empty, its shard with no slab and no free page. The
 //! supply takes 2 MiB from the source and cuts a run of 32 KiB from it, which becomes a slab of 512 slots. The
 //! second request refills the bin from that slab, and the next 64 touch nothing but the thread's own cache.
 //!

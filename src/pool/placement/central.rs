@@ -82,6 +82,14 @@ impl Central {
         Some(self.start_run(first, run.size))
     }
 
+    /// Takes up to `runs.len()` runs of `size` from the lowest free pages that hold one, at the cost of one call to
+    /// the buddy. Says how many.
+    pub(in crate::pool) fn take_several(&mut self, size: usize, runs: &mut [usize]) -> usize {
+        let len = size / PAGE;
+        let pages = self.space.pages.allocate_several(len, runs.len()).unwrap_or_default();
+        pages.step_by(len).zip(runs).map(|(first, run)| *run = self.start_run(first, size)).count()
+    }
+
     /// Hands out pages that have just been taken, and gives their address.
     #[inline]
     pub(super) fn start_run(&mut self, first: usize, size: usize) -> usize {
@@ -92,10 +100,32 @@ impl Central {
 
     #[inline]
     pub(in crate::pool) fn give(&mut self, address: usize) {
-        let Some(run) = self.run(address) else { return };
+        if let Some(run) = self.end_run(address) {
+            self.free(run);
+        }
+    }
+
+    /// Neighbours that come one after the other cost one call to the buddy.
+    pub(in crate::pool) fn give_several(&mut self, runs: impl Iterator<Item = usize>) {
+        let mut pending = 0..0;
+        for address in runs {
+            match self.end_run(address) {
+                Some(run) if run.start == pending.end => pending.end = run.end,
+                Some(run) if run.end == pending.start => pending.start = run.start,
+                Some(run) => self.free(mem::replace(&mut pending, run)),
+                None => {}
+            }
+        }
+        self.free(pending);
+    }
+
+    /// Forgets the run at `address`, and gives its pages, which are still taken.
+    #[inline]
+    fn end_run(&mut self, address: usize) -> Option<Range<usize>> {
+        let run = self.run(address)?;
         self.space.mark_run(run.start, 0);
         self.handed_out -= run.len() * PAGE;
-        self.free(run);
+        Some(run)
     }
 
     /// The pages of the run at `address`.

@@ -57,19 +57,6 @@ const WITHIN_PAGE: [u8; PAGE / QUANTUM] = {
     classes
 };
 
-/// See [`Class::run_class`]. Every slab has the size of a class.
-const RUN_CLASSES: [u8; CLASSES] = {
-    let (mut classes, mut index) = ([0; CLASSES], 0);
-    while index < CLASSES {
-        let class = Class(index as u8);
-        while SIZES[classes[index] as usize] as usize != class.size() * class.slots() {
-            classes[index] += 1;
-        }
-        index += 1;
-    }
-    classes
-};
-
 static_assertions::const_assert_eq!(SIZES[CLASSES - 1] as usize, MAX_CLASS_SIZE);
 static_assertions::const_assert_eq!(SIZES[SLOT_CLASSES - 1] as usize, MAX_SLOT_SIZE);
 
@@ -107,11 +94,11 @@ impl Class {
     }
 
     #[inline(always)]
-    pub(in crate::pool) const fn index(self) -> usize {
-        self.0 as usize
+    pub(in crate::pool) fn index(self) -> usize {
+        self.0.into()
     }
 
-    pub(in crate::pool) const fn size(self) -> usize {
+    pub(in crate::pool) fn size(self) -> usize {
         SIZES[self.index()] as usize
     }
 
@@ -120,20 +107,18 @@ impl Class {
         self.index() < SLOT_CLASSES
     }
 
-    const fn align(self) -> usize {
-        // The lowest set bit of the two.
-        1 << (self.size() | PAGE).trailing_zeros()
+    fn align(self) -> usize {
+        PAGE.min(1 << self.size().trailing_zeros())
     }
 
     /// The slots of one of its slabs, which fill whole pages exactly.
-    pub(in crate::pool) const fn slots(self) -> usize {
-        let slots = MIN_SLAB_SIZE.div_ceil(self.size()).next_multiple_of(PAGE / self.align());
-        if slots < MAX_SLOTS { slots } else { MAX_SLOTS }
+    pub(in crate::pool) fn slots(self) -> usize {
+        MIN_SLAB_SIZE.div_ceil(self.size()).next_multiple_of(PAGE / self.align()).min(MAX_SLOTS)
     }
 
-    /// The class of the runs that its blocks come from: its own, or that of its slabs.
-    pub(in crate::pool) fn run_class(self) -> Self {
-        Self(RUN_CLASSES[self.index()])
+    /// The run of one of its slabs.
+    pub(in crate::pool) fn slab(self) -> Shape {
+        Shape { size: self.size() * self.slots(), align: PAGE, class: None }
     }
 
     pub(in crate::pool) fn shape(self) -> Shape {
@@ -168,7 +153,7 @@ impl Shape {
 
     /// The run that the buddy must find for it: a whole slab, if it comes from one.
     pub(in crate::pool) fn run(self) -> Self {
-        self.slab_class().map_or(self, |class| class.run_class().shape())
+        self.slab_class().map_or(self, Class::slab)
     }
 }
 
@@ -200,7 +185,6 @@ mod tests {
             let run = shape.run();
             assert!(run.size.is_multiple_of(PAGE) && run.align == PAGE, "{shape:?}");
             assert!(run.size <= shape.size.max(64 << 10), "{shape:?}");
-            assert!(!class.is_slotted() || run.size == class.slots() * shape.size, "{shape:?}");
         }
     }
 }

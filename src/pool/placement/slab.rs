@@ -1,7 +1,7 @@
 //! Runs of pages that are cut into equal slots. Nothing is stored in the slots themselves, since a
 //! free-list link there would migrate managed pages.
 
-use std::{array, ops::Range};
+use std::{array, collections::VecDeque, ops::Range};
 
 use super::class::{Class, MAX_SLOTS};
 
@@ -11,9 +11,9 @@ const WORD: usize = u64::BITS as usize;
 #[repr(C, align(64))]
 struct Slab {
     address: usize,
-    /// The number of slots that are not free. It is 0 only for a spare record, and for a slab just added.
+    /// The number of slots that are not free.
     used: u16,
-    /// `open[position]` is this slab, while it has a free slot.
+    /// `open[position]` is this slab, while it has both kinds of slot.
     position: u32,
     /// A bit for each free slot.
     free: [u64; MAX_SLOTS / WORD],
@@ -28,35 +28,59 @@ impl Slab {
 /// Some slabs of one class. What every call needs comes first, to share a cache line with a lock.
 #[repr(C)]
 pub(in crate::pool) struct Slabs {
-    /// The slabs that have a free slot.
+    /// The slabs that have a free slot and a used one.
     open: Vec<u32>,
     records: Vec<Slab>,
     size: u16,
     slots: u16,
     /// 2³² over `size`, rounded up. Multiplying by it divides exactly, for the offsets of slots.
     reciprocal: u32,
+    /// The slabs that have no used slot, oldest first. They serve only once there is no open one.
+    empty: VecDeque<u32>,
+    /// The records that have no slab.
     spare: Vec<u32>,
 }
 
 impl Slabs {
     pub(in crate::pool) fn new(class: Class) -> Self {
-        let (records, open, spare) = Default::default();
+        let (records, open, empty, spare) = Default::default();
         let (size, slots) = (class.size() as u16, class.slots() as u16);
-        Self { records, open, spare, size, slots, reciprocal: u32::MAX / u32::from(size) + 1 }
+        Self { records, open, empty, spare, size, slots, reciprocal: u32::MAX / u32::from(size) + 1 }
     }
 
     /// Cuts the run at `address` into free slots, and gives the new slab's number.
     pub(in crate::pool) fn add(&mut self, address: usize) -> u32 {
         let slots = self.slots as usize;
         let bits_of = |word: usize| ((1u128 << slots.saturating_sub(word * WORD).min(WORD)) - 1) as u64;
-        let slab = Slab { address, free: array::from_fn(bits_of), used: 0, position: self.open.len() as u32 };
+        let slab = Slab { address, free: array::from_fn(bits_of), used: 0, position: 0 };
         let id = self.spare.pop().unwrap_or(self.records.len() as u32);
         match self.records.get_mut(id as usize) {
             Some(record) => *record = slab,
             None => self.records.push(slab),
         }
-        self.open.push(id);
+        self.empty.push_front(id);
         id
+    }
+
+    /// The size of one slab.
+    pub(in crate::pool) fn slab_size(&self) -> usize {
+        usize::from(self.size) * usize::from(self.slots)
+    }
+
+    /// How many slabs there are.
+    pub(in crate::pool) fn count(&self) -> usize {
+        self.records.len() - self.spare.len()
+    }
+
+    pub(in crate::pool) fn empty_bytes(&self) -> usize {
+        self.empty.len() * self.slab_size()
+    }
+
+    /// Forgets the slab that has been empty for longest, and gives its address.
+    pub(in crate::pool) fn remove_empty(&mut self) -> Option<usize> {
+        let id = self.empty.pop_front()?;
+        self.spare.push(id);
+        Some(self.records[id as usize].address)
     }
 
     #[inline]
@@ -70,7 +94,7 @@ impl Slabs {
     pub(in crate::pool) fn fill(&mut self, slots: &mut [usize]) -> usize {
         let mut filled = 0;
         while filled < slots.len()
-            && let Some(&id) = self.open.last()
+            && let Some(id) = self.open.last().copied().or_else(|| self.open_empty())
         {
             let slab = &mut self.records[id as usize];
             let end = slots.len().min(filled + (self.slots - slab.used) as usize);
@@ -94,10 +118,18 @@ impl Slabs {
     }
 
     pub(in crate::pool) fn is_full(&self) -> bool {
-        self.open.is_empty()
+        self.open.is_empty() && self.empty.is_empty()
     }
 
-    /// Frees some slots of slab `id`. If that leaves the slab empty, it is forgotten, and this says so.
+    /// There is no open slab.
+    fn open_empty(&mut self) -> Option<u32> {
+        let id = self.empty.pop_back()?;
+        self.records[id as usize].position = 0;
+        self.open.push(id);
+        Some(id)
+    }
+
+    /// Frees some slots of slab `id`. Says whether that has left it empty.
     #[inline]
     pub(in crate::pool) fn give(&mut self, id: u32, slots: &[usize]) -> bool {
         let slab = &mut self.records[id as usize];
@@ -119,11 +151,18 @@ impl Slabs {
         if let Some(&moved) = self.open.get(position as usize) {
             self.records[moved as usize].position = position;
         }
-        self.spare.push(id);
+        self.empty.push_back(id);
         true
     }
 
-    /// The addresses of every free slot.
+    pub(in crate::pool) fn empty_slabs(&self) -> impl Iterator<Item = Range<usize>> {
+        self.empty
+            .iter()
+            .map(|&id| self.records[id as usize].address)
+            .map(|start| start..start + self.slab_size())
+    }
+
+    /// The addresses of the free slots in the other slabs.
     pub(in crate::pool) fn free_slots(&self) -> impl Iterator<Item = Range<usize>> {
         let size = self.size as usize;
         self.open.iter().map(|&id| &self.records[id as usize]).flat_map(move |slab| {

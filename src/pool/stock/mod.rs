@@ -1,11 +1,12 @@
 //! The memory that a pool holds, and the locks through which threads share it. Nothing here calls the driver,
 //! and nothing that is dropped with it does.
 //!
-//! The locks are taken in this order: the list of caches, a cache, one shard's slabs of one class, one shelf,
+//! The locks are taken in this order: the list of caches, a cache, one shard's slabs of one class or one shelf,
 //! and the central pages. All but the first are brief.
 
 mod cache;
 pub(super) mod local;
+mod pages;
 mod scarcity;
 mod shelves;
 mod slab_map;
@@ -22,7 +23,8 @@ use std::{
 
 pub(super) use cache::Own;
 use cache::{Cache, Caches};
-use scarcity::{Hold, Scarcity};
+use pages::Pages;
+use scarcity::Hold;
 use shelves::Shelves;
 use slots::Slots;
 use usage::Usage;
@@ -37,21 +39,18 @@ use super::{
 const MIN_CACHED: usize = 128 << 20;
 const USE_SHARE: usize = 4;
 const LIMIT_SHARE: usize = 8;
-/// A pool grows for a small block, rather than clear shelves that hold under this share of what is handed out.
-/// Without that slack their runs would pass through the buddy again and again.
-const SHELVED_SHARE: usize = 8;
+/// A pool grows for a small block, rather than clear shelves and empty slabs that hold under this share of what is
+/// handed out. Without that slack their pages would pass through the buddy again and again.
+const SPARE_SHARE: usize = 8;
 
 pub(super) struct Stock {
     pub(super) caches: BriefLock<Caches>,
-    /// No fewer than the caches, and changed only under their lock. Each cache has one seat's allowance.
-    seats: AtomicUsize,
-    /// What all the caches together may hold.
+    /// What all the caches together may hold. Each has one seat's share.
     allowance: AtomicUsize,
     limit: usize,
-    scarcity: Scarcity,
     slots: Slots,
     shelves: Shelves,
-    central: BriefLock<Central>,
+    pages: Pages,
     pub(super) usage: Usage,
 }
 
@@ -67,20 +66,18 @@ impl Stock {
         let slots = Slots::new(central.limit);
         Self {
             caches: BriefLock::new(Caches::new(slots.shards(), system_fence)),
-            seats: AtomicUsize::new(1),
             allowance: allowance(0, central.limit).into(),
             limit: central.limit,
-            scarcity: Scarcity::new(),
             slots,
             shelves: Shelves::new(),
-            central: BriefLock::new(central),
+            pages: Pages::new(central),
             usage: Usage::default(),
         }
     }
 
     #[inline]
     pub(super) fn central(&self) -> MutexGuard<'_, Central> {
-        self.central.lock()
+        self.pages.central()
     }
 
     /// Takes a block of `class` that lies close at hand, and refills the thread's bin.
@@ -91,23 +88,27 @@ impl Stock {
             &mut *own.bins
         });
         if !class.is_slotted() {
-            return self.shelves.take(class, bins, &self.central, || self.threads_served());
+            return self.shelves.take(class, bins, &self.pages);
         }
         if self.is_scarce() {
             return self.take_from_anyone(class.shape(), shard);
         }
         let mut refill =
             |slabs: &mut Slabs| bins.iter_mut().for_each(|bins| bins.refill(class, |room| slabs.fill(room)));
-        let new_run = || self.take_run(class.run_class().shape());
         self.slots
-            .take(class, shard, new_run, &mut refill)
+            .take(class, shard, &self.pages, &mut refill)
             .or_else(|| self.slots.take_from_any(class, shard, refill))
     }
 
-    /// Takes a block from wherever one is free, other threads' slabs included.
+    /// Takes a block from wherever one is free, and uses up other threads' slabs before it takes pages.
     pub(super) fn take_from_anyone(&self, shape: Shape, shard: usize) -> Option<usize> {
-        self.take_free_slot(shape, shard)
-            .or_else(|| self.take_run(shape.run()).map(|run| self.take_of_run(shape, shard, run)))
+        match shape.class {
+            Some(class) if class.is_slotted() => self
+                .take_free_slot(shape, shard)
+                .or_else(|| self.slots.take(class, shard, &self.pages, |_| {})),
+            Some(class) => self.shelves.take(class, None, &self.pages),
+            None => self.central().take(shape),
+        }
     }
 
     pub(super) fn take_free_slot(&self, shape: Shape, shard: usize) -> Option<usize> {
@@ -116,7 +117,7 @@ impl Stock {
 
     /// The block of a run that was taken for `shape`: the run itself, or a slot of it.
     pub(super) fn take_of_run(&self, shape: Shape, shard: usize, run: usize) -> usize {
-        shape.slab_class().map_or(run, |class| self.slots.take_of_run(class, shard, run))
+        shape.slab_class().map_or(run, |class| self.slots.take_of_run(class, shard, run, &self.pages))
     }
 
     /// Frees a block of `class` into the thread's bin, making room there if it can.
@@ -137,7 +138,11 @@ impl Stock {
     /// Frees a block that holds at least `size` bytes, past the caches.
     #[inline]
     pub(super) fn give(&self, address: usize, size: usize) {
-        if size > MAX_SLOT_SIZE { self.central().give(address) } else { self.give_slots(&[address]) }
+        if size > MAX_SLOT_SIZE {
+            self.central().give(address)
+        } else {
+            self.slots.give(&[address], &self.pages)
+        }
     }
 
     /// Empties the calling thread's own cache.
@@ -145,14 +150,15 @@ impl Stock {
         own.bins.empty(|class, blocks| self.give_all(class, blocks));
     }
 
-    /// Gives the shelved runs back to the buddy, unless the pool should rather grow for a block of this shape.
-    /// Says whether that freed anything.
-    pub(super) fn clear_shelves_for(&self, shape: Shape) -> bool {
+    /// Gives shelved runs and empty slabs back to the buddy, unless the pool should rather grow for a block of this
+    /// shape. Says whether that freed anything.
+    pub(super) fn clear_spares_for(&self, shape: Shape) -> bool {
         let is_slack = || {
-            let shelved = self.shelves.bytes();
-            shelved <= self.central().handed_out / SHELVED_SHARE
+            let spare = self.shelves.bytes() + self.slots.empty_bytes();
+            spare <= self.central().handed_out / SPARE_SHARE
         };
-        !(shape.class.is_some() && !self.is_scarce() && is_slack()) && self.shelves.clear(&self.central)
+        let is_kept = shape.class.is_some() && !self.is_scarce() && is_slack();
+        !is_kept && self.clear_spares()
     }
 
     /// Whether the block at `address` is a slot. The first slot of a slab has the address of the slab's run.
@@ -167,20 +173,20 @@ impl Stock {
 
     #[inline]
     pub(super) fn is_scarce(&self) -> bool {
-        self.scarcity.is_on()
+        self.pages.scarcity.is_on()
     }
 
-    /// Takes back every cached and shelved block, and keeps it so.
+    /// Takes back every cached block, shelved run and empty slab, and keeps it so.
     pub(super) fn reclaim(&self) -> Hold<'_> {
-        self.scarcity.hold(|| {
+        self.pages.scarcity.hold(|| {
             self.caches.lock().pause().each(|own| self.close(own));
-            self.shelves.clear(&self.central);
+            self.clear_spares();
         })
     }
 
     /// Lets the caches fill again at once, after a [`Self::reclaim`] that was not for a shortage of the pool's own.
     pub(super) fn resume_caching(&self) {
-        self.scarcity.end();
+        self.pages.scarcity.end();
     }
 
     /// Fits the caches' allowance to what is in use now.
@@ -211,7 +217,11 @@ impl Stock {
         let free_pages = central.free_runs().map(|pages| central.addresses(pages));
         Inventory {
             held: central.regions().map(|region| region.host..region.host + region.len).collect(),
-            cached: cached.into_iter().filter_map(around).collect(),
+            cached: cached
+                .into_iter()
+                .filter_map(around)
+                .chain(slabs.iter().flat_map(|slabs| slabs.empty_slabs()))
+                .collect(),
             free: free_pages.chain(slabs.iter().flat_map(|slabs| slabs.free_slots())).collect(),
         }
     }
@@ -219,9 +229,9 @@ impl Stock {
     /// A cache for the calling thread. If that lowers each one's allowance, the others start again.
     fn add_cache(&self) -> Arc<Cache> {
         let mut caches = self.caches.lock();
-        let (threads, seats) = (caches.len() + 1, self.seats.load(Relaxed));
+        let (threads, seats) = (caches.len() + 1, self.pages.seats.load(Relaxed));
         if threads > seats {
-            self.seats.store(seats_for(threads), Relaxed);
+            self.pages.seats.store(seats_for(threads), Relaxed);
             caches.pause().each(|own| self.close(own));
         }
         let (cache, shard) = caches.add();
@@ -237,8 +247,8 @@ impl Stock {
         let mut caches = self.caches.lock();
         // SAFETY: the caller's promise.
         unsafe { caches.remove(cache, |own| self.close(own)) };
-        if caches.len() <= self.seats.load(Relaxed) / 2 {
-            self.seats.store(seats_for(caches.len()), Relaxed);
+        if caches.len() <= self.pages.seats.load(Relaxed) / 2 {
+            self.pages.seats.store(seats_for(caches.len()), Relaxed);
         }
     }
 
@@ -250,41 +260,25 @@ impl Stock {
 
     fn widen(&self, own: &mut Own<'_>, class: Class) {
         if own.bins.is_due_for_review() {
-            self.scarcity.fade();
+            self.pages.scarcity.fade();
             own.bins.narrow(|capacity| capacity / 2, |class, blocks| self.give_all(class, blocks));
         }
-        own.bins
-            .widen(class, || self.allowance.load(Relaxed).checked_div(self.threads_served()).unwrap_or(0));
+        own.bins.widen(class, || {
+            self.allowance.load(Relaxed).checked_div(self.pages.threads_served()).unwrap_or(0)
+        });
         own.tally.tolerate(class.size());
     }
 
-    /// How many threads to keep free blocks for.
-    #[inline]
-    fn threads_served(&self) -> usize {
-        if self.is_scarce() { 0 } else { self.seats.load(Relaxed) }
-    }
-
-    fn take_run(&self, run: Shape) -> Option<usize> {
-        match run.class {
-            Some(class) => self.shelves.take(class, None, &self.central, || self.threads_served()),
-            None => self.central().take(run),
-        }
+    fn clear_spares(&self) -> bool {
+        self.slots.clear(&self.pages) | self.shelves.clear(&self.pages)
     }
 
     fn give_all(&self, class: Class, blocks: &[usize]) {
-        if class.is_slotted() { self.give_slots(blocks) } else { self.shelve(class, blocks) }
-    }
-
-    /// A run that shrank to the size of a slot may be among them.
-    fn give_slots(&self, blocks: &[usize]) {
-        self.slots.give(blocks, |class, run| match class {
-            Some(class) => self.shelve(class, &[run]),
-            None => self.central().give(run),
-        });
-    }
-
-    fn shelve(&self, class: Class, runs: &[usize]) {
-        self.shelves.give(class, runs, &self.central, || self.threads_served());
+        if class.is_slotted() {
+            self.slots.give(blocks, &self.pages)
+        } else {
+            self.shelves.give(class, blocks, &self.pages)
+        }
     }
 }
 

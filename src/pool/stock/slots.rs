@@ -1,9 +1,15 @@
 //! The slabs, under a lock for each class in each shard. A thread takes slots from its own shard, so threads
 //! that free what they allocated never meet. A slot always goes back to the shard that it came from.
+//!
+//! A shard keeps slabs that have emptied, so that a thread which builds and drops large structures does not queue
+//! at the buddy.
 
-use std::{array, ops::Range, sync::OnceLock};
+use std::{array, iter, ops::Range, sync::OnceLock};
 
-use super::slab_map::{SlabMap, SlabName};
+use super::{
+    pages::Pages,
+    slab_map::{SlabMap, SlabName},
+};
 use crate::pool::{
     placement::{Class, SLOT_CLASSES, Slabs},
     sync::{
@@ -15,6 +21,11 @@ use crate::pool::{
 const MAX_SHARDS: usize = 16;
 /// A shard with a slab open in every class holds 2 MiB, so a pool has one for each this much of its limit.
 const LIMIT_PER_SHARD: usize = 64 << 20;
+
+/// The most that one class keeps in empty slabs, in each shard.
+const MAX_EMPTY_BYTES: usize = 8 << 20;
+/// The most slabs that come from the buddy at once, or go back to it when there are too many.
+const BATCH: usize = 16;
 
 type Shard = [BriefLock<Slabs>; SLOT_CLASSES];
 
@@ -48,23 +59,33 @@ impl Slots {
             .get_or_init(|| Box::new(array::from_fn(|index| BriefLock::new(Slabs::new(Class::at(index))))));
     }
 
-    /// Takes a slot from `shard`, of a slab in the run from `new_run` if need be. Then `refill` may take more.
+    /// Takes a slot from `shard`, of a new slab if need be. Then `refill` may take more.
     pub(super) fn take(
         &self,
         class: Class,
         shard: usize,
-        new_run: impl FnOnce() -> Option<usize>,
+        pages: &Pages,
         refill: impl FnOnce(&mut Slabs),
     ) -> Option<usize> {
         let mut slabs = self.lock(class, shard);
-        let slot = slabs.take().or_else(|| new_run().map(|run| self.add(&mut slabs, class, shard, run)))?;
-        refill(&mut slabs);
-        Some(slot)
+        if slabs.is_full() {
+            // Only a class that has many slabs gets some ahead of their use.
+            let wanted = if pages.threads_served() == 0 { 1 } else { BATCH.min(1 + slabs.count() / 8) };
+            let mut runs = [0; BATCH];
+            let count = pages.central().take_several(slabs.slab_size(), &mut runs[..wanted]);
+            runs[..count].iter().for_each(|&run| self.add(&mut slabs, class, shard, run));
+        }
+        slabs.take().inspect(|_| refill(&mut slabs))
     }
 
-    /// Makes a run into a slab, and takes a slot of it.
-    pub(super) fn take_of_run(&self, class: Class, shard: usize, run: usize) -> usize {
-        self.add(&mut self.lock(class, shard), class, shard, run)
+    /// Makes a run into a slab, and takes a slot.
+    pub(super) fn take_of_run(&self, class: Class, shard: usize, run: usize, pages: &Pages) -> usize {
+        let mut slabs = self.lock(class, shard);
+        self.add(&mut slabs, class, shard, run);
+        let slot = slabs.take().expect("a new slab has a free slot");
+        // A slot may have been freed meanwhile, which leaves the new slab empty.
+        self.release_surplus(&mut slabs, pages);
+        slot
     }
 
     /// Takes a slot from any shard that has one, trying `first` first. Then `refill` may take more.
@@ -87,33 +108,45 @@ impl Slots {
         })
     }
 
-    /// Frees the blocks that are slots. The run of a slab that is left empty goes to `give_run` with its class,
-    /// and a block that is no slot with none.
-    pub(super) fn give(&self, mut blocks: &[usize], give_run: impl Fn(Option<Class>, usize)) {
+    /// Frees slots, and any runs among them.
+    pub(super) fn give(&self, mut blocks: &[usize], pages: &Pages) {
         let mut held: Option<(Class, usize, MutexGuard<'_, Slabs>)> = None;
         while let [first, rest @ ..] = blocks {
             let Some((SlabName { class, shard, id }, start)) = self.map.find(*first) else {
-                give_run(None, *first);
+                pages.central().give(*first);
                 blocks = rest;
                 continue;
             };
-            let run_class = class.run_class();
-            let slab = start..start + run_class.size();
-            let (slots, others) =
-                blocks.split_at(1 + rest.iter().take_while(|&next| slab.contains(next)).count());
-            blocks = others;
             held.take_if(|held| (held.0, held.1) != (class, shard));
             let (.., slabs) = held.get_or_insert_with(|| {
                 let slabs = self.lock(class, shard);
                 self.mark_stocked(class, shard);
                 (class, shard, slabs)
             });
-            // Still under the lock, so that the pages are never out of a reclaimer's sight.
+            let slab = start..start + slabs.slab_size();
+            let (slots, others) =
+                blocks.split_at(1 + rest.iter().take_while(|&next| slab.contains(next)).count());
             if slabs.give(id, slots) {
-                self.map.remove(slab);
-                give_run(Some(run_class), start);
+                self.release_surplus(slabs, pages);
             }
+            blocks = others;
         }
+    }
+
+    pub(super) fn empty_bytes(&self) -> usize {
+        self.all().map(|slabs| slabs.lock().empty_bytes()).sum()
+    }
+
+    /// Gives every empty slab back to the buddy, and says whether there was one.
+    pub(super) fn clear(&self, pages: &Pages) -> bool {
+        self.all().fold(false, |found, slabs| {
+            let mut slabs = slabs.lock();
+            let has_empty = slabs.empty_bytes() != 0;
+            while slabs.empty_bytes() != 0 {
+                self.release_batch(&mut slabs, pages);
+            }
+            found | has_empty
+        })
     }
 
     /// The addresses of the slot that `address` is in.
@@ -124,21 +157,38 @@ impl Slots {
     }
 
     pub(super) fn lock_all(&self) -> Vec<MutexGuard<'_, Slabs>> {
-        self.shards
-            .iter()
-            .filter_map(OnceLock::get)
-            .flat_map(|shard| shard.iter().map(BriefLock::lock))
-            .collect()
+        self.all().map(BriefLock::lock).collect()
+    }
+
+    fn all(&self) -> impl Iterator<Item = &BriefLock<Slabs>> {
+        self.shards.iter().filter_map(OnceLock::get).flat_map(|shard| shard.iter())
     }
 
     fn lock(&self, class: Class, shard: usize) -> MutexGuard<'_, Slabs> {
         self.shards[shard].get().expect("a shard is opened before a cache names it")[class.index()].lock()
     }
 
-    fn add(&self, slabs: &mut Slabs, class: Class, shard: usize, run: usize) -> usize {
-        self.map.insert(run..run + class.run_class().size(), SlabName { class, shard, id: slabs.add(run) });
+    fn add(&self, slabs: &mut Slabs, class: Class, shard: usize, run: usize) {
+        self.map.insert(run..run + slabs.slab_size(), SlabName { class, shard, id: slabs.add(run) });
         self.mark_stocked(class, shard);
-        slabs.take().expect("a new slab has a free slot")
+    }
+
+    fn release_surplus(&self, slabs: &mut Slabs, pages: &Pages) {
+        if slabs.empty_bytes() > if pages.threads_served() == 0 { 0 } else { MAX_EMPTY_BYTES } {
+            self.release_batch(slabs, pages);
+        }
+    }
+
+    /// The slabs' lock is held throughout, so that the pages are never out of a reclaimer's sight.
+    fn release_batch(&self, slabs: &mut Slabs, pages: &Pages) {
+        let (size, mut runs) = (slabs.slab_size(), [0; BATCH]);
+        let count = runs
+            .iter_mut()
+            .zip(iter::from_fn(|| slabs.remove_empty()))
+            .map(|(place, run)| *place = run)
+            .count();
+        runs[..count].iter().for_each(|&run| self.map.remove(run..run + size));
+        pages.central().give_several(runs[..count].iter().copied());
     }
 
     fn mark_stocked(&self, class: Class, shard: usize) {

@@ -1,6 +1,6 @@
 //! What a pool tries for a request that its free pages cannot hold, the cheapest first:
 //!
-//! 1. other threads' slabs, the shelves, and blocks whose fences have passed;
+//! 1. other threads' slabs, shelved runs, empty slabs, and blocks whose fences have passed;
 //! 2. growing, after giving back what it would then hold beyond its share;
 //! 3. emptying every thread's cache;
 //! 4. giving back idle regions, to grow in their place;
@@ -51,7 +51,7 @@ impl Supply {
                 if let Some(address) = stock.take_from_anyone(shape, shard) {
                     return Ok(address);
                 }
-                if !(self.collect(Effort::SEARCH) | stock.clear_shelves_for(shape)) {
+                if !(self.collect(Effort::SEARCH) | stock.clear_spares_for(shape)) {
                     break;
                 }
             }
