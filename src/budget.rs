@@ -114,31 +114,40 @@ impl Budget {
 
     /// How many more bytes pools may take now.
     pub(crate) fn headroom(&self) -> Result<usize> {
-        Ok(lock(&self.ledger.accounts).headroom((self.free)()?, 0))
+        self.most(&mut lock(&self.ledger.accounts), Restraint::Headroom, 0)
     }
 
     /// How many bytes a new pool could take, once the others had given back what is idle.
     pub(crate) fn obtainable(&self) -> Result<usize> {
         let idle = self.tenants().iter().map(|tenant| tenant.idle()).sum();
-        Ok(lock(&self.ledger.accounts).headroom((self.free)()?, idle))
+        self.most(&mut lock(&self.ledger.accounts), Restraint::Headroom, idle)
     }
 
     /// Counts `bytes` as promised, if `restraint` allows them.
     pub(crate) fn promise(&self, bytes: usize, restraint: Restraint) -> Result<()> {
-        // Asked under the lock, or memory that another pool took meanwhile would count as taken and as free.
         let mut accounts = lock(&self.ledger.accounts);
-        let free = (self.free)()?;
-        let headroom = accounts.headroom(free, 0);
-        let most = match restraint {
-            Restraint::Headroom => headroom,
-            Restraint::Free => free,
-            Restraint::None => usize::MAX,
-        };
+        let most = self.most(&mut accounts, restraint, 0)?;
         if bytes > most {
             return Err(self.shortage(bytes, most));
         }
         accounts.promised += bytes;
         Ok(())
+    }
+
+    /// Whether `restraint` would allow `bytes`, once a pool had given `returned` back.
+    pub(crate) fn allows(&self, bytes: usize, restraint: Restraint, returned: usize) -> bool {
+        self.most(&mut lock(&self.ledger.accounts), restraint, returned).is_ok_and(|most| bytes <= most)
+    }
+
+    fn most(&self, accounts: &mut Accounts, restraint: Restraint, returned: usize) -> Result<usize> {
+        // Asked under the lock, or memory that another pool took meanwhile would count as taken and as free.
+        let free = (self.free)()?;
+        let headroom = accounts.headroom(free, returned);
+        Ok(match restraint {
+            Restraint::Headroom => headroom,
+            Restraint::Free => free + returned,
+            Restraint::None => usize::MAX,
+        })
     }
 
     /// Counts promised bytes as taken.

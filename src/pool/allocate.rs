@@ -87,12 +87,11 @@ impl Pool {
                 (None, Some(own)) if shape.class.is_none() => stock.empty(own),
                 (None, _) => {}
             }
-            block.ok_or(own.map_or(0, |own| own.shard))
+            block
         });
-        let address = close_at_hand.or_else(|shard| {
-            self.supply.find_room(layout, shard, may_wait).inspect(|_| self.count(layout.size() as isize))
-        });
-        address.map(pointer)
+        let further_off =
+            || self.supply.find_room(layout, may_wait).inspect(|_| self.count(layout.size() as isize));
+        close_at_hand.map_or_else(further_off, Ok).map(pointer)
     }
 
     /// Never fails, never waits for a GPU and makes no driver call.

@@ -27,6 +27,10 @@ const VACANCIES_TRIED: usize = 32;
 /// A new address range is this many times what the pool will hold, and at least `MIN_RANGE`.
 const RANGE_FACTOR: usize = 4;
 const MIN_RANGE: usize = 256 << 20;
+/// A block cannot leave its range without a copy, for which there is no room near the limit. So a range that would
+/// be an eighth of the limit is twice the limit instead, and a block anywhere in its first half can grow to that.
+const WHOLE_RANGE_SHARE: usize = 8;
+const WHOLE_RANGE_FACTOR: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Demand {
@@ -136,10 +140,9 @@ impl Central {
 
     /// How many addresses to reserve for a new range that starts with `bytes`.
     pub(in crate::pool) fn range_for(&self, bytes: usize) -> usize {
-        let limit = self.limit.min(MAX_SPAN / RANGE_FACTOR / RANGE_FACTOR);
-        let len = (RANGE_FACTOR * (self.held + bytes)).max(MIN_RANGE).min(RANGE_FACTOR * limit);
-        // A block cannot leave its range without a copy, for which there is no room near the limit.
-        if len >= limit / RANGE_FACTOR { len.max(limit) } else { len }
+        let whole = self.limit.min(MAX_SPAN / 16).next_multiple_of(GRANULE) * WHOLE_RANGE_FACTOR;
+        let len = (RANGE_FACTOR * (self.held + bytes)).max(MIN_RANGE);
+        if len >= self.limit / WHOLE_RANGE_SHARE { whole } else { len.min(whole) }
     }
 
     /// Takes a run from the memory that was added for it from `granule` on, unless another thread has taken the
@@ -147,12 +150,15 @@ impl Central {
     pub(in crate::pool) fn take_planned(&mut self, run: Shape, plan: &Plan, granule: usize) -> Option<usize> {
         let first = if plan.pages.is_empty() { granule * GRANULE_PAGES } else { plan.pages.start };
         self.space.pages.claim(first..first + run.size / PAGE).then_some(())?;
-        let address = self.start_run(first, run.size);
-        let demand = &mut self.demand;
-        if demand.is_rising(demand.peak, run.size) {
-            (demand.mark, demand.largest) = (demand.peak, demand.largest.max(run.size));
+        Some(self.start_run(first, run.size))
+    }
+
+    /// Notes that the pool has grown for a run of `size` bytes, which is still to be taken.
+    pub(in crate::pool) fn note_growth(&mut self, size: usize) {
+        let peak = self.demand_with(size);
+        if self.demand.is_rising(peak, size) {
+            (self.demand.mark, self.demand.largest) = (peak, self.demand.largest.max(size));
         }
-        Some(address)
     }
 
     /// Measures the demand from now on.

@@ -100,24 +100,20 @@ impl Stock {
             .or_else(|| self.slots.take_from_any(class, shard, refill))
     }
 
-    /// Takes a block from wherever one is free, and uses up other threads' slabs before it takes pages.
+    /// Takes a block from wherever one is free. It uses up all the shards' slots, from `shard` on, before it takes
+    /// pages.
+    ///
+    /// In a scarcity, `None` means that there is none. New slabs then go only to the first shard, and the last look
+    /// here holds that shard's lock, so it cannot miss pages that are on their way into a slab or out of one.
     pub(super) fn take_from_anyone(&self, shape: Shape, shard: usize) -> Option<usize> {
         match shape.class {
             Some(class) if class.is_slotted() => self
-                .take_free_slot(shape, shard)
-                .or_else(|| self.slots.take(class, shard, &self.pages, |_| {})),
+                .slots
+                .take_from_any(class, shard, |_| {})
+                .or_else(|| self.slots.take(class, 0, &self.pages, |_| {})),
             Some(class) => self.shelves.take(class, None, &self.pages),
             None => self.central().take(shape),
         }
-    }
-
-    pub(super) fn take_free_slot(&self, shape: Shape, shard: usize) -> Option<usize> {
-        self.slots.take_from_any(shape.slab_class()?, shard, |_| {})
-    }
-
-    /// The block of a run that was taken for `shape`: the run itself, or a slot of it.
-    pub(super) fn take_of_run(&self, shape: Shape, shard: usize, run: usize) -> usize {
-        shape.slab_class().map_or(run, |class| self.slots.take_of_run(class, shard, run, &self.pages))
     }
 
     /// Frees a block of `class` into the thread's bin, making room there if it can.
@@ -247,6 +243,8 @@ impl Stock {
         let mut caches = self.caches.lock();
         // SAFETY: the caller's promise.
         unsafe { caches.remove(cache, |own| self.close(own)) };
+        // Threads that never live long enough for a review would otherwise leave the caches off for good.
+        self.pages.scarcity.fade();
         if caches.len() <= self.pages.seats.load(Relaxed) / 2 {
             self.pages.seats.store(seats_for(caches.len()), Relaxed);
         }

@@ -8,7 +8,7 @@
 //! | plenty | in use | a thread takes a hold |
 //! | held, not swept | may not grow | that thread has emptied them |
 //! | held and swept | empty | the last hold is dropped |
-//! | swept | empty | threads have made thousands of calls with no new hold, or on `trim` |
+//! | swept | empty | threads have made thousands of calls, or have exited, with no new hold, or on `trim` |
 
 use crate::pool::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 

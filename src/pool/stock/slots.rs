@@ -14,7 +14,10 @@ use crate::pool::{
     placement::{Class, SLOT_CLASSES, Slabs},
     sync::{
         BriefLock, MutexGuard,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{
+            AtomicU32,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
 };
 
@@ -73,19 +76,12 @@ impl Slots {
             let wanted = if pages.threads_served() == 0 { 1 } else { BATCH.min(1 + slabs.count() / 8) };
             let mut runs = [0; BATCH];
             let count = pages.central().take_several(slabs.slab_size(), &mut runs[..wanted]);
-            runs[..count].iter().for_each(|&run| self.add(&mut slabs, class, shard, run));
+            for &run in &runs[..count] {
+                self.map.insert(run..run + slabs.slab_size(), SlabName { class, shard, id: slabs.add(run) });
+                self.mark_stocked(class, shard);
+            }
         }
         slabs.take().inspect(|_| refill(&mut slabs))
-    }
-
-    /// Makes a run into a slab, and takes a slot.
-    pub(super) fn take_of_run(&self, class: Class, shard: usize, run: usize, pages: &Pages) -> usize {
-        let mut slabs = self.lock(class, shard);
-        self.add(&mut slabs, class, shard, run);
-        let slot = slabs.take().expect("a new slab has a free slot");
-        // A slot may have been freed meanwhile, which leaves the new slab empty.
-        self.release_surplus(&mut slabs, pages);
-        slot
     }
 
     /// Takes a slot from any shard that has one, trying `first` first. Then `refill` may take more.
@@ -96,13 +92,13 @@ impl Slots {
         mut refill: impl FnMut(&mut Slabs),
     ) -> Option<usize> {
         let stocked = &self.stocked[class.index()].0;
-        let candidates = stocked.load(Relaxed);
+        let candidates = stocked.load(Acquire);
         let mut shards = (first..self.shards()).chain(0..first).filter(|shard| candidates >> shard & 1 == 1);
         shards.find_map(|shard| {
             let mut slabs = self.lock(class, shard);
             let slot = slabs.take().inspect(|_| refill(&mut slabs));
             if slabs.is_full() {
-                stocked.fetch_and(!(1 << shard), Relaxed);
+                stocked.fetch_and(!(1 << shard), Release);
             }
             slot
         })
@@ -126,8 +122,9 @@ impl Slots {
             let slab = start..start + slabs.slab_size();
             let (slots, others) =
                 blocks.split_at(1 + rest.iter().take_while(|&next| slab.contains(next)).count());
-            if slabs.give(id, slots) {
-                self.release_surplus(slabs, pages);
+            let most_empty = || if pages.threads_served() == 0 { 0 } else { MAX_EMPTY_BYTES };
+            if slabs.give(id, slots) && slabs.empty_bytes() > most_empty() {
+                self.release_batch(slabs, pages);
             }
             blocks = others;
         }
@@ -168,17 +165,6 @@ impl Slots {
         self.shards[shard].get().expect("a shard is opened before a cache names it")[class.index()].lock()
     }
 
-    fn add(&self, slabs: &mut Slabs, class: Class, shard: usize, run: usize) {
-        self.map.insert(run..run + slabs.slab_size(), SlabName { class, shard, id: slabs.add(run) });
-        self.mark_stocked(class, shard);
-    }
-
-    fn release_surplus(&self, slabs: &mut Slabs, pages: &Pages) {
-        if slabs.empty_bytes() > if pages.threads_served() == 0 { 0 } else { MAX_EMPTY_BYTES } {
-            self.release_batch(slabs, pages);
-        }
-    }
-
     /// The slabs' lock is held throughout, so that the pages are never out of a reclaimer's sight.
     fn release_batch(&self, slabs: &mut Slabs, pages: &Pages) {
         let (size, mut runs) = (slabs.slab_size(), [0; BATCH]);
@@ -194,7 +180,7 @@ impl Slots {
     fn mark_stocked(&self, class: Class, shard: usize) {
         let stocked = &self.stocked[class.index()].0;
         if stocked.load(Relaxed) >> shard & 1 == 0 {
-            stocked.fetch_or(1 << shard, Relaxed);
+            stocked.fetch_or(1 << shard, Release);
         }
     }
 }

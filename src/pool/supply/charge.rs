@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use super::Supply;
+use super::{Supply, shortage::Need};
 use crate::{error::Result, pool::sync::lock};
 
 /// Bytes that count against a pool's limit, and in its `reserved`, until this is dropped.
@@ -26,7 +26,7 @@ impl Charge {
             supply.stock.central().charged += bytes;
             Ok(Self { supply: supply.clone(), bytes })
         };
-        supply.with_room(bytes, attempt)
+        supply.with_room(Need::Bytes(bytes), attempt)
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -1,5 +1,7 @@
 //! Takes memory from the source, within the limit and the budget.
 
+use std::alloc::Layout;
+
 use super::Supply;
 use crate::{
     error::{Error, Result},
@@ -35,27 +37,32 @@ impl Supply {
         self.grow(central, Order { site: Site::NewRange, bytes, is_secured: true }, |_, _| ())
     }
 
-    /// Takes a run, and grows for it unless another thread has just done so. `requested` is for the error.
-    pub(super) fn grow_for(&self, run: Shape, requested: usize) -> Result<usize> {
+    /// Takes a block, and grows for it unless another thread has just done so.
+    pub(super) fn grow_for(&self, layout: Layout) -> Result<usize> {
+        let (shape, mut is_frugal) = (Shape::of(layout), false);
+        let run = shape.run();
         let _growing = lock(&self.growing);
-        let mut is_frugal = false;
-        // It repeats if a whole step was refused, or another thread took the free pages that it was to extend.
+        // It repeats for a slot, after a whole step was refused, and if another thread took the pages first.
         loop {
-            let mut central = self.stock.central();
-            if let Some(address) = central.take(run) {
+            if let Some(address) = self.stock.take_from_anyone(shape, 0) {
                 return Ok(address);
             }
+            let central = self.stock.central();
             let plan = central.plan(run);
             if plan.needed > central.room() {
                 drop(central);
-                return Err(self.limit_reached(requested));
+                return Err(self.limit_reached(layout.size()));
             }
             let bytes = if is_frugal {
                 plan.needed
             } else {
                 central.step(&plan, run.size, self.stock.usage.roughly())
             };
-            let take = |central: &mut Central, granule| central.take_planned(run, &plan, granule);
+            let take = |central: &mut Central, granule| {
+                central.note_growth(run.size);
+                // A slab's run is taken only under the slabs' lock, where no other thread can miss it.
+                shape.slab_class().is_none().then(|| central.take_planned(run, &plan, granule)).flatten()
+            };
             match self.grow(central, Order { site: plan.site, bytes, is_secured: false }, take) {
                 Ok(Some(address)) => return Ok(address),
                 Ok(None) => {}

@@ -50,9 +50,12 @@ impl Supply {
             return;
         }
         let plan = central.plan(run);
-        let surplus = central.surplus(&plan, run.size);
+        let surplus = if plan.needed <= central.room() { central.surplus(&plan, run.size) } else { 0 };
         drop(central);
-        self.release_idle(&releasing, surplus, &Spare::SecuredAnd(plan.pages));
+        // A loop with one hopeless request would otherwise lose its memory, and take it again, in every turn.
+        if surplus != 0 && self.budget.allows(plan.needed, self.restraint, surplus) {
+            self.release_idle(&releasing, surplus, &Spare::SecuredAnd(plan.pages));
+        }
     }
 
     /// Gives back idle regions until they make up `bytes`, and says how many bytes went.

@@ -17,7 +17,7 @@ use crate::{
     os::GRANULE,
     pool::{
         deferred::Effort,
-        placement::{Shape, Spare},
+        placement::{Central, Shape, Spare},
         sync::lock,
     },
 };
@@ -29,61 +29,83 @@ pub(in crate::pool) enum MayWait {
     OnlyIfRefused,
 }
 
+/// What an attempt must find room for.
+#[derive(Clone, Copy)]
+pub(super) enum Need {
+    /// Free pages beside the new ones may make up part of it.
+    Run(Shape),
+    Bytes(usize),
+}
+
+impl Need {
+    fn size(self) -> usize {
+        match self {
+            Self::Run(Shape { size, .. }) | Self::Bytes(size) => size,
+        }
+    }
+
+    /// How much of the new memory that it takes is beyond the limit.
+    fn beyond_limit(self, central: &Central) -> usize {
+        let new_bytes = match self {
+            Self::Run(run) => central.plan(run).needed,
+            Self::Bytes(bytes) => bytes,
+        };
+        new_bytes.saturating_sub(central.room())
+    }
+}
+
 impl Supply {
     /// Finds a block that the thread's cache, its shard and the free pages did not have.
-    pub(in crate::pool) fn find_room(
-        &self,
-        layout: Layout,
-        shard: usize,
-        may_wait: MayWait,
-    ) -> Result<usize> {
+    pub(in crate::pool) fn find_room(&self, layout: Layout, may_wait: MayWait) -> Result<usize> {
         let (stock, shape) = (&self.stock, Shape::of(layout));
-        let run = shape.run();
         if stock.is_scarce() {
             // A pool that stays full refuses often, and knows without trying that no step would help.
             let _reclaimed = stock.reclaim();
-            if self.deferred.bytes() == 0 && stock.central().is_full(run) {
-                return stock.take_free_slot(shape, shard).ok_or_else(|| self.limit_reached(layout.size()));
+            if self.deferred.bytes() == 0 && stock.central().is_full(shape.run()) {
+                return stock.take_from_anyone(shape, 0).ok_or_else(|| self.limit_reached(layout.size()));
             }
         }
-        self.with_room(run.size, || {
-            loop {
-                if let Some(address) = stock.take_from_anyone(shape, shard) {
-                    return Ok(address);
-                }
-                if !(self.collect(Effort::SEARCH) | stock.clear_spares_for(shape)) {
-                    break;
-                }
+        self.with_room(Need::Run(shape.run()), || {
+            if let Some(address) = self.take_unused(shape) {
+                return Ok(address);
             }
             if may_wait == MayWait::BeforeGrowing || !self.source.release_waits {
-                self.shed_surplus(run);
+                self.shed_surplus(shape.run());
             }
-            let run = self.grow_for(run, layout.size())?;
-            stock.review_allowance();
-            Ok(stock.take_of_run(shape, shard, run))
+            self.grow_for(layout).inspect(|_| stock.review_allowance())
         })
+    }
+
+    /// Step 1. Blocks that other threads free meanwhile cannot keep it going.
+    fn take_unused(&self, shape: Shape) -> Option<usize> {
+        let (take, ticket) = (|| self.stock.take_from_anyone(shape, 0), self.deferred.next_ticket());
+        let mut block = take();
+        while block.is_none() && self.deferred.has_block_before(ticket) && self.collect(Effort::SEARCH) {
+            block = take();
+        }
+        block.or_else(|| self.stock.clear_spares_for(shape).then(take)?)
     }
 
     /// Has an empty pool take `bytes` from the source now, as far as whole granules fit its limit.
     pub(in crate::pool) fn reserve(&self, bytes: usize) -> Result<()> {
         let bytes = bytes.min(self.stock.central().room()).next_multiple_of(GRANULE);
-        let outcome = self.with_room(bytes, || self.secure(bytes));
+        let outcome = self.with_room(Need::Bytes(bytes), || self.secure(bytes));
         self.stock.resume_caching();
         outcome
     }
 
-    /// Repeats `attempt`, which needs `bytes`, after each of the steps from 3 on.
-    pub(super) fn with_room<T>(&self, bytes: usize, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    /// Repeats `attempt` after each of the steps from 3 on.
+    pub(super) fn with_room<T>(&self, need: Need, attempt: impl Fn() -> Result<T>) -> Result<T> {
         // Orphans come last, since the wait for them ends any capture in the context.
-        self.with_pooled_room(bytes, &attempt).or_else(|refusal| match self.release_orphans() {
+        self.with_pooled_room(need, &attempt).or_else(|refusal| match self.release_orphans() {
             None => Err(refusal),
-            Some(_) => self.with_pooled_room(bytes, &attempt),
+            Some(_) => self.with_pooled_room(need, &attempt),
         })
     }
 
-    fn with_pooled_room<T>(&self, bytes: usize, attempt: &impl Fn() -> Result<T>) -> Result<T> {
-        if bytes > self.limit - self.stock.central().charged {
-            return Err(self.limit_reached(bytes));
+    fn with_pooled_room<T>(&self, need: Need, attempt: &impl Fn() -> Result<T>) -> Result<T> {
+        if need.size() > self.limit - self.stock.central().charged {
+            return Err(self.limit_reached(need.size()));
         }
         let ticket = self.deferred.next_ticket();
         if let Ok(done) = attempt() {
@@ -96,8 +118,8 @@ impl Supply {
             // Asked before the attempt, because another thread may free the last of them after it.
             let may_wait = self.deferred.has_block_before(ticket);
             let outcome = attempt()
-                .or_else(|refusal| self.with_own_idle(bytes, refusal, attempt))
-                .or_else(|refusal| self.with_others_idle(bytes, refusal, attempt));
+                .or_else(|refusal| self.with_own_idle(need, refusal, attempt))
+                .or_else(|refusal| self.with_others_idle(need, refusal, attempt));
             if outcome.is_ok() || !may_wait {
                 return outcome;
             }
@@ -110,7 +132,7 @@ impl Supply {
     /// not do, because what was reserved should stay so.
     fn with_own_idle<T>(
         &self,
-        bytes: usize,
+        need: Need,
         mut refusal: Error,
         attempt: &impl Fn() -> Result<T>,
     ) -> Result<T> {
@@ -118,7 +140,7 @@ impl Supply {
         let releasing = lock(&self.releasing);
         loop {
             let mut central = self.stock.central();
-            let goal = match missing(&refusal, bytes.saturating_sub(central.room())) {
+            let goal = match missing(&refusal, need.beyond_limit(&central)) {
                 // With room under the limit, it is the system that is short, by an unknown amount.
                 0 => usize::MAX,
                 missing if central.has_idle(missing) => missing,
@@ -137,12 +159,12 @@ impl Supply {
     /// none of this pool's locks meanwhile, since one of them may be doing the same.
     fn with_others_idle<T>(
         &self,
-        bytes: usize,
+        need: Need,
         mut refusal: Error,
         attempt: &impl Fn() -> Result<T>,
     ) -> Result<T> {
-        while !matches!(refusal, Error::LimitReached { .. }) {
-            let missing = missing(&refusal, bytes).max(1);
+        while refusal.is_out_of_memory() && !matches!(refusal, Error::LimitReached { .. }) {
+            let missing = missing(&refusal, need.size()).max(1);
             let mut others = self.budget.tenants();
             others.retain(|other| !ptr::addr_eq(Arc::as_ptr(other), self));
             let mut others: Vec<_> = others.into_iter().map(|other| (other.idle(), other)).collect();
@@ -157,7 +179,7 @@ impl Supply {
             while let Some((_, other)) = others.pop().filter(|(idle, _)| released < missing && *idle != 0) {
                 released += other.give_back(missing - released);
             }
-            match attempt().or_else(|again| self.with_own_idle(bytes, again, attempt)) {
+            match attempt().or_else(|again| self.with_own_idle(need, again, attempt)) {
                 Err(again) if released != 0 => refusal = again,
                 outcome => return outcome,
             }

@@ -276,3 +276,27 @@ fn the_cache_serves_over_aligned_requests() {
     let aligned = bytes(1).align_to(64).unwrap();
     assert!((0..8).all(|_| rig.pool.take_cached(aligned).is_some_and(|block| block.addr().get() % 64 == 0)));
 }
+
+#[test]
+fn threads_that_come_and_go_end_a_scarcity() {
+    let rig = Rig::new(Regions::Segments, 4 * MIB);
+    let block = rig.take(3 * MIB).unwrap();
+    assert!(rig.take(3 * MIB).is_err() && rig.pool.stock.is_scarce());
+    rig.free(block);
+    (0..2)
+        .for_each(|_| thread::scope(|scope| scope.spawn(|| rig.free(rig.take(64).unwrap())).join().unwrap()));
+    assert!(!rig.pool.stock.is_scarce());
+}
+
+#[test]
+fn threads_that_share_a_pools_last_slab_are_never_refused() {
+    for limit in [2 * MIB, 256 * MIB] {
+        let rig = Rig::new(Regions::Ranges, limit);
+        let _rest = rig.take(limit - (32 << 10)).unwrap();
+        let churn = || {
+            let _scarce = rig.pool.stock.reclaim();
+            (0..20_000).for_each(|_| rig.free(rig.take(64).unwrap()));
+        };
+        thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(churn))));
+    }
+}

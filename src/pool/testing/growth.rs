@@ -1,7 +1,7 @@
 //! Memory and addresses follow use.
 
 use super::mocks::{BOTH, MIB, Regions, Rig, Stream, bytes};
-use crate::{memory::Source, pool::Config};
+use crate::{budget::Budget, memory::Source, pool::Config};
 
 const GIB: usize = 1 << 30;
 
@@ -116,7 +116,7 @@ fn a_vector_that_doubles_can_end_by_filling_the_limit() {
     for limit in [64 * MIB, 1500 * MIB, 10 * GIB] {
         let rig = Rig::with(Regions::Ranges, limit, |config| config.source = Source::host_ranges());
         // It is never touched, so only a move would cost RAM.
-        let mut block = rig.take(limit / 16).unwrap();
+        let mut block = rig.take(limit / 32).unwrap();
         let address = block.address;
         for size in [limit / 8, limit / 4, limit / 2, limit] {
             rig.resize(&mut block, bytes(size)).unwrap();
@@ -134,4 +134,42 @@ fn a_vacancy_joins_the_free_pages_on_both_its_sides() {
     rig.free(middle);
     assert_eq!(rig.pool.trim(), 64 * MIB);
     assert_eq!(rig.take(125 * MIB).unwrap().address, address);
+}
+
+#[test]
+fn under_a_small_limit_any_block_at_the_edge_can_grow_to_fill_it() {
+    let rig = Rig::with(Regions::Ranges, 2 * GIB, |config| config.source = Source::host_ranges());
+    let [_small, first, mut block] = [1, 200 * MIB, 200 * MIB].map(|size| rig.take(size).unwrap());
+    rig.free(first);
+    rig.pool.trim();
+    let address = block.address;
+    rig.resize(&mut block, bytes(1990 * MIB)).unwrap();
+    assert_eq!(block.address, address);
+}
+
+#[test]
+fn a_hopeless_request_does_not_cost_a_steady_loop_its_memory() {
+    for (regions, is_limited) in BOTH.into_iter().flat_map(|regions| [(regions, true), (regions, false)]) {
+        let rig =
+            if is_limited { Rig::new(regions, 896 * MIB) } else { Rig::on(regions, &Budget::private(GIB)) };
+        let _kept = rig.take(300 * MIB).unwrap();
+        let turn = || {
+            let [first, last] = [200 * MIB; 2].map(|size| rig.take(size).unwrap());
+            rig.free(first);
+            assert!(rig.take(450 * MIB).is_err());
+            rig.free(last);
+            rig.source().calls
+        };
+        let calls = [(); 4].map(|()| turn());
+        assert_eq!(calls[1], calls[3], "in {regions:?}");
+    }
+}
+
+#[test]
+fn idle_memory_goes_back_if_that_and_the_free_end_together_make_room() {
+    let rig = Rig::new(Regions::Ranges, 40 * MIB);
+    let [first, mut kept] = [6 * MIB, 32 * MIB].map(|size| rig.take(size).unwrap());
+    rig.resize(&mut kept, bytes(2 * MIB)).unwrap();
+    rig.free(first);
+    assert!(rig.take(36 * MIB).is_ok());
 }

@@ -267,3 +267,14 @@ fn a_sibling_never_takes_a_region_that_has_just_got_a_block() {
         |[_, rig], _, block| assert!(block.is_none() || rig.source().bytes() == 2 * MIB),
     );
 }
+
+#[test]
+fn two_threads_that_share_the_last_slab_are_both_served() {
+    let nearly_full = || {
+        let rig = Rig::new(Regions::Ranges, 128 * MIB);
+        assert!(rig.take(128 * MIB - (32 << 10)).is_ok() && rig.take(2 * MIB).is_err());
+        rig
+    };
+    let churn = |rig: &Rig| rig.take(64).map(|block| rig.free(block));
+    race(nearly_full, churn, churn, |_, first, second| assert_eq!((first, second), (Ok(()), Ok(()))));
+}

@@ -1,7 +1,7 @@
 //! Pools that share a budget.
 
 use super::mocks::{BOTH, MIB, Regions, Rig, Stream};
-use crate::{budget::Budget, error::Error};
+use crate::{budget::Budget, error::Error, memory::Source};
 
 /// Pools that may hold 896 MiB together.
 fn pools<const COUNT: usize>(regions: Regions) -> [Rig; COUNT] {
@@ -78,4 +78,15 @@ fn a_sibling_whose_source_fails_keeps_its_memory_and_its_count() {
     assert_eq!(first.pool.stats().reserved, 800 * MIB);
     assert!(second.take(800 * MIB).is_ok());
     first.assert_drains();
+}
+
+#[test]
+fn a_refusal_that_is_not_for_lack_of_memory_costs_the_others_nothing() {
+    let budget = Budget::private(1024 * MIB);
+    let first = Rig::on(Regions::Segments, &budget);
+    let broken = Rig::with(Regions::Segments, 1 << 40, |config| {
+        (config.source, config.budget) = (Source::refusing(Error::NoStreams), budget.clone());
+    });
+    leave_idle(&first, 1, 100 * MIB);
+    assert_eq!((broken.take(MIB), first.source().bytes()), (Err(Error::NoStreams), 100 * MIB));
 }
