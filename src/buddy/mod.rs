@@ -1,14 +1,15 @@
 //! The buddy system over plain offsets.
 //!
-//! A binary tree halves the units `0..capacity` into buddies. A block is split when part of it
-//! changes hands, and two buddies merge as soon as both are free. A split block also remembers the
-//! free runs at its ends, so a request is not rounded to a power of two: it takes the lowest run of
-//! adjacent free blocks that holds it.
+//! A binary tree halves the units `0..capacity` into buddies. Each block remembers the free runs at its two ends,
+//! so a request is not rounded to a power of two: it takes the lowest run of adjacent free units that holds it.
+//!
+//! A block is *split* only while it has an *inner* run, one that touches neither end. As soon as it has none, its
+//! two buddies merge. So a call on a long run stops high in the tree.
 //!
 //! ```text
-//! |               split: head 0, tail 6, longest 6                |
-//! |    split: head 0, tail 2      |             free              |
-//! |     taken     |     free      |
+//! units   . . # # # # . . | . . . # # # # .        # taken, . free
+//! halves  head 2, tail 2  | head 3, tail 1         not split
+//! block   head 2, tail 1, inner 5                  split
 //! ```
 
 #![forbid(unsafe_code)]
@@ -17,22 +18,22 @@
 pub(crate) mod model;
 mod runs;
 
-use std::{mem, ops::Range};
+use std::{iter, mem, ops::Range};
 
 use runs::{LEAF, Runs};
 
 /// The most units, so that a run's length fits a `u32`.
 pub(crate) const MAX_UNITS: usize = 1 << 31;
 
-/// How many blocks a search for an aligned run looks at. Any number of runs can be long enough and
+/// How many runs a search for an aligned one looks at. Any number of runs can be long enough and
 /// yet start badly, so after that it settles for one that is long enough wherever it starts.
-const ALIGNED_SEARCH_STEPS: usize = 1024;
+const ALIGNED_TRIES: usize = 128;
 
 /// Which units are free. All start out taken.
 #[derive(Debug)]
 pub(crate) struct Buddy {
-    /// Block 1 is the root, and the halves of block `i` are `2i` and `2i + 1`. Every block below one that
-    /// is wholly free or wholly taken reads as taken. Block 0 is written and never read.
+    /// Block 1 is the root, and the halves of block `i` are `2i` and `2i + 1`. What lies below a block that is not
+    /// split is stale until that block is split again.
     blocks: Vec<Runs>,
     /// The free units of the smallest blocks, while they are split: `leaves[i]` belongs to block
     /// `leaves.len() + i`.
@@ -52,10 +53,11 @@ impl Block {
         self.start + self.len
     }
 
-    fn halves(self) -> [Self; 2] {
+    /// The high half if `side` is 1. Arithmetic, since a branch would be mispredicted at every other level.
+    #[inline(always)]
+    fn half(self, side: usize) -> Self {
         let len = self.len / 2;
-        let low = Self { index: 2 * self.index, start: self.start, len };
-        [low, Self { index: low.index + 1, start: low.end(), len }]
+        Self { index: 2 * self.index + side, start: self.start + side * len, len }
     }
 }
 
@@ -86,7 +88,7 @@ impl Buddy {
         if align == 1 {
             return self.first_fit(len);
         }
-        let exact = self.aligned_fit(self.root(), len, align, &mut { ALIGNED_SEARCH_STEPS });
+        let exact = self.aligned_fit(len, align);
         exact.or_else(|| Some(self.first_fit(len + align - 1)?.next_multiple_of(align)))
     }
 
@@ -115,7 +117,9 @@ impl Buddy {
 
     /// Frees units that are all taken: a whole allocation, or any part of one.
     pub(crate) fn free(&mut self, units: Range<usize>) {
-        debug_assert!(self.next(self.root(), units.start, true).is_none_or(|free| free >= units.end));
+        debug_assert!(
+            units.is_empty() || [units.start, units.end - 1].map(|end| self.run_around(end)) == [None, None]
+        );
         self.set::<true>(units);
     }
 
@@ -124,190 +128,160 @@ impl Buddy {
     }
 
     pub(crate) fn longest_run(&self) -> usize {
-        self.blocks[1].longest()
+        let root = self.blocks[1];
+        root.head().max(root.inner()).max(root.tail())
     }
 
     /// The first taken unit at or after `unit`.
     pub(crate) fn run_end(&self, unit: usize) -> usize {
-        self.next(self.root(), unit, false).unwrap_or(self.root().len.max(unit))
+        self.run_around(unit).map_or(unit, |run| run.end)
     }
 
     /// The start of the free run that ends at `unit`, or `unit` if the one before it is taken.
     pub(crate) fn run_start(&self, unit: usize) -> usize {
-        let (mut block, mut start) = (self.root(), 0);
-        if unit > block.len {
-            return unit;
-        }
-        // `start` is where the run that ends at the block's start begins.
-        loop {
-            match self.blocks[block.index].whole_state(block.len) {
-                _ if unit == block.start => return start,
-                Some(free) => return if free { start } else { unit },
-                None if block.len == LEAF => {
-                    let before = unit - block.start;
-                    let free = (self.leaf(block) << (LEAF - before)).leading_ones() as usize;
-                    return if free == before { start } else { unit - free };
-                }
-                None => {}
-            }
-            let [low, high] = block.halves();
-            let tail = self.blocks[low.index].tail();
-            if unit > high.start && tail < low.len {
-                start = high.start - tail;
-            }
-            block = if unit > high.start { high } else { low };
-        }
+        unit.checked_sub(1).and_then(|last| self.run_around(last)).map_or(unit, |run| run.start)
     }
 
     /// The maximal free runs, in order.
     pub(crate) fn free_runs(&self) -> impl Iterator<Item = Range<usize>> {
-        let run_from = |unit| self.next(self.root(), unit, true).map(|start| start..self.run_end(start));
-        std::iter::successors(run_from(0), move |run| run_from(run.end))
+        self.runs_of_at_least(1)
     }
 
     fn root(&self) -> Block {
         Block { index: 1, start: 0, len: self.leaves.len() * LEAF }
     }
 
-    fn leaf(&self, block: Block) -> u64 {
-        self.leaves[block.start / LEAF]
-    }
-
-    /// Descends without turning back.
-    fn first_fit(&self, len: usize) -> Option<usize> {
-        if self.longest_run() < len {
-            return None;
-        }
-        let mut block = self.root();
-        while self.blocks[block.index].head() < len {
-            if block.len == LEAF {
-                return runs::in_leaf(self.leaf(block))
-                    .find(|run| run.len() >= len)
-                    .map(|run| block.start + run.start);
-            }
-            let (half, [low, high]) = (block.len / 2, self.halves_of(block.index));
-            let is_past_low = low.longest() < len;
-            if is_past_low & (low.tail() + high.head() >= len) {
-                return Some(block.start + half - low.tail());
-            }
-            // Arithmetic, since a branch here would be mispredicted at every other level.
-            let step = usize::from(is_past_low);
-            block = Block { index: 2 * block.index + step, start: block.start + step * half, len: half };
-        }
-        Some(block.start)
-    }
-
-    /// Turns back where `align` rules out a run that is long enough, until it has used up its `steps`.
-    fn aligned_fit(&self, block: Block, len: usize, align: usize, steps: &mut usize) -> Option<usize> {
-        *steps = steps.checked_sub(1)?;
-        let fit = |run: Range<usize>| {
-            let start = (run.start + align - 1) & !(align - 1);
-            (start + len <= run.end).then_some(start)
-        };
-        let runs = self.blocks[block.index];
-        if runs.longest() < len {
-            return None;
-        }
-        if let Some(start) = fit(block.start..block.start + runs.head()) {
-            return Some(start);
-        }
-        if runs.head() == block.len {
-            return None;
-        }
-        if block.len == LEAF {
-            let mut free = runs::in_leaf(self.leaf(block));
-            return free.find_map(|run| fit(block.start + run.start..block.start + run.end));
-        }
-        let [low, high] = block.halves();
-        let across = high.start - self.blocks[low.index].tail()..high.start + self.blocks[high.index].head();
-        self.aligned_fit(low, len, align, steps)
-            .or_else(|| fit(across))
-            .or_else(|| self.aligned_fit(high, len, align, steps))
-    }
-
-    /// The first unit of `block`, at or after `from`, that is free (or taken, if not `free`).
-    fn next(&self, block: Block, from: usize, free: bool) -> Option<usize> {
-        let from = from.max(block.start);
-        if from >= block.end() {
-            return None;
-        }
-        if let Some(state) = self.blocks[block.index].whole_state(block.len) {
-            return (state == free).then_some(from);
-        }
-        if block.len == LEAF {
-            let matching = if free { self.leaf(block) } else { !self.leaf(block) } >> (from - block.start);
-            return (matching != 0).then(|| from + matching.trailing_zeros() as usize);
-        }
-        block.halves().into_iter().find_map(|half| self.next(half, from, free))
-    }
-
-    /// Frees or takes units that are all in the other state. It climbs from the leaves at their two ends, and
-    /// marks the blocks between those paths as wholes.
-    fn set<const FREE: bool>(&mut self, units: Range<usize>) {
-        if units.is_empty() {
-            return;
-        }
-        let last = units.end - 1;
-        let (mut low, mut high) = (self.leaves.len() + units.start / LEAF, self.leaves.len() + last / LEAF);
-        let (from_first, to_last) = (u64::MAX << (units.start % LEAF), u64::MAX >> (LEAF - 1 - last % LEAF));
-        if low == high {
-            self.set_in_leaf::<FREE>(low, from_first & to_last);
-        } else {
-            self.set_in_leaf::<FREE>(low, from_first);
-            self.set_in_leaf::<FREE>(high, to_last);
-        }
-        let mut len = LEAF;
-        while low / 2 != high / 2 {
-            // A buddy on the inner side lies within the units. Block 0 stands in for one on the outer side.
-            self.blocks[(low + 1) * (1 - low % 2)] = Runs::whole(len, FREE);
-            self.blocks[(high - 1) * (high % 2)] = Runs::whole(len, FREE);
-            (low, high) = (low / 2, high / 2);
-            self.join::<FREE>(low, len);
-            self.join::<FREE>(high, len);
-            len *= 2;
-        }
-        while low > 1 && self.join::<FREE>(low / 2, len) {
-            (low, len) = (low / 2, 2 * len);
-        }
-    }
-
-    fn set_in_leaf<const FREE: bool>(&mut self, index: usize, mask: u64) {
-        if !FREE {
-            self.split_down_to(index);
-        }
-        let place = index - self.leaves.len();
-        let whole = self.blocks[index].whole_state(LEAF);
-        let before = whole.map_or(self.leaves[place], |free| if free { u64::MAX } else { 0 });
-        self.leaves[place] = if FREE { before | mask } else { before & !mask };
-        self.blocks[index] = Runs::of_leaf(self.leaves[place]);
-    }
-
-    /// Splits the free block above a leaf that has a free unit, if the leaf is only part of one.
-    fn split_down_to(&mut self, leaf: usize) {
-        let mut levels = 0;
-        while self.blocks[leaf >> levels].longest() == 0 {
-            levels += 1;
-        }
-        for level in (0..levels).rev() {
-            let low = (leaf >> level) & !1;
-            self.blocks[low..low + 2].fill(Runs::whole(LEAF << level, true));
-        }
-    }
-
-    /// Brings a block up to date with its halves of `half` units, which merge if both are free. Says
-    /// whether it changed.
-    #[inline(always)]
-    fn join<const MAY_MERGE: bool>(&mut self, index: usize, half: usize) -> bool {
-        let [low, high] = self.halves_of(index);
-        let joined = Runs::join(low, high, half);
-        if MAY_MERGE && joined.longest() == 2 * half {
-            self.blocks[2 * index..2 * index + 2].fill(Runs::TAKEN);
-        }
-        mem::replace(&mut self.blocks[index], joined) != joined
-    }
-
     #[inline(always)]
     fn halves_of(&self, index: usize) -> [Runs; 2] {
         self.blocks.as_chunks().0[index]
+    }
+
+    /// The free runs of a split leaf, those at its ends included.
+    fn runs_in(&self, leaf: Block) -> impl Iterator<Item = Range<usize>> {
+        runs::in_leaf(self.leaves[leaf.start / LEAF])
+            .map(move |run| leaf.start + run.start..leaf.start + run.end)
+    }
+
+    /// The run through the middle of a split block. It may be empty, or reach an end of the block.
+    #[inline(always)]
+    fn across(&self, block: Block) -> Range<usize> {
+        let ([low, high], middle) = (self.halves_of(block.index), block.start + block.len / 2);
+        middle - low.tail()..middle + high.head()
+    }
+
+    /// The runs at the two ends of all the units, which may be empty.
+    fn outer_runs(&self) -> [Range<usize>; 2] {
+        let (root, end) = (self.blocks[1], self.root().len);
+        [0..root.head(), end - root.tail()..end]
+    }
+
+    /// The maximal free run that `unit` is in. Each run is found at the highest block that it is a part of.
+    fn run_around(&self, unit: usize) -> Option<Range<usize>> {
+        let mut block = Some(self.root()).filter(|root| unit < root.len)?;
+        let mut found = self.outer_runs().into_iter().find(|run| run.contains(&unit));
+        while found.is_none() && self.blocks[block.index].is_split() {
+            if block.len == LEAF {
+                return self.runs_in(block).find(|run| run.contains(&unit));
+            }
+            found = Some(self.across(block)).filter(|run| run.contains(&unit));
+            block = block.half(usize::from(unit >= block.start + block.len / 2));
+        }
+        found
+    }
+
+    /// The maximal free runs of `len` units or more, in order.
+    fn runs_of_at_least(&self, len: usize) -> impl Iterator<Item = Range<usize>> {
+        let [head, tail] = self.outer_runs();
+        let tail = if tail == head { 0..0 } else { tail };
+        let inner_from = move |unit| self.inner_run(self.root(), unit, len);
+        let inner = iter::successors(inner_from(0), move |run| inner_from(run.end));
+        iter::once(head).chain(inner).chain([tail]).filter(move |run| run.len() >= len)
+    }
+
+    /// The lowest inner run of `block` that starts at or after `from`, and has `len` units or more.
+    fn inner_run(&self, block: Block, from: usize, len: usize) -> Option<Range<usize>> {
+        if self.blocks[block.index].inner() < len || from >= block.end() {
+            return None;
+        }
+        let suits = |run: &Range<usize>| {
+            run.len() >= len && run.start >= from.max(block.start + 1) && run.end < block.end()
+        };
+        if block.len == LEAF {
+            return self.runs_in(block).find(suits);
+        }
+        let in_half = |side| self.inner_run(block.half(side), from, len);
+        in_half(0).or_else(|| Some(self.across(block)).filter(suits)).or_else(|| in_half(1))
+    }
+
+    /// The start of the first of [`Self::runs_of_at_least`], found without turning back.
+    fn first_fit(&self, len: usize) -> Option<usize> {
+        let (mut block, [head, tail]) = (self.root(), self.outer_runs());
+        if head.len() >= len || self.blocks[1].inner() < len {
+            return [head, tail].into_iter().find(|run| run.len() >= len).map(|run| run.start);
+        }
+        // The block has an inner run that is long enough, and the one at its head is not.
+        while block.len > LEAF {
+            let (is_past_low, across) = (self.halves_of(block.index)[0].inner() < len, self.across(block));
+            if is_past_low & (across.end - across.start >= len) {
+                return Some(across.start);
+            }
+            block = block.half(is_past_low.into());
+        }
+        self.runs_in(block).find(|run| run.len() >= len).map(|run| run.start)
+    }
+
+    fn aligned_fit(&self, len: usize, align: usize) -> Option<usize> {
+        let aligned = self.runs_of_at_least(len).map(|run| run.start.next_multiple_of(align)..run.end);
+        aligned.take(ALIGNED_TRIES).find(|run| run.len() >= len).map(|run| run.start)
+    }
+
+    /// Frees or takes units that are all in the other state.
+    #[inline]
+    fn set<const FREE: bool>(&mut self, units: Range<usize>) {
+        if !units.is_empty() {
+            self.set_within::<FREE>(self.root(), units);
+        }
+    }
+
+    /// Descends to the first block that can take the change without being split, and then climbs back to `top`.
+    fn set_within<const FREE: bool>(&mut self, top: Block, units: Range<usize>) {
+        let mut block = top;
+        loop {
+            let runs = self.blocks[block.index];
+            let within = units.start - block.start..units.end - block.start;
+            if !runs.is_split()
+                && let Some(after) = runs.after::<FREE>(within.clone(), block.len)
+            {
+                self.blocks[block.index] = after;
+                break;
+            }
+            if block.len == LEAF {
+                let leaf = &mut self.leaves[block.start / LEAF];
+                let before = if runs.is_split() { *leaf } else { runs.bits() };
+                *leaf = before ^ (u64::MAX >> (LEAF - within.len()) << within.start);
+                self.blocks[block.index] = Runs::of_leaf(*leaf);
+                break;
+            }
+            let half = block.len / 2;
+            if !runs.is_split() {
+                self.blocks.as_chunks_mut().0[block.index] = runs.halves(half);
+            }
+            if (within.start < half) & (half < within.end) {
+                self.set_within::<FREE>(block.half(0), units.start..block.start + half);
+                block = block.half(1);
+                self.set_within::<FREE>(block, block.start..units.end);
+                break;
+            }
+            block = block.half(usize::from(within.start >= half));
+        }
+        let Block { mut index, mut len, .. } = block;
+        while index > top.index {
+            let [low, high] = self.halves_of(index / 2);
+            let joined = Runs::join(low, high, len);
+            if mem::replace(&mut self.blocks[index / 2], joined) == joined {
+                break;
+            }
+            (index, len) = (index / 2, 2 * len);
+        }
     }
 }

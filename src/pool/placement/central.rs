@@ -93,7 +93,7 @@ impl Central {
     /// Hands out pages that have just been taken, and gives their address.
     #[inline]
     pub(super) fn start_run(&mut self, first: usize, size: usize) -> usize {
-        self.space.mark_run(first, size / PAGE);
+        self.space.mark_run(&(first..first + size / PAGE));
         self.hand_out(size);
         self.space.address(first)
     }
@@ -123,7 +123,7 @@ impl Central {
     #[inline]
     fn end_run(&mut self, address: usize) -> Option<Range<usize>> {
         let run = self.run(address)?;
-        self.space.mark_run(run.start, 0);
+        self.space.unmark_run(&run);
         self.handed_out -= run.len() * PAGE;
         Some(run)
     }
@@ -147,7 +147,8 @@ impl Central {
         } else if !self.space.pages.claim(run.end..end) {
             return None;
         }
-        self.space.mark_run(run.start, end - run.start);
+        self.space.unmark_run(&run);
+        self.space.mark_run(&(run.start..end));
         self.handed_out -= run.len() * PAGE;
         self.hand_out((end - run.start) * PAGE);
         Some(())
@@ -157,12 +158,12 @@ impl Central {
     pub(in crate::pool) fn recut(&mut self, pages: Range<usize>, len: usize) {
         let mut page = pages.start;
         while let Some(run) = (page < pages.end).then(|| self.space.run_at(page)).flatten() {
-            self.space.mark_run(page, 0);
+            self.space.unmark_run(&run);
             page = run.end;
         }
-        self.space.mark_run(pages.start, len);
+        self.space.mark_run(&(pages.start..pages.start + len));
         if len < pages.len() {
-            self.space.mark_run(pages.start + len, pages.len() - len);
+            self.space.mark_run(&(pages.start + len..pages.end));
         }
     }
 

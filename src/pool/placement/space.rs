@@ -19,13 +19,30 @@ pub(super) fn pages_of(granules: &Range<usize>) -> Range<usize> {
     granules.start * GRANULE_PAGES..granules.end * GRANULE_PAGES
 }
 
+/// A run of more pages than this is long, and no other long one starts in the same half of a granule.
+const HALF: usize = GRANULE_PAGES / 2;
+
+#[derive(Clone, Copy, Default)]
+struct LongRun {
+    first: u32,
+    /// 0 if there is none.
+    len: u32,
+}
+
 #[derive(Default)]
 struct Granule {
     host: usize,
     device: u64,
-    /// For each page, the length of the run that starts there, or 0. It is made on first use, so that the
-    /// inside of a large block costs nothing.
-    runs: Option<Box<[u32; GRANULE_PAGES]>>,
+    /// The long run that starts in each half. It is here, and not in the table, to spare it a cache miss.
+    long_runs: [LongRun; 2],
+    /// For each page, the length of the short run that starts there, or 0. It is made on first use.
+    short_runs: Option<Box<[u16; GRANULE_PAGES]>>,
+}
+
+impl Granule {
+    fn may_start_a_run(&self) -> bool {
+        self.short_runs.is_some() || self.long_runs.iter().any(|run| run.len != 0)
+    }
 }
 
 pub(super) struct Space {
@@ -52,21 +69,41 @@ impl Space {
         Some(self.granules[self.page(address)? / GRANULE_PAGES].device + (address % GRANULE) as u64)
     }
 
-    /// Notes that a run of `len` pages starts at `page`, or with 0 that none does.
-    pub(super) fn mark_run(&mut self, page: usize, len: usize) {
-        let runs = &mut self.granules[page / GRANULE_PAGES].runs;
-        runs.get_or_insert_with(|| Box::new([0; GRANULE_PAGES]))[page % GRANULE_PAGES] = len as u32;
+    /// Notes that these pages are one run.
+    #[inline]
+    pub(super) fn mark_run(&mut self, run: &Range<usize>) {
+        self.set_run_length(run, run.len());
+    }
+
+    #[inline]
+    pub(super) fn unmark_run(&mut self, run: &Range<usize>) {
+        self.set_run_length(run, 0);
+    }
+
+    #[inline]
+    fn set_run_length(&mut self, run: &Range<usize>, len: usize) {
+        let (granule, place) = (&mut self.granules[run.start / GRANULE_PAGES], run.start % GRANULE_PAGES);
+        if run.len() > HALF {
+            granule.long_runs[place / HALF] = LongRun { first: run.start as u32, len: len as u32 };
+        } else {
+            granule.short_runs.get_or_insert_with(|| Box::new([0; GRANULE_PAGES]))[place] = len as u16;
+        }
     }
 
     /// The pages of the run that starts at `page`.
+    #[inline]
     pub(super) fn run_at(&self, page: usize) -> Option<Range<usize>> {
-        let len = self.granules[page / GRANULE_PAGES].runs.as_ref()?[page % GRANULE_PAGES];
-        (len != 0).then(|| page..page + len as usize)
+        let (granule, place) = (&self.granules[page / GRANULE_PAGES], page % GRANULE_PAGES);
+        let len = match granule.long_runs[place / HALF] {
+            LongRun { first, len: len @ 1.. } if first as usize == page => len as usize,
+            _ => granule.short_runs.as_ref()?[place].into(),
+        };
+        (len != 0).then(|| page..page + len)
     }
 
     /// The pages of the run that `page` is in. It walks back to that run's start.
     pub(super) fn run_around(&self, page: usize) -> Option<Range<usize>> {
-        let marked = (0..=page / GRANULE_PAGES).rev().filter(|&index| self.granules[index].runs.is_some());
+        let marked = (0..=page / GRANULE_PAGES).rev().filter(|&index| self.granules[index].may_start_a_run());
         let mut pages = marked
             .flat_map(|index| (index * GRANULE_PAGES..((index + 1) * GRANULE_PAGES).min(page + 1)).rev());
         pages.find_map(|start| self.run_at(start)).filter(|run| run.contains(&page))
@@ -79,7 +116,7 @@ impl Space {
         }
         for (index, offset) in granules.clone().zip((0..).step_by(GRANULE)) {
             let (host, device) = (region.host + offset, region.device + offset as u64);
-            self.granules[index] = Granule { host, device, runs: None };
+            self.granules[index] = Granule { host, device, ..Granule::default() };
             self.by_address.insert(host / GRANULE, index);
         }
         self.pages.cover(pages_of(&granules).end);
