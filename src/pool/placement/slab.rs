@@ -117,6 +117,11 @@ impl Slabs {
         filled
     }
 
+    /// Whether a slab with a used slot also has a free one.
+    pub(in crate::pool) fn has_gaps(&self) -> bool {
+        !self.open.is_empty()
+    }
+
     pub(in crate::pool) fn is_full(&self) -> bool {
         self.open.is_empty() && self.empty.is_empty()
     }

@@ -42,6 +42,8 @@ const LIMIT_SHARE: usize = 8;
 /// A pool grows for a small block, rather than clear shelves and empty slabs that hold under this share of what is
 /// handed out. Without that slack their pages would pass through the buddy again and again.
 const SPARE_SHARE: usize = 8;
+/// Threads take slots from each other's slabs once the pool holds this share more than is in use.
+const GAPS_SHARE: usize = 4;
 
 pub(super) struct Stock {
     pub(super) caches: BriefLock<Caches>,
@@ -91,29 +93,37 @@ impl Stock {
             return self.shelves.take(class, bins, &self.pages);
         }
         if self.is_scarce() {
-            return self.take_from_anyone(class.shape(), shard);
+            return self.slots.take_from_any(class, shard, |_| true, |_| {});
         }
-        let mut refill =
-            |slabs: &mut Slabs| bins.iter_mut().for_each(|bins| bins.refill(class, |room| slabs.fill(room)));
-        self.slots
-            .take(class, shard, &self.pages, &mut refill)
-            .or_else(|| self.slots.take_from_any(class, shard, refill))
+        self.take_slot(class, shard, |slabs| {
+            bins.iter_mut().for_each(|bins| bins.refill(class, |room| slabs.fill(room)))
+        })
     }
 
-    /// Takes a block from wherever one is free. It uses up all the shards' slots, from `shard` on, before it takes
-    /// pages.
+    /// Takes a block for a request that has found none close at hand.
     ///
     /// In a scarcity, `None` means that there is none. New slabs then go only to the first shard, and the last look
     /// here holds that shard's lock, so it cannot miss pages that are on their way into a slab or out of one.
-    pub(super) fn take_from_anyone(&self, shape: Shape, shard: usize) -> Option<usize> {
+    pub(super) fn take_from_anyone(&self, shape: Shape) -> Option<usize> {
         match shape.class {
-            Some(class) if class.is_slotted() => self
-                .slots
-                .take_from_any(class, shard, |_| {})
-                .or_else(|| self.slots.take(class, 0, &self.pages, |_| {})),
-            Some(class) => self.shelves.take(class, None, &self.pages),
             None => self.central().take(shape),
+            Some(class) if !class.is_slotted() => self.shelves.take(class, None, &self.pages),
+            Some(class) if !self.is_scarce() => self.take_slot(class, 0, |_| {}),
+            Some(class) => {
+                let free_slot = self.slots.take_from_any(class, 0, |_| true, |_| {});
+                free_slot.or_else(|| self.slots.take(class, 0, &self.pages, |_| {}))
+            }
         }
+    }
+
+    /// Takes a slot from `shard`, from a new slab, or else from the gaps in other shards' slabs. Threads that
+    /// share slabs share locks, so a pool that is nearly all in use grows instead.
+    fn take_slot(&self, class: Class, shard: usize, mut refill: impl FnMut(&mut Slabs)) -> Option<usize> {
+        self.slots.take(class, shard, &self.pages, &mut refill).or_else(|| {
+            let (in_use, held) = (self.usage.roughly(), self.central().held);
+            let should_grow = self.pages.threads_served() > 1 && held < in_use + in_use / GAPS_SHARE;
+            self.slots.take_from_any(class, shard, |slabs| !should_grow && slabs.has_gaps(), refill)
+        })
     }
 
     /// Frees a block of `class` into the thread's bin, making room there if it can.
@@ -178,6 +188,11 @@ impl Stock {
             self.caches.lock().pause().each(|own| self.close(own));
             self.clear_spares();
         })
+    }
+
+    /// Keeps the caches empty, if they are so from an earlier [`Self::reclaim`].
+    pub(super) fn keep_reclaimed(&self) -> Option<Hold<'_>> {
+        self.pages.scarcity.hold_if_on()
     }
 
     /// Lets the caches fill again at once, after a [`Self::reclaim`] that was not for a shortage of the pool's own.

@@ -8,12 +8,12 @@
 //! | plenty | in use | a thread takes a hold |
 //! | held, not swept | may not grow | that thread has emptied them |
 //! | held and swept | empty | the last hold is dropped |
-//! | swept | empty | threads have made thousands of calls, or have exited, with no new hold, or on `trim` |
+//! | swept | empty | threads have made thousands of calls, or have exited, with no new shortage, or on `trim` |
 
 use crate::pool::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 const SWEPT: usize = 1;
-/// A hold has been taken since [`Scarcity::fade`] last ran.
+/// Memory has been short since [`Scarcity::fade`] last ran.
 const RENEWED: usize = 2;
 const HOLD: usize = 4;
 
@@ -37,14 +37,18 @@ impl Scarcity {
 
     /// Runs `sweep`, unless one has finished since the caches were last in use.
     pub(super) fn hold(&self, sweep: impl FnOnce()) -> Hold<'_> {
-        let before = self.0.fetch_add(HOLD, SeqCst);
-        if before & SWEPT == 0 {
+        if self.0.fetch_add(HOLD, SeqCst) & SWEPT == 0 {
             sweep();
         }
-        if before & RENEWED == 0 {
-            self.0.fetch_or(SWEPT | RENEWED, SeqCst);
-        }
-        Hold(self)
+        let hold = Hold(self);
+        hold.renew();
+        hold
+    }
+
+    /// A hold on a scarcity that has been swept already. It does not put the end off by itself.
+    pub(super) fn hold_if_on(&self) -> Option<Hold<'_>> {
+        let (before, hold) = self.is_on().then(|| (self.0.fetch_add(HOLD, SeqCst), Hold(self)))?;
+        (before & SWEPT != 0).then_some(hold)
     }
 
     /// Lets the caches fill again, unless there is a hold.
@@ -52,11 +56,20 @@ impl Scarcity {
         let _ = self.0.fetch_update(SeqCst, SeqCst, |state| (state != 0 && state < HOLD).then_some(0));
     }
 
-    /// Lets the caches fill again at the second call with no hold since the first.
+    /// Lets the caches fill again at the second call with no shortage since the first.
     pub(super) fn fade(&self) {
         let _ = self.0.fetch_update(SeqCst, SeqCst, |state| {
             (state != 0 && state < HOLD).then_some(if state & RENEWED == 0 { 0 } else { SWEPT })
         });
+    }
+}
+
+impl Hold<'_> {
+    /// Notes that memory is still short.
+    pub(in crate::pool) fn renew(&self) {
+        if self.0.0.load(SeqCst) & RENEWED == 0 {
+            self.0.0.fetch_or(SWEPT | RENEWED, SeqCst);
+        }
     }
 }
 

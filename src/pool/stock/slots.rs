@@ -84,11 +84,12 @@ impl Slots {
         slabs.take().inspect(|_| refill(&mut slabs))
     }
 
-    /// Takes a slot from any shard that has one, trying `first` first. Then `refill` may take more.
+    /// Takes a slot from any shard that has one and `may_take` accepts, trying `first` first. Then `refill` may take more.
     pub(super) fn take_from_any(
         &self,
         class: Class,
         first: usize,
+        may_take: impl Fn(&Slabs) -> bool,
         mut refill: impl FnMut(&mut Slabs),
     ) -> Option<usize> {
         let stocked = &self.stocked[class.index()].0;
@@ -96,7 +97,7 @@ impl Slots {
         let mut shards = (first..self.shards()).chain(0..first).filter(|shard| candidates >> shard & 1 == 1);
         shards.find_map(|shard| {
             let mut slabs = self.lock(class, shard);
-            let slot = slabs.take().inspect(|_| refill(&mut slabs));
+            let slot = may_take(&slabs).then(|| slabs.take()).flatten().inspect(|_| refill(&mut slabs));
             if slabs.is_full() {
                 stocked.fetch_and(!(1 << shard), Release);
             }

@@ -44,7 +44,7 @@ impl Supply {
         let _growing = lock(&self.growing);
         // It repeats for a slot, after a whole step was refused, and if another thread took the pages first.
         loop {
-            if let Some(address) = self.stock.take_from_anyone(shape, 0) {
+            if let Some(address) = self.stock.take_from_anyone(shape) {
                 return Ok(address);
             }
             let central = self.stock.central();

@@ -58,11 +58,16 @@ impl Supply {
     /// Finds a block that the thread's cache, its shard and the free pages did not have.
     pub(in crate::pool) fn find_room(&self, layout: Layout, may_wait: MayWait) -> Result<usize> {
         let (stock, shape) = (&self.stock, Shape::of(layout));
-        if stock.is_scarce() {
+        if let Some(reclaimed) = stock.keep_reclaimed() {
             // A pool that stays full refuses often, and knows without trying that no step would help.
-            let _reclaimed = stock.reclaim();
-            if self.deferred.bytes() == 0 && stock.central().is_full(shape.run()) {
-                return stock.take_from_anyone(shape, 0).ok_or_else(|| self.limit_reached(layout.size()));
+            let is_full = self.deferred.bytes() == 0 && stock.central().is_full(shape.run());
+            match stock.take_from_anyone(shape) {
+                Some(address) => return Ok(address),
+                None if is_full => {
+                    reclaimed.renew();
+                    return Err(self.limit_reached(layout.size()));
+                }
+                None => {}
             }
         }
         self.with_room(Need::Run(shape.run()), || {
@@ -78,7 +83,7 @@ impl Supply {
 
     /// Step 1. Blocks that other threads free meanwhile cannot keep it going.
     fn take_unused(&self, shape: Shape) -> Option<usize> {
-        let (take, ticket) = (|| self.stock.take_from_anyone(shape, 0), self.deferred.next_ticket());
+        let (take, ticket) = (|| self.stock.take_from_anyone(shape), self.deferred.next_ticket());
         let mut block = take();
         while block.is_none() && self.deferred.has_block_before(ticket) && self.collect(Effort::SEARCH) {
             block = take();
