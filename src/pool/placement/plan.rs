@@ -132,7 +132,8 @@ impl Central {
     pub(in crate::pool) fn step(&self, plan: &Plan, size: usize, in_use: usize) -> usize {
         let step = (in_use / 2).max(self.held / 8).min(MAX_STEP).next_multiple_of(GRANULE);
         let slack = self.with_slack(self.demand_with(size)).saturating_sub(self.held) / GRANULE * GRANULE;
-        let step = step.min(slack).min(self.room()).min(plan.most);
+        // Holes can use the slack up, and the pool would then creep on by single granules for a long time.
+        let step = step.min(slack.max(MIN_SLACK)).min(self.room()).min(plan.most);
         // A segment holds a whole number of such runs, so that a series of them leaves no useless ends.
         let step = if self.are_segments { (step / size * size).next_multiple_of(GRANULE) } else { step };
         step.max(plan.needed)

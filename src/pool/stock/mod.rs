@@ -39,9 +39,11 @@ use super::{
 const MIN_CACHED: usize = 128 << 20;
 const USE_SHARE: usize = 4;
 const LIMIT_SHARE: usize = 8;
-/// A pool grows for a small block, rather than clear shelves and empty slabs that hold under this share of what is
-/// handed out. Without that slack their pages would pass through the buddy again and again.
-const SPARE_SHARE: usize = 8;
+/// A pool grows for a small block, rather than clear shelves and empty slabs that hold under these shares of what is
+/// handed out. Without that slack their pages would pass through the buddy again and again, which made replacing
+/// blocks of up to 1 MiB 40% slower.
+const SHELVED_SHARE: usize = 4;
+const EMPTY_SHARE: usize = 8;
 /// Threads take slots from each other's slabs once the pool holds this share more than is in use.
 const GAPS_SHARE: usize = 4;
 
@@ -156,15 +158,19 @@ impl Stock {
         own.bins.empty(|class, blocks| self.give_all(class, blocks));
     }
 
-    /// Gives shelved runs and empty slabs back to the buddy, unless the pool should rather grow for a block of this
-    /// shape. Says whether that freed anything.
-    pub(super) fn clear_spares_for(&self, shape: Shape) -> bool {
-        let is_slack = || {
-            let spare = self.shelves.bytes() + self.slots.empty_bytes();
-            spare <= self.central().handed_out / SPARE_SHARE
-        };
-        let is_kept = shape.class.is_some() && !self.is_scarce() && is_slack();
-        !is_kept && self.clear_spares()
+    /// Gives shelved runs and empty slabs back to the buddy, and then takes a block. For a block that has a class,
+    /// it spares a share of those in demand, and the pool grows instead.
+    pub(super) fn take_from_spares(&self, shape: Shape) -> Option<usize> {
+        if shape.class.is_some() && !self.is_scarce() {
+            let (shelved, empty) = (self.shelves.clear(true, &self.pages), self.slots.empty_bytes());
+            let (block, handed_out) = (self.take_from_anyone(shape), self.central().handed_out);
+            if block.is_some() || (shelved <= handed_out / SHELVED_SHARE && empty <= handed_out / EMPTY_SHARE)
+            {
+                return block;
+            }
+        }
+        self.clear_spares();
+        self.take_from_anyone(shape)
     }
 
     /// Whether the block at `address` is a slot. The first slot of a slab has the address of the slab's run.
@@ -222,7 +228,7 @@ impl Stock {
         let mut caches = self.caches.lock();
         let mut paused = caches.pause();
         let (slabs, shelves, central) = (self.slots.lock_all(), self.shelves.lock_all(), self.central());
-        let mut cached: Vec<_> = shelves.iter().flat_map(|shelf| shelf.iter().copied()).collect();
+        let mut cached: Vec<_> = shelves.iter().flat_map(|shelf| shelf.runs.iter().copied()).collect();
         paused.each(|own| cached.extend(own.bins.blocks()));
         let around = |address| self.slots.slot_around(address).or_else(|| central.run_around(address));
         let free_pages = central.free_runs().map(|pages| central.addresses(pages));
@@ -282,8 +288,9 @@ impl Stock {
         own.tally.tolerate(class.size());
     }
 
-    fn clear_spares(&self) -> bool {
-        self.slots.clear(&self.pages) | self.shelves.clear(&self.pages)
+    fn clear_spares(&self) {
+        self.slots.clear(&self.pages);
+        self.shelves.clear(false, &self.pages);
     }
 
     fn give_all(&self, class: Class, blocks: &[usize]) {

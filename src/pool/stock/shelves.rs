@@ -1,7 +1,7 @@
 //! Free runs that any thread may take whole, under a lock for each class. They keep threads from meeting at the
 //! buddy, where one call touches dozens of cache lines.
 
-use std::array;
+use std::{array, mem};
 
 use super::pages::Pages;
 use crate::pool::{
@@ -16,7 +16,15 @@ const MAX_ROOM_MADE: usize = 32;
 /// When several threads share the pool, an empty shelf takes up to this much from the buddy.
 const BATCH_BYTES: usize = 512 << 10;
 
-pub(super) struct Shelves([BriefLock<Vec<usize>>; CLASSES - SLOT_CLASSES]);
+#[derive(Default)]
+pub(super) struct Shelf {
+    /// Oldest first.
+    pub(super) runs: Vec<usize>,
+    /// A thread has come for a run since [`Shelves::clear`] was last here.
+    is_wanted: bool,
+}
+
+pub(super) struct Shelves([BriefLock<Shelf>; CLASSES - SLOT_CLASSES]);
 
 impl Shelves {
     pub(super) fn new() -> Self {
@@ -25,59 +33,57 @@ impl Shelves {
 
     /// Takes a run, from the buddy if the shelf has none, and some more for `bins`.
     pub(super) fn take(&self, class: Class, bins: Option<&mut Bins>, pages: &Pages) -> Option<usize> {
-        let mut shelf = self.lock(class);
-        if shelf.is_empty() {
-            shelf.resize(if pages.threads_served() > 1 { BATCH_BYTES.div_ceil(class.size()) } else { 1 }, 0);
-            let count = pages.central().take_several(class.size(), &mut shelf);
-            shelf.truncate(count);
-            shelf.reverse();
+        let Shelf { runs, is_wanted } = &mut *self.lock(class);
+        *is_wanted = true;
+        if runs.is_empty() {
+            runs.resize(if pages.threads_served() > 1 { BATCH_BYTES.div_ceil(class.size()) } else { 1 }, 0);
+            let count = pages.central().take_several(class.size(), runs);
+            runs.truncate(count);
+            runs.reverse();
         }
-        let run = shelf.pop()?;
+        let run = runs.pop()?;
         if let Some(bins) = bins {
             bins.refill(class, |room| {
-                room.iter_mut().map_while(|place| shelf.pop().map(|run| *place = run)).count()
+                room.iter_mut().map_while(|place| runs.pop().map(|run| *place = run)).count()
             });
         }
         Some(run)
     }
 
     /// Shelves runs. If they do not fit, the oldest go back to the buddy.
-    pub(super) fn give(&self, class: Class, runs: &[usize], pages: &Pages) {
-        let mut shelf = self.lock(class);
-        shelf.extend(runs.iter().copied());
+    pub(super) fn give(&self, class: Class, freed: &[usize], pages: &Pages) {
+        let runs = &mut self.lock(class).runs;
+        runs.extend(freed.iter().copied());
         let most_bytes = match pages.threads_served() {
             0 => 0,
             threads => BYTES_PER_THREAD * threads.clamp(2, 8),
         };
-        if shelf.len() * class.size() > most_bytes {
+        if runs.len() * class.size() > most_bytes {
             let most = most_bytes / class.size();
-            let leaving = shelf.len() - most + MAX_ROOM_MADE.min(most / 2);
-            shelf[..leaving].sort_unstable();
-            pages.central().give_several(shelf.drain(..leaving));
+            let leaving = runs.len() - most + MAX_ROOM_MADE.min(most / 2);
+            runs[..leaving].sort_unstable();
+            pages.central().give_several(runs.drain(..leaving));
         }
     }
 
-    pub(super) fn bytes(&self) -> usize {
-        (SLOT_CLASSES..CLASSES).map(Class::at).map(|class| self.lock(class).len() * class.size()).sum()
-    }
-
-    /// Gives every run back to the buddy, and says whether there was one.
-    pub(super) fn clear(&self, pages: &Pages) -> bool {
-        self.0.iter().fold(false, |found, shelf| {
-            let mut shelf = shelf.lock();
-            let is_stocked = !shelf.is_empty();
-            if is_stocked {
-                pages.central().give_several(shelf.drain(..));
+    /// Gives runs back to the buddy: all of them, or those that no thread has wanted since the last call. Says how
+    /// many bytes are left.
+    pub(super) fn clear(&self, spare_wanted: bool, pages: &Pages) -> usize {
+        let clear = |class: Class| {
+            let Shelf { runs, is_wanted } = &mut *self.lock(class);
+            if !(mem::take(is_wanted) && spare_wanted || runs.is_empty()) {
+                pages.central().give_several(runs.drain(..));
             }
-            found | is_stocked
-        })
+            runs.len() * class.size()
+        };
+        (SLOT_CLASSES..CLASSES).map(Class::at).map(clear).sum()
     }
 
-    pub(super) fn lock_all(&self) -> Vec<MutexGuard<'_, Vec<usize>>> {
+    pub(super) fn lock_all(&self) -> Vec<MutexGuard<'_, Shelf>> {
         self.0.iter().map(BriefLock::lock).collect()
     }
 
-    fn lock(&self, class: Class) -> MutexGuard<'_, Vec<usize>> {
+    fn lock(&self, class: Class) -> MutexGuard<'_, Shelf> {
         self.0[class.index() - SLOT_CLASSES].lock()
     }
 }

@@ -135,16 +135,13 @@ impl Slots {
         self.all().map(|slabs| slabs.lock().empty_bytes()).sum()
     }
 
-    /// Gives every empty slab back to the buddy, and says whether there was one.
-    pub(super) fn clear(&self, pages: &Pages) -> bool {
-        self.all().fold(false, |found, slabs| {
-            let mut slabs = slabs.lock();
-            let has_empty = slabs.empty_bytes() != 0;
+    /// Gives every empty slab back to the buddy.
+    pub(super) fn clear(&self, pages: &Pages) {
+        for mut slabs in self.all().map(BriefLock::lock) {
             while slabs.empty_bytes() != 0 {
                 self.release_batch(&mut slabs, pages);
             }
-            found | has_empty
-        })
+        }
     }
 
     /// The addresses of the slot that `address` is in.

@@ -88,7 +88,7 @@ impl Supply {
         while block.is_none() && self.deferred.has_block_before(ticket) && self.collect(Effort::SEARCH) {
             block = take();
         }
-        block.or_else(|| self.stock.clear_spares_for(shape).then(take)?)
+        block.or_else(|| self.stock.take_from_spares(shape))
     }
 
     /// Has an empty pool take `bytes` from the source now, as far as whole granules fit its limit.

@@ -173,3 +173,20 @@ fn idle_memory_goes_back_if_that_and_the_free_end_together_make_room() {
     rig.free(first);
     assert!(rig.take(36 * MIB).is_ok());
 }
+
+#[test]
+fn a_steady_loop_of_cached_sizes_stops_calling_the_source() {
+    for (regions, overlap) in BOTH.into_iter().flat_map(|regions| [(regions, 3), (regions, 500)]) {
+        let rig = Rig::new(regions, 1024 * GIB);
+        let turn = || {
+            most_held(
+                &rig,
+                (1..5000).map(|index| (256 + index * index * 7919 % 256) << (index % 12)),
+                overlap,
+            );
+            rig.source().calls
+        };
+        let calls: Vec<_> = (0..20).map(|_| turn()).collect();
+        assert_eq!(calls[2], calls[19], "{calls:?} in {regions:?}");
+    }
+}
