@@ -1,11 +1,11 @@
 //! Where memory comes from: a GPU, or the host standing in for one.
 
-use std::{ptr, sync::Arc};
+use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaStream, result::ctx};
+use cudarc::driver::{CudaContext, CudaStream};
 
 use crate::{
-    driver::{self, Context, Feature},
+    driver::{Context, Feature},
     error::{Error, Result},
 };
 
@@ -82,14 +82,7 @@ impl Device {
 
     /// As [`Self::cuda`], but the thread keeps the context that it had, or goes on having none.
     pub(crate) fn cuda_unbound(ordinal: usize) -> Result<Self> {
-        // cudarc panics where there is no driver.
-        driver::version()?;
-        // The question fails before the driver has started, when no context is current either.
-        let before = ctx::get_current().ok().flatten();
-        let device = Self::cuda(ordinal)?;
-        // SAFETY: the context is null, or was current on this thread a moment ago.
-        unsafe { ctx::set_current(before.unwrap_or(ptr::null_mut())) }?;
-        Ok(device)
+        Context::primary_unbound(ordinal).map(Self::on)
     }
 
     fn on(context: Context) -> Self {

@@ -71,7 +71,7 @@ impl<A> Builder<A> {
     /// so that is the smallest limit, and a remainder goes unused.
     ///
     /// The default is what is free at `build`, less a margin: of this process's RAM for pinned
-    /// memory, and of the card otherwise. Such a pool also stops growing when other pools or
+    /// memory, and of the card otherwise. Other pools' idle memory counts as free. Such a pool also stops growing when other pools or
     /// programs have taken that room. A limit of your own lets managed memory oversubscribe the
     /// card. Pinned memory never goes beyond [`PinnedAlloc::pinnable`](super::PinnedAlloc::pinnable).
     pub fn limit(self, bytes: usize) -> Self {
@@ -79,7 +79,7 @@ impl<A> Builder<A> {
     }
 
     /// Takes this many bytes at `build`, so that a failure comes first. They go back only on
-    /// `trim`, or to make room for a larger request.
+    /// `trim`, or to make room for a larger request, and never for another pool.
     pub fn reserve(self, bytes: usize) -> Self {
         Self { reserve: bytes, ..self }
     }

@@ -51,6 +51,9 @@ macro_rules! allocator {
         /// It is a handle: clones share one pool, which lasts until the last of them is dropped.
         /// Blocks of 256 bytes or more are aligned to 256 and all others to 16, whatever their
         /// layout asks, and any alignment up to 2 MiB is served.
+        ///
+        /// Before the pool grows it gives idle memory back. For pinned and managed memory that waits for
+        /// running kernels, unless [`Builder::reserve`] has made growth needless.
         #[derive(Clone, Debug)]
         pub struct $name(Arc<SharedPool>);
 

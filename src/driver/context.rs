@@ -59,6 +59,14 @@ impl Context {
         context.map(Self::new).map_err(|error| describe("cuDevicePrimaryCtxRetain", error))
     }
 
+    /// As [`Self::primary`], but the thread keeps the context that it had, or goes on having none.
+    pub(crate) fn primary_unbound(ordinal: usize) -> Result<Self> {
+        refuse_inherited()?;
+        library::start()?;
+        // No context has this handle, so the thread's own is always put back.
+        keeping_current_context(usize::MAX, || Self::primary(ordinal))
+    }
+
     pub(crate) fn new(context: Arc<CudaContext>) -> Self {
         process::claim();
         Self(ManuallyDrop::new(context))

@@ -319,8 +319,7 @@ mod tests {
             (KernelHeap::new(&DeviceArenaAlloc::new(&device)?, 1 << 30)?, CompileOptions::new());
         let source = include_str!("../../benches/kernel_heap/linked_list.cu");
         let ptx = Ptx::from_binary(options.flag("-arch=compute_75").image(source, (7, 5))?);
-        let (kernel, stream) =
-            (heap.link(ptx)?.load_function("lists")?, device.context().unwrap().default_stream());
+        let (kernel, stream) = (heap.link(ptx)?.load_function("lists")?, device.default_stream()?);
         let mut sums = stream.alloc_zeros::<u32>(THREADS as usize)?;
         // SAFETY: the arguments match the kernel's, and the heap has room for all its lists.
         unsafe {

@@ -74,11 +74,17 @@ impl Deferred {
     /// Keeps the block at `address` until `fence` has passed.
     pub(super) fn push(&self, address: usize, fence: Arc<dyn Fence>) {
         let stream = fence.stream();
-        let Some(addresses) = self.stock.block_around(address) else { return };
-        let run = (!self.stock.is_slot(address)).then(|| self.stock.central().run(address)).flatten();
+        let slot = self.stock.slot_around(address).map(|addresses| Block { addresses, first_page: None });
+        let run = || {
+            let central = self.stock.central();
+            central
+                .run(address)
+                .map(|pages| Block { first_page: Some(pages.start), addresses: central.addresses(pages) })
+        };
+        let Some(block) = slot.or_else(run) else { return };
         let mut waiting = lock(&self.waiting);
-        self.bytes.fetch_add(addresses.len(), SeqCst);
-        waiting.push(Block { addresses, first_page: run.map(|pages| pages.start) }, stream, fence);
+        self.bytes.fetch_add(block.addresses.len(), SeqCst);
+        waiting.push(block, stream, fence);
     }
 
     /// Takes a block that only earlier work on `stream` may be using.

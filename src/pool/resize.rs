@@ -40,7 +40,7 @@ impl Pool {
             }
             // With nowhere to move to, a larger block can pass for a smaller one.
             Err(_) if may_stay && to.size < from.size => {
-                if !self.stock.is_slot(address) {
+                if self.stock.slot_around(address).is_none() {
                     self.stock.central().resize(address, to.size);
                 }
                 stay()
@@ -54,7 +54,10 @@ impl Pool {
 
     fn resize_run(&self, address: usize, from: Shape, to: Shape) -> Option<()> {
         // A slot can have any shape of its size, so only its address tells.
-        if from.slab_class().is_some() || to.slab_class().is_some() || self.stock.is_slot(address) {
+        if from.slab_class().is_some()
+            || to.slab_class().is_some()
+            || self.stock.slot_around(address).is_some()
+        {
             return None;
         }
         let resized = self.stock.central().resize(address, to.size);

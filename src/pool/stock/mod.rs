@@ -173,9 +173,10 @@ impl Stock {
         self.take_from_anyone(shape)
     }
 
-    /// Whether the block at `address` is a slot. The first slot of a slab has the address of the slab's run.
-    pub(super) fn is_slot(&self, address: usize) -> bool {
-        self.slots.slot_around(address).is_some()
+    /// The addresses of the slot that `address` is in. Ask this before treating a block as a run: the first slot
+    /// of a slab has the address of the slab's run.
+    pub(super) fn slot_around(&self, address: usize) -> Option<Range<usize>> {
+        self.slots.slot_around(address)
     }
 
     /// The addresses of the handed-out block that `address` is in.

@@ -6,7 +6,7 @@ use loom::thread;
 use super::mocks::{Block, MIB, Regions, Rig, Stream, bytes};
 use crate::budget::Budget;
 
-/// Runs the two on their own threads, with the main thread as `first`, and then `check`.
+/// Runs `setup`, `first` and `check` on one thread, and `second` on another beside `first`.
 fn race<S: Clone + Send + 'static, A: 'static, B: Send + 'static>(
     setup: fn() -> S,
     first: fn(&S) -> A,
@@ -16,13 +16,16 @@ fn race<S: Clone + Send + 'static, A: 'static, B: Send + 'static>(
     let mut model = loom::model::Builder::new();
     model.preemption_bound.get_or_insert(3);
     model.max_branches = 10_000;
-    model.check(move || {
+    // The stack of loom's own main thread is too small to make a pool on.
+    let roomy = || thread::Builder::new().stack_size(MIB);
+    let run = move || {
         let state = setup();
         let shared = state.clone();
-        let other = thread::Builder::new().stack_size(MIB).spawn(move || second(&shared)).unwrap();
+        let other = roomy().spawn(move || second(&shared)).unwrap();
         let mine = first(&state);
         check(&state, mine, other.join().unwrap());
-    });
+    };
+    model.check(move || roomy().spawn(run).unwrap().join().unwrap());
 }
 
 /// A pool of one region, of which this thread's cache holds two blocks.
@@ -90,7 +93,7 @@ fn two_threads_that_both_need_memory_grow_the_pool_once() {
         || Rig::new(Regions::Ranges, 2 * MIB),
         take,
         take,
-        |rig, a, b| assert!(a != b && rig.source().calls == 1),
+        |rig, a, b| assert!(a != b && rig.pool.stats().driver_allocations == 1),
     );
 }
 
