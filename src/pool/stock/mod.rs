@@ -12,6 +12,7 @@ mod shelves;
 mod slab_map;
 mod slots;
 mod usage;
+mod used;
 
 use std::{
     ops::Range,

@@ -3,7 +3,7 @@
 
 use std::{array, mem};
 
-use super::pages::Pages;
+use super::{pages::Pages, used::UsedClasses};
 use crate::pool::{
     placement::{Bins, CLASSES, Class, SLOT_CLASSES},
     sync::{BriefLock, MutexGuard},
@@ -24,11 +24,14 @@ pub(super) struct Shelf {
     is_wanted: bool,
 }
 
-pub(super) struct Shelves([BriefLock<Shelf>; CLASSES - SLOT_CLASSES]);
+pub(super) struct Shelves {
+    shelves: [BriefLock<Shelf>; CLASSES - SLOT_CLASSES],
+    used: UsedClasses,
+}
 
 impl Shelves {
     pub(super) fn new() -> Self {
-        Self(array::from_fn(|_| BriefLock::default()))
+        Self { shelves: array::from_fn(|_| BriefLock::default()), used: UsedClasses::default() }
     }
 
     /// Takes a run, from the buddy if the shelf has none, and some more for `bins`.
@@ -76,14 +79,16 @@ impl Shelves {
             }
             runs.len() * class.size()
         };
-        (SLOT_CLASSES..CLASSES).map(Class::at).map(clear).sum()
+        self.used.indices().map(|index| Class::at(SLOT_CLASSES + index)).map(clear).sum()
     }
 
     pub(super) fn lock_all(&self) -> Vec<MutexGuard<'_, Shelf>> {
-        self.0.iter().map(BriefLock::lock).collect()
+        self.shelves.iter().map(BriefLock::lock).collect()
     }
 
     fn lock(&self, class: Class) -> MutexGuard<'_, Shelf> {
-        self.0[class.index() - SLOT_CLASSES].lock()
+        let index = class.index() - SLOT_CLASSES;
+        self.used.note(index);
+        self.shelves[index].lock()
     }
 }

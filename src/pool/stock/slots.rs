@@ -9,6 +9,7 @@ use std::{array, iter, ops::Range, sync::OnceLock};
 use super::{
     pages::Pages,
     slab_map::{SlabMap, SlabName},
+    used::UsedClasses,
 };
 use crate::pool::{
     placement::{Class, SLOT_CLASSES, Slabs},
@@ -40,14 +41,19 @@ struct Stocked(AtomicU32);
 pub(super) struct Slots {
     shards: Box<[OnceLock<Box<Shard>>]>,
     stocked: [Stocked; SLOT_CLASSES],
+    used: UsedClasses,
     map: SlabMap,
 }
 
 impl Slots {
     pub(super) fn new(limit: usize) -> Self {
         let shards = (0..(limit / LIMIT_PER_SHARD).clamp(1, MAX_SHARDS)).map(|_| OnceLock::new()).collect();
-        let slots =
-            Self { shards, stocked: array::from_fn(|_| Stocked(AtomicU32::new(0))), map: SlabMap::default() };
+        let slots = Self {
+            shards,
+            stocked: array::from_fn(|_| Stocked(AtomicU32::new(0))),
+            used: UsedClasses::default(),
+            map: SlabMap::default(),
+        };
         slots.open_shard(0);
         slots
     }
@@ -70,6 +76,7 @@ impl Slots {
         pages: &Pages,
         refill: impl FnOnce(&mut Slabs),
     ) -> Option<usize> {
+        self.used.note(class.index());
         let mut slabs = self.lock(class, shard);
         if slabs.is_full() {
             // Only a class that has many slabs gets some ahead of their use.
@@ -132,12 +139,12 @@ impl Slots {
     }
 
     pub(super) fn empty_bytes(&self) -> usize {
-        self.all().map(|slabs| slabs.lock().empty_bytes()).sum()
+        self.in_use().map(|slabs| slabs.lock().empty_bytes()).sum()
     }
 
     /// Gives every empty slab back to the buddy.
     pub(super) fn clear(&self, pages: &Pages) {
-        for mut slabs in self.all().map(BriefLock::lock) {
+        for mut slabs in self.in_use().map(BriefLock::lock) {
             while slabs.empty_bytes() != 0 {
                 self.release_batch(&mut slabs, pages);
             }
@@ -152,11 +159,16 @@ impl Slots {
     }
 
     pub(super) fn lock_all(&self) -> Vec<MutexGuard<'_, Slabs>> {
-        self.all().map(BriefLock::lock).collect()
+        self.open_shards().flatten().map(BriefLock::lock).collect()
     }
 
-    fn all(&self) -> impl Iterator<Item = &BriefLock<Slabs>> {
-        self.shards.iter().filter_map(OnceLock::get).flat_map(|shard| shard.iter())
+    fn open_shards(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.iter().filter_map(|shard| shard.get().map(|shard| &**shard))
+    }
+
+    /// The slabs of the classes that have been used.
+    fn in_use(&self) -> impl Iterator<Item = &BriefLock<Slabs>> {
+        self.open_shards().flat_map(|shard| self.used.indices().map(|index| &shard[index]))
     }
 
     fn lock(&self, class: Class, shard: usize) -> MutexGuard<'_, Slabs> {

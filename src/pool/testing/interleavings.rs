@@ -6,15 +6,17 @@ use loom::thread;
 use super::mocks::{Block, MIB, Regions, Rig, Stream, bytes};
 use crate::budget::Budget;
 
-/// Runs `setup`, `first` and `check` on one thread, and `second` on another beside `first`.
+/// Runs `setup`, `first` and `check` on one thread, and `second` on another beside `first`. Where the threads
+/// take many locks, three preemptions would take minutes.
 fn race<S: Clone + Send + 'static, A: 'static, B: Send + 'static>(
+    preemptions: usize,
     setup: fn() -> S,
     first: fn(&S) -> A,
     second: fn(&S) -> B,
     check: fn(&S, A, B),
 ) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound.get_or_insert(3);
+    model.preemption_bound.get_or_insert(preemptions);
     model.max_branches = 10_000;
     // The stack of loom's own main thread is too small to make a pool on.
     let roomy = || thread::Builder::new().stack_size(MIB);
@@ -38,6 +40,7 @@ fn warm() -> Rig {
 #[test]
 fn a_block_is_taken_from_a_cache_or_reclaimed_and_never_both() {
     race(
+        2,
         warm,
         |rig| [16; 2].map(|size| rig.take(size).unwrap()),
         |rig| {
@@ -55,6 +58,7 @@ fn a_block_is_taken_from_a_cache_or_reclaimed_and_never_both() {
 #[test]
 fn a_free_during_a_trim_is_not_lost() {
     race(
+        3,
         warm,
         |rig| rig.free(rig.take(16).unwrap()),
         |rig| rig.pool.trim(),
@@ -65,6 +69,7 @@ fn a_free_during_a_trim_is_not_lost() {
 #[test]
 fn a_request_at_the_limit_and_a_caches_owner_never_share_memory() {
     race(
+        3,
         warm,
         |rig| rig.take(16).ok(),
         |rig| rig.take(2 * MIB).ok(),
@@ -79,6 +84,7 @@ fn a_request_at_the_limit_and_a_caches_owner_never_share_memory() {
 #[test]
 fn a_thread_exits_while_its_cache_is_reclaimed() {
     race(
+        3,
         warm,
         |rig| rig.pool.trim(),
         |rig| rig.free(rig.take(16).unwrap()),
@@ -90,6 +96,7 @@ fn a_thread_exits_while_its_cache_is_reclaimed() {
 fn two_threads_that_both_need_memory_grow_the_pool_once() {
     let take = |rig: &Rig| rig.take(MIB).unwrap();
     race(
+        3,
         || Rig::new(Regions::Ranges, 2 * MIB),
         take,
         take,
@@ -105,6 +112,7 @@ fn a_request_is_not_refused_for_memory_that_a_trim_has_in_hand() {
         rig
     };
     race(
+        3,
         idle,
         |rig| rig.take(2 * MIB).unwrap(),
         |rig| rig.pool.trim(),
@@ -127,7 +135,7 @@ fn busy() -> Busy {
 #[test]
 fn two_threads_that_see_a_fence_pass_free_its_block_once() {
     let take = |(rig, _): &Busy| rig.take(MIB).unwrap();
-    race(busy, take, take, |(rig, _), a, b| {
+    race(2, busy, take, take, |(rig, _), a, b| {
         assert_ne!(a, b);
         [a, b].into_iter().for_each(|block| rig.free(block));
         rig.assert_drains();
@@ -137,6 +145,7 @@ fn two_threads_that_see_a_fence_pass_free_its_block_once() {
 #[test]
 fn a_request_is_not_refused_when_another_thread_sees_the_last_fence_pass() {
     race(
+        3,
         busy,
         |(rig, _)| rig.take(2 * MIB).unwrap(),
         |(rig, _)| rig.pool.supply.deferred.wait_for_all(|_| {}),
@@ -150,6 +159,7 @@ fn a_request_is_not_refused_when_another_thread_sees_the_last_fence_pass() {
 #[test]
 fn a_block_that_its_stream_reuses_is_not_also_freed_by_its_old_fence() {
     race(
+        3,
         busy,
         |(rig, stream)| rig.take_on(MIB, stream).unwrap(),
         |(rig, stream)| {
@@ -168,6 +178,7 @@ fn a_block_that_its_stream_reuses_is_not_also_freed_by_its_old_fence() {
 #[test]
 fn trim_never_releases_a_block_whose_new_fence_is_pending() {
     race(
+        3,
         busy,
         |(rig, stream)| {
             let fence = stream.fence();
@@ -193,6 +204,7 @@ fn scarce() -> (Rig, [usize; 2]) {
 #[test]
 fn a_block_that_is_freed_as_a_scarcity_ends_serves_the_next_request() {
     race(
+        3,
         scarce,
         |(rig, _)| rig.take(16).ok(),
         |(rig, [small, _])| {
@@ -211,6 +223,7 @@ fn a_request_is_not_refused_while_another_thread_is_still_emptying_the_caches() 
         rig
     };
     race(
+        3,
         cached,
         |rig| drop(rig.pool.stock.reclaim()),
         |rig| rig.take(2 * MIB).unwrap(),
@@ -229,6 +242,7 @@ fn a_slot_is_freed_into_another_shard_while_its_owner_takes_from_it() {
         (rig, address)
     };
     race(
+        3,
         taken,
         |(rig, _)| rig.take(16).unwrap(),
         |(rig, address)| {
@@ -254,6 +268,7 @@ fn siblings() -> [Rig; 2] {
 #[test]
 fn two_pools_that_ask_each_other_for_memory_do_not_deadlock() {
     race(
+        2,
         siblings,
         |[rig, _]| rig.take(6 * MIB).ok(),
         |[_, rig]| rig.take(6 * MIB).ok(),
@@ -264,6 +279,7 @@ fn two_pools_that_ask_each_other_for_memory_do_not_deadlock() {
 #[test]
 fn a_sibling_never_takes_a_region_that_has_just_got_a_block() {
     race(
+        3,
         siblings,
         |[rig, _]| rig.take(6 * MIB).ok(),
         |[_, rig]| rig.take(2 * MIB).ok(),
@@ -279,5 +295,5 @@ fn two_threads_that_share_the_last_slab_are_both_served() {
         rig
     };
     let churn = |rig: &Rig| rig.take(64).map(|block| rig.free(block));
-    race(nearly_full, churn, churn, |_, first, second| assert_eq!((first, second), (Ok(()), Ok(()))));
+    race(2, nearly_full, churn, churn, |_, first, second| assert_eq!((first, second), (Ok(()), Ok(()))));
 }

@@ -1,0 +1,23 @@
+//! Which classes a pool has ever used, so that a walk over their locks can skip the others.
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+/// A class is noted before its lock is first taken. So whoever starts a scarcity and then misses a class knows that
+/// its first user will see the scarcity.
+#[derive(Default)]
+pub(super) struct UsedClasses(AtomicU64);
+
+impl UsedClasses {
+    /// `index` is under 64.
+    #[inline]
+    pub(super) fn note(&self, index: usize) {
+        if self.0.load(SeqCst) >> index & 1 == 0 {
+            self.0.fetch_or(1 << index, SeqCst);
+        }
+    }
+
+    pub(super) fn indices(&self) -> impl Iterator<Item = usize> + use<> {
+        let used = self.0.load(SeqCst);
+        (0..u64::BITS as usize).filter(move |index| used >> index & 1 == 1)
+    }
+}
