@@ -29,6 +29,8 @@ pub(crate) const MAX_UNITS: usize = 1 << 31;
 /// yet start badly, so after that it settles for one that is long enough wherever it starts.
 const ALIGNED_TRIES: usize = 128;
 
+const ROOT: usize = 1;
+
 /// Which units are free. All start out taken.
 #[derive(Debug)]
 pub(crate) struct Buddy {
@@ -86,24 +88,31 @@ impl Buddy {
     #[inline]
     pub(crate) fn find(&self, len: usize, align: usize) -> Option<usize> {
         if align == 1 {
-            return self.first_fit(len);
+            return self.first_fit(len).map(|(start, _)| start);
         }
         let exact = self.aligned_fit(len, align);
-        exact.or_else(|| Some(self.first_fit(len + align - 1)?.next_multiple_of(align)))
+        exact.or_else(|| Some(self.first_fit(len + align - 1)?.0.next_multiple_of(align)))
     }
 
     /// Takes what [`Self::find`] finds.
     #[inline]
     pub(crate) fn allocate(&mut self, len: usize, align: usize) -> Option<usize> {
+        if align == 1 {
+            return self.allocate_several(len, 1).map(|units| units.start);
+        }
         self.find(len, align).inspect(|&start| self.set::<false>(start..start + len))
     }
 
     /// Takes as many times `len` units as the lowest run that holds them once has, up to `count` times.
+    #[inline]
     pub(crate) fn allocate_several(&mut self, len: usize, count: usize) -> Option<Range<usize>> {
-        let start = self.first_fit(len)?;
+        let (start, block) = self.first_fit(len)?;
         let count = if count > 1 { count.min((self.run_end(start) - start) / len) } else { count };
-        self.set::<false>(start..start + count * len);
-        Some(start..start + count * len)
+        let units = start..start + count * len;
+        if !units.is_empty() {
+            self.set_within::<false>(block, units.clone(), ROOT);
+        }
+        Some(units)
     }
 
     /// Takes exactly these units, if all of them are free.
@@ -128,7 +137,7 @@ impl Buddy {
     }
 
     pub(crate) fn longest_run(&self) -> usize {
-        let root = self.blocks[1];
+        let root = self.blocks[ROOT];
         root.head().max(root.inner()).max(root.tail())
     }
 
@@ -148,7 +157,7 @@ impl Buddy {
     }
 
     fn root(&self) -> Block {
-        Block { index: 1, start: 0, len: self.leaves.len() * LEAF }
+        Block { index: ROOT, start: 0, len: self.leaves.len() * LEAF }
     }
 
     #[inline(always)]
@@ -171,7 +180,7 @@ impl Buddy {
 
     /// The runs at the two ends of all the units, which may be empty.
     fn outer_runs(&self) -> [Range<usize>; 2] {
-        let (root, end) = (self.blocks[1], self.root().len);
+        let (root, end) = (self.blocks[ROOT], self.root().len);
         [0..root.head(), end - root.tail()..end]
     }
 
@@ -213,21 +222,22 @@ impl Buddy {
         in_half(0).or_else(|| Some(self.across(block)).filter(suits)).or_else(|| in_half(1))
     }
 
-    /// The start of the first of [`Self::runs_of_at_least`], found without turning back.
-    fn first_fit(&self, len: usize) -> Option<usize> {
+    /// The start of the first of [`Self::runs_of_at_least`], found without turning back, and a block that holds that
+    /// run. All the blocks above that one are split.
+    fn first_fit(&self, len: usize) -> Option<(usize, Block)> {
         let (mut block, [head, tail]) = (self.root(), self.outer_runs());
-        if head.len() >= len || self.blocks[1].inner() < len {
-            return [head, tail].into_iter().find(|run| run.len() >= len).map(|run| run.start);
+        if head.len() >= len || self.blocks[ROOT].inner() < len {
+            return [head, tail].into_iter().find(|run| run.len() >= len).map(|run| (run.start, block));
         }
         // The block has an inner run that is long enough, and the one at its head is not.
         while block.len > LEAF {
             let (is_past_low, across) = (self.halves_of(block.index)[0].inner() < len, self.across(block));
             if is_past_low & (across.end - across.start >= len) {
-                return Some(across.start);
+                return Some((across.start, block));
             }
             block = block.half(is_past_low.into());
         }
-        self.runs_in(block).find(|run| run.len() >= len).map(|run| run.start)
+        self.runs_in(block).find(|run| run.len() >= len).map(|run| (run.start, block))
     }
 
     fn aligned_fit(&self, len: usize, align: usize) -> Option<usize> {
@@ -239,13 +249,12 @@ impl Buddy {
     #[inline]
     fn set<const FREE: bool>(&mut self, units: Range<usize>) {
         if !units.is_empty() {
-            self.set_within::<FREE>(self.root(), units);
+            self.set_within::<FREE>(self.root(), units, ROOT);
         }
     }
 
-    /// Descends to the first block that can take the change without being split, and then climbs back to `top`.
-    fn set_within<const FREE: bool>(&mut self, top: Block, units: Range<usize>) {
-        let mut block = top;
+    /// Descends from `block` to the first that can take the change without being split, and then climbs to `top`.
+    fn set_within<const FREE: bool>(&mut self, mut block: Block, units: Range<usize>, top: usize) {
         loop {
             let runs = self.blocks[block.index];
             let within = units.start - block.start..units.end - block.start;
@@ -267,15 +276,15 @@ impl Buddy {
                 self.blocks.as_chunks_mut().0[block.index] = runs.halves(half);
             }
             if (within.start < half) & (half < within.end) {
-                self.set_within::<FREE>(block.half(0), units.start..block.start + half);
+                self.set_within::<FREE>(block.half(0), units.start..block.start + half, 2 * block.index);
                 block = block.half(1);
-                self.set_within::<FREE>(block, block.start..units.end);
+                self.set_within::<FREE>(block, block.start..units.end, block.index);
                 break;
             }
             block = block.half(usize::from(within.start >= half));
         }
         let Block { mut index, mut len, .. } = block;
-        while index > top.index {
+        while index > top {
             let [low, high] = self.halves_of(index / 2);
             let joined = Runs::join(low, high, len);
             if mem::replace(&mut self.blocks[index / 2], joined) == joined {

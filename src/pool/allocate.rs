@@ -77,7 +77,7 @@ impl Pool {
                     .as_mut()
                     .and_then(|own| own.bins.pop(class, layout.align()))
                     .or_else(|| stock.take(class, own.as_mut())),
-                None => stock.central().take(shape),
+                None => stock.take_large(shape, own.as_ref()),
             };
             match (block, &mut own) {
                 (Some(_), own) => {

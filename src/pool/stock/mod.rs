@@ -31,7 +31,7 @@ use slots::Slots;
 use usage::Usage;
 
 use super::{
-    placement::{Central, Class, MAX_SLOT_SIZE, Shape, Slabs},
+    placement::{Central, Class, MAX_SLOT_SIZE, MAX_SPAN, Shape, Slabs},
     sync::{BriefLock, MutexGuard},
 };
 
@@ -45,8 +45,8 @@ const LIMIT_SHARE: usize = 8;
 /// blocks of up to 1 MiB 40% slower.
 const SHELVED_SHARE: usize = 4;
 const EMPTY_SHARE: usize = 8;
-/// Threads take slots from each other's slabs once the pool holds this share more than is in use.
-const GAPS_SHARE: usize = 4;
+/// Threads take each other's slabs once the pool holds this share more than has been in use.
+const SPREAD_SHARE: usize = 4;
 
 pub(super) struct Stock {
     pub(super) caches: BriefLock<Caches>,
@@ -119,14 +119,29 @@ impl Stock {
         }
     }
 
-    /// Takes a slot from `shard`, from a new slab, or else from the gaps in other shards' slabs. Threads that
-    /// share slabs share locks, so a pool that is nearly all in use grows instead.
+    /// Takes a slot from `shard`, from a new slab, or else from the gaps in other shards' slabs.
     fn take_slot(&self, class: Class, shard: usize, mut refill: impl FnMut(&mut Slabs)) -> Option<usize> {
-        self.slots.take(class, shard, &self.pages, &mut refill).or_else(|| {
-            let (in_use, held) = (self.usage.roughly(), self.central().held);
-            let should_grow = self.pages.threads_served() > 1 && held < in_use + in_use / GAPS_SHARE;
-            self.slots.take_from_any(class, shard, |slabs| !should_grow && slabs.has_gaps(), refill)
+        let own = self.slots.take(class, shard, &self.pages, &mut refill);
+        own.or_else(|| {
+            (!self.should_spread())
+                .then(|| self.slots.take_from_any(class, shard, Slabs::has_gaps, refill))?
         })
+    }
+
+    /// Whether the pool should rather grow than pass slabs between threads, which then share their locks.
+    fn should_spread(&self) -> bool {
+        let peak = self.usage.recent_peak();
+        self.pages.threads_served() > 1 && self.central().held < peak + peak / SPREAD_SHARE
+    }
+
+    /// Takes a block that has no class. A thread that has the pool to itself need not count it in the total, as no
+    /// other tally could put the peak off.
+    #[inline]
+    pub(super) fn take_large(&self, shape: Shape, own: Option<&Own<'_>>) -> Option<usize> {
+        if let Some(own) = own.filter(|_| self.pages.seats.load(Relaxed) == 1) {
+            own.tally.tolerate(self.limit.min(MAX_SPAN));
+        }
+        self.central().take(shape)
     }
 
     /// Frees a block of `class` into the thread's bin, making room there if it can.
@@ -165,8 +180,8 @@ impl Stock {
         if shape.class.is_some() && !self.is_scarce() {
             let (shelved, empty) = (self.shelves.clear(true, &self.pages), self.slots.empty_bytes());
             let (block, handed_out) = (self.take_from_anyone(shape), self.central().handed_out);
-            if block.is_some() || (shelved <= handed_out / SHELVED_SHARE && empty <= handed_out / EMPTY_SHARE)
-            {
+            let keeps_empty = empty <= handed_out / EMPTY_SHARE || self.should_spread();
+            if block.is_some() || (shelved <= handed_out / SHELVED_SHARE && keeps_empty) {
                 return block;
             }
         }
@@ -210,7 +225,7 @@ impl Stock {
 
     /// Fits the caches' allowance to what is in use now.
     pub(super) fn review_allowance(&self) {
-        self.allowance.store(allowance(self.usage.roughly(), self.limit), Relaxed);
+        self.allowance.store(allowance(self.read_usage().0, self.limit), Relaxed);
     }
 
     /// The bytes in use, and their peak.
@@ -277,6 +292,7 @@ impl Stock {
     fn close(&self, own: Own<'_>) {
         own.bins.narrow(|_| 0, |class, blocks| self.give_all(class, blocks));
         self.usage.settle(own.tally);
+        own.tally.reset_tolerance();
     }
 
     fn widen(&self, own: &mut Own<'_>, class: Class) {

@@ -50,6 +50,10 @@ impl Tally {
     pub(super) fn tolerate(&self, size: usize) {
         self.tolerance.store(self.tolerance.load(Relaxed).max(BLOCKS_TOLERATED * size as isize), Relaxed);
     }
+
+    pub(super) fn reset_tolerance(&self) {
+        self.tolerance.store(MIN_TOLERANCE, Relaxed);
+    }
 }
 
 /// Aligned so that its writes do not disturb the readers of other fields.
@@ -58,6 +62,8 @@ impl Tally {
 pub(in crate::pool) struct Usage {
     total: AtomicIsize,
     peak: AtomicIsize,
+    /// The same since the last `trim`, for the pool's own use.
+    recent_peak: AtomicIsize,
 }
 
 impl Usage {
@@ -73,9 +79,12 @@ impl Usage {
         }
     }
 
-    /// The bytes in use, but for the tallies.
-    pub(in crate::pool) fn roughly(&self) -> usize {
-        self.total.load(Relaxed).max(0) as usize
+    pub(super) fn recent_peak(&self) -> usize {
+        self.recent_peak.load(Relaxed) as usize
+    }
+
+    pub(in crate::pool) fn forget_recent_peak(&self) {
+        self.recent_peak.store(0, Relaxed);
     }
 
     /// Adds a tally to the total. The caller has sole use of its cache.
@@ -92,20 +101,23 @@ impl Usage {
         let (drift, high) = tallies.fold((0, 0), |(drift, high), it| {
             (drift + it.drift.load(Relaxed), it.high.load(Relaxed).max(high))
         });
-        ((total + drift).max(0) as usize, self.raise_peak(total + high.max(drift)) as usize)
+        ((total + drift).max(0) as usize, raise(&self.peak, total + high.max(drift)) as usize)
     }
 
     /// Every tally has been settled.
     pub(super) fn reset_peak(&self) {
-        self.peak.store(self.roughly() as isize, Relaxed);
+        self.peak.store(self.total.load(Relaxed).max(0), Relaxed);
     }
 
     fn add(&self, change: isize, high: isize) {
-        self.raise_peak(self.total.fetch_add(change, Relaxed) + high);
+        let level = self.total.fetch_add(change, Relaxed) + high;
+        raise(&self.peak, level);
+        raise(&self.recent_peak, level);
     }
+}
 
-    fn raise_peak(&self, level: isize) -> isize {
-        let peak = self.peak.load(Relaxed);
-        if level > peak { self.peak.fetch_max(level, Relaxed).max(level) } else { peak }
-    }
+/// It writes only when it must, which in a steady loop is never.
+fn raise(peak: &AtomicIsize, level: isize) -> isize {
+    let before = peak.load(Relaxed);
+    if level > before { peak.fetch_max(level, Relaxed).max(level) } else { before }
 }

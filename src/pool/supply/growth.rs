@@ -47,17 +47,14 @@ impl Supply {
             if let Some(address) = self.stock.take_from_anyone(shape) {
                 return Ok(address);
             }
+            let (in_use, _) = self.stock.read_usage();
             let central = self.stock.central();
             let plan = central.plan(run);
             if plan.needed > central.room() {
                 drop(central);
                 return Err(self.limit_reached(layout.size()));
             }
-            let bytes = if is_frugal {
-                plan.needed
-            } else {
-                central.step(&plan, run.size, self.stock.usage.roughly())
-            };
+            let bytes = if is_frugal { plan.needed } else { central.step(&plan, run.size, in_use) };
             let take = |central: &mut Central, granule| {
                 central.note_growth(run.size);
                 // A slab's run is taken only under the slabs' lock, where no other thread can miss it.

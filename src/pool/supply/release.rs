@@ -29,6 +29,7 @@ impl Supply {
         self.deferred.wait_for_all(|error| self.record(error));
         let (reclaimed, releasing) = (self.stock.reclaim(), lock(&self.releasing));
         self.stock.review_allowance();
+        self.stock.usage.forget_recent_peak();
         drop(reclaimed);
         self.stock.resume_caching();
         let released = self.release_idle(&releasing, usize::MAX, &Spare::Nothing);

@@ -137,7 +137,7 @@ fn the_free_slots_of_other_threads_serve_before_the_pool_grows() {
         blocks.into_iter().step_by(2).for_each(|block| other.free(block));
     };
     thread::spawn(thin_out).join().unwrap();
-    assert!((0..4600).all(|_| rig.take(1024).is_ok()));
+    assert!((0..4500).all(|_| rig.take(1024).is_ok()));
     assert_eq!(rig.pool.stats().reserved, 8 * MIB);
 }
 
@@ -299,4 +299,24 @@ fn threads_that_share_a_pools_last_slab_are_never_refused() {
         };
         thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(churn))));
     }
+}
+
+#[test]
+fn threads_that_take_turns_with_small_blocks_share_their_slabs() {
+    let (rig, barrier) = (Rig::new(Regions::Ranges, 1 << 40), Barrier::new(16));
+    let work = |index: usize| {
+        for turn in 0..16 {
+            let blocks =
+                Vec::from_iter((0..if turn == index { 8000 } else { 0 }).map(|_| rig.take(1024).unwrap()));
+            // A few stay, so that half of the slabs have gaps and the others are empty.
+            blocks
+                .into_iter()
+                .enumerate()
+                .filter(|&(at, _)| at % 64 != 0)
+                .for_each(|(_, block)| rig.free(block));
+            barrier.wait();
+        }
+    };
+    thread::scope(|scope| (0..16).for_each(|index| drop(scope.spawn(move || work(index)))));
+    assert!(rig.pool.stats().reserved <= 20 * MIB, "{}", rig.pool.stats());
 }
