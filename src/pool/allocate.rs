@@ -87,11 +87,12 @@ impl Pool {
                 (None, Some(own)) if shape.class.is_none() => stock.empty(own),
                 (None, _) => {}
             }
-            block
+            block.ok_or(own.map_or(0, |own| own.shard))
         });
-        let further_off =
-            || self.supply.find_room(layout, may_wait).inspect(|_| self.count(layout.size() as isize));
-        close_at_hand.map_or_else(further_off, Ok).map(pointer)
+        let further_off = |shard| {
+            self.supply.find_room(layout, shard, may_wait).inspect(|_| self.count(layout.size() as isize))
+        };
+        close_at_hand.or_else(further_off).map(pointer)
     }
 
     /// Never fails, never waits for a GPU and makes no driver call.

@@ -103,17 +103,17 @@ impl Stock {
         })
     }
 
-    /// Takes a block for a request that has found none close at hand.
+    /// Takes a block for a thread of `shard` that has found none close at hand.
     ///
     /// In a scarcity, `None` means that there is none. New slabs then go only to the first shard, and the last look
     /// here holds that shard's lock, so it cannot miss pages that are on their way into a slab or out of one.
-    pub(super) fn take_from_anyone(&self, shape: Shape) -> Option<usize> {
+    pub(super) fn take_from_anyone(&self, shape: Shape, shard: usize) -> Option<usize> {
         match shape.class {
             None => self.central().take(shape),
             Some(class) if !class.is_slotted() => self.shelves.take(class, None, &self.pages),
-            Some(class) if !self.is_scarce() => self.take_slot(class, 0, |_| {}),
+            Some(class) if !self.is_scarce() => self.take_slot(class, shard, |_| {}),
             Some(class) => {
-                let free_slot = self.slots.take_from_any(class, 0, |_| true, |_| {});
+                let free_slot = self.slots.take_from_any(class, shard, |_| true, |_| {});
                 free_slot.or_else(|| self.slots.take(class, 0, &self.pages, |_| {}))
             }
         }
@@ -176,17 +176,17 @@ impl Stock {
 
     /// Gives shelved runs and empty slabs back to the buddy, and then takes a block. For a block that has a class,
     /// it spares a share of those in demand, and the pool grows instead.
-    pub(super) fn take_from_spares(&self, shape: Shape) -> Option<usize> {
+    pub(super) fn take_from_spares(&self, shape: Shape, shard: usize) -> Option<usize> {
         if shape.class.is_some() && !self.is_scarce() {
             let (shelved, empty) = (self.shelves.clear(true, &self.pages), self.slots.empty_bytes());
-            let (block, handed_out) = (self.take_from_anyone(shape), self.central().handed_out);
+            let (block, handed_out) = (self.take_from_anyone(shape, shard), self.central().handed_out);
             let keeps_empty = empty <= handed_out / EMPTY_SHARE || self.should_spread();
             if block.is_some() || (shelved <= handed_out / SHELVED_SHARE && keeps_empty) {
                 return block;
             }
         }
         self.clear_spares();
-        self.take_from_anyone(shape)
+        self.take_from_anyone(shape, shard)
     }
 
     /// The addresses of the slot that `address` is in. Ask this before treating a block as a run: the first slot

@@ -38,13 +38,13 @@ impl Supply {
     }
 
     /// Takes a block, and grows for it unless another thread has just done so.
-    pub(super) fn grow_for(&self, layout: Layout) -> Result<usize> {
+    pub(super) fn grow_for(&self, layout: Layout, shard: usize) -> Result<usize> {
         let (shape, mut is_frugal) = (Shape::of(layout), false);
         let run = shape.run();
         let _growing = lock(&self.growing);
         // It repeats for a slot, after a whole step was refused, and if another thread took the pages first.
         loop {
-            if let Some(address) = self.stock.take_from_anyone(shape) {
+            if let Some(address) = self.stock.take_from_anyone(shape, shard) {
                 return Ok(address);
             }
             let (in_use, _) = self.stock.read_usage();

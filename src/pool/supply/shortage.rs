@@ -56,12 +56,17 @@ impl Need {
 
 impl Supply {
     /// Finds a block that the thread's cache, its shard and the free pages did not have.
-    pub(in crate::pool) fn find_room(&self, layout: Layout, may_wait: MayWait) -> Result<usize> {
+    pub(in crate::pool) fn find_room(
+        &self,
+        layout: Layout,
+        shard: usize,
+        may_wait: MayWait,
+    ) -> Result<usize> {
         let (stock, shape) = (&self.stock, Shape::of(layout));
         if let Some(reclaimed) = stock.keep_reclaimed() {
             // A pool that stays full refuses often, and knows without trying that no step would help.
             let is_full = self.deferred.bytes() == 0 && stock.central().is_full(shape.run());
-            match stock.take_from_anyone(shape) {
+            match stock.take_from_anyone(shape, shard) {
                 Some(address) => return Ok(address),
                 None if is_full => {
                     reclaimed.renew();
@@ -71,24 +76,24 @@ impl Supply {
             }
         }
         self.with_room(Need::Run(shape.run()), || {
-            if let Some(address) = self.take_unused(shape) {
+            if let Some(address) = self.take_unused(shape, shard) {
                 return Ok(address);
             }
             if may_wait == MayWait::BeforeGrowing || !self.source.release_waits {
                 self.shed_surplus(shape.run());
             }
-            self.grow_for(layout).inspect(|_| stock.review_allowance())
+            self.grow_for(layout, shard).inspect(|_| stock.review_allowance())
         })
     }
 
     /// Step 1. Blocks that other threads free meanwhile cannot keep it going.
-    fn take_unused(&self, shape: Shape) -> Option<usize> {
-        let (take, ticket) = (|| self.stock.take_from_anyone(shape), self.deferred.next_ticket());
+    fn take_unused(&self, shape: Shape, shard: usize) -> Option<usize> {
+        let (take, ticket) = (|| self.stock.take_from_anyone(shape, shard), self.deferred.next_ticket());
         let mut block = take();
         while block.is_none() && self.deferred.has_block_before(ticket) && self.collect(Effort::SEARCH) {
             block = take();
         }
-        block.or_else(|| self.stock.take_from_spares(shape))
+        block.or_else(|| self.stock.take_from_spares(shape, shard))
     }
 
     /// Has an empty pool take `bytes` from the source now, as far as whole granules fit its limit.

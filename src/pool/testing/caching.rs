@@ -320,3 +320,17 @@ fn threads_that_take_turns_with_small_blocks_share_their_slabs() {
     thread::scope(|scope| (0..16).for_each(|index| drop(scope.spawn(move || work(index)))));
     assert!(rig.pool.stats().reserved <= 20 * MIB, "{}", rig.pool.stats());
 }
+
+/// It would otherwise take them from the first shard one at a time, each on the slowest path.
+#[test]
+fn a_thread_that_finds_a_busy_pool_exhausted_gets_slabs_of_its_own() {
+    let rig = Rig::new(Regions::Segments, 4096 * MIB);
+    rig.pool.reserve(8 * MIB).unwrap();
+    let blocks = Vec::from_iter((0..8192).map(|_| rig.take(1024).unwrap()));
+    blocks.into_iter().take(512).for_each(|block| rig.free(block));
+    let fills_its_cache = || {
+        let _blocks = [1024; 2].map(|size| rig.take(size).unwrap());
+        rig.pool.take_cached(bytes(1024)).is_some()
+    };
+    assert!(thread::scope(|scope| scope.spawn(fills_its_cache).join().unwrap()));
+}
