@@ -116,9 +116,15 @@ impl Central {
 
     /// Whether it is certain that the limit leaves no way to find pages for a run.
     pub(in crate::pool) fn is_full(&mut self, run: Shape) -> bool {
+        if self.withheld != 0 || self.charged != 0 || self.largest_free() >= run.size {
+            return false;
+        }
+        // The usual case needs no plan, which in an arena looks at its vacancies.
+        if self.room() == 0 && !self.has_idle(GRANULE) {
+            return true;
+        }
         let missing = self.plan(run).needed.saturating_sub(self.room());
-        let is_settled = self.withheld == 0 && self.charged == 0;
-        missing != 0 && is_settled && self.largest_free() < run.size && !self.has_idle(missing)
+        missing != 0 && !self.has_idle(missing)
     }
 
     /// How much idle memory should go back before the pool follows a plan for a run of `size` bytes.

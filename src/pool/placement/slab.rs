@@ -3,8 +3,6 @@
 
 use std::{array, collections::VecDeque, ops::Range};
 
-use smallvec::SmallVec;
-
 use super::class::{Class, MAX_SLOTS};
 
 const WORD: usize = u64::BITS as usize;
@@ -30,8 +28,8 @@ impl Slab {
 /// Some slabs of one class. What every call needs comes first, to share a cache line with a lock.
 #[repr(C)]
 pub(in crate::pool) struct Slabs {
-    /// The slabs that have a free slot and a used one. A full pool has few, and finds them without a cache miss.
-    open: SmallVec<[u32; 4]>,
+    /// The slabs that have a free slot and a used one.
+    open: Vec<u32>,
     records: Vec<Slab>,
     size: u16,
     slots: u16,
@@ -122,11 +120,6 @@ impl Slabs {
     /// Whether the slabs that are in use have more free slots than their own thread is about to take.
     pub(in crate::pool) fn has_gaps(&self) -> bool {
         self.open.len() > 2
-    }
-
-    /// Lets go of the room that a long list of open slabs took.
-    pub(in crate::pool) fn shrink(&mut self) {
-        self.open.shrink_to_fit();
     }
 
     pub(in crate::pool) fn is_full(&self) -> bool {

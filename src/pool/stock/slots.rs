@@ -106,7 +106,6 @@ impl Slots {
             let mut slabs = self.lock(class, shard);
             let slot = may_take(&slabs).then(|| slabs.take()).flatten().inspect(|_| refill(&mut slabs));
             if slabs.is_full() {
-                slabs.shrink();
                 stocked.fetch_and(!(1 << shard), Release);
             }
             slot
