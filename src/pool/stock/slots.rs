@@ -79,8 +79,12 @@ impl Slots {
         self.used.note(class.index());
         let mut slabs = self.lock(class, shard);
         if slabs.is_full() {
-            // Only a class that has many slabs gets some ahead of their use.
-            let wanted = if pages.threads_served() == 0 { 1 } else { BATCH.min(1 + slabs.count() / 8) };
+            let wanted = match pages.threads_served() {
+                // In a scarcity, only the first shard gets new slabs: see `Stock::take_from_anyone`.
+                0 => usize::from(shard == 0),
+                // Only a class that has many slabs gets some ahead of their use.
+                _ => BATCH.min(1 + slabs.count() / 8),
+            };
             let mut runs = [0; BATCH];
             let count = pages.central().take_several(slabs.slab_size(), &mut runs[..wanted]);
             for &run in &runs[..count] {
