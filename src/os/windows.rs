@@ -25,10 +25,6 @@ fn memory_status() -> MEMORYSTATUSEX {
     status
 }
 
-pub(crate) fn total_ram() -> usize {
-    memory_status().ullTotalPhys as usize
-}
-
 pub(crate) fn free_ram() -> usize {
     memory_status().ullAvailPhys as usize
 }
