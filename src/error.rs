@@ -126,8 +126,8 @@ errors! {
     #[non_exhaustive]
     WrongDevice { stream: usize, memory: usize },
 
-    /// The per-thread stream means another stream on each thread, so it cannot order a handoff.
-    #[error("the per-thread stream differs from thread to thread; use `default_stream` or `new_stream`")]
+    /// The per-thread stream means another stream on each thread, and this call cannot allow for that.
+    #[error("the per-thread stream differs from thread to thread; call this on the thread that chose it, or use `new_stream`")]
     #[non_exhaustive]
     PerThreadStream,
 
@@ -135,6 +135,21 @@ errors! {
     #[error("{operation} is refused while the stream captures a graph; do it before or after the capture")]
     #[non_exhaustive]
     Capturing { operation: &'static str },
+
+    /// A [`Graph`](crate::Graph) has the buffer's address, and the call would move or unmap its memory.
+    #[error("{operation} would take memory from under a graph; drop the graph, or use `with_max_len`")]
+    #[non_exhaustive]
+    HeldByGraph { operation: &'static str },
+
+    /// A [`Graph`](crate::Graph) would touch elements that the CPU has.
+    #[error("the graph cannot be launched: {reason}")]
+    #[non_exhaustive]
+    CannotReplay { reason: &'static str },
+
+    /// A buffer that never moves was to grow past its greatest length.
+    #[error("{requested} elements are more than the buffer's greatest length, {max}; make a longer one")]
+    #[non_exhaustive]
+    AboveMaxLen { requested: usize, max: usize },
 
     /// Two lengths that must agree do not.
     #[error("the source has {source_len} elements and the destination {destination_len}; make them equal")]

@@ -38,8 +38,8 @@ pub use device::{Capabilities, Device};
 pub use driver::memory::Location;
 pub use error::{Error, Result};
 pub use handoff::{
-    DeviceArray, DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey, DeviceView, DeviceViewMut,
-    IntoDevice, OnDevice, Refused, Shards, Shared, ZeroCopyAlloc,
+    Completion, DeviceArray, DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey, DeviceView,
+    DeviceViewMut, Graph, IntoDevice, OnDevice, Refused, Shards, Shared, ZeroCopyAlloc,
 };
 pub use heap::{ClassStats, HeapStats, Jagged, KernelHeap, KernelVector, RawHeap};
 pub use memory::Backing;

@@ -12,7 +12,7 @@ pub(crate) mod stream;
 pub(crate) mod vmm;
 
 pub(crate) use context::{Context, Feature};
-use cudarc::driver::{DriverError, sys};
+use cudarc::driver::{CudaStream, DriverError, sys};
 pub(crate) use library::version;
 pub(crate) use process::{is_inherited, refuse_inherited};
 
@@ -42,6 +42,11 @@ pub(crate) fn is_from_a_capture(error: &Error) -> bool {
     use sys::CUresult::{CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD};
     let codes = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED as u32..=CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD as u32;
     matches!(error, Error::Driver { code, .. } if codes.contains(code))
+}
+
+/// Has cudarc's next call on `stream` fail, for a fault in a place where it takes no error.
+pub(crate) fn fail_next_call(stream: &CudaStream) {
+    stream.context().record_err::<()>(Err(DriverError(sys::CUresult::CUDA_ERROR_ILLEGAL_STATE)));
 }
 
 fn check(call: &'static str, status: sys::CUresult) -> Result<()> {

@@ -12,9 +12,13 @@ use super::{Context, call, check, is_inherited, library};
 use crate::error::{Error, Result};
 
 mod event;
+mod graph;
+mod guard;
 mod occupancy;
 
-pub(crate) use event::{Event, EventRef, GuardEvent};
+pub(crate) use event::{Event, EventRef};
+pub(crate) use graph::Executable;
+pub(crate) use guard::GuardEvent;
 pub(crate) use occupancy::{
     max_shared_bytes, max_threads_per_block, resident_blocks_per_multiprocessor, usable_multiprocessors,
 };
@@ -67,6 +71,15 @@ impl<'a> StreamRef<'a> {
 
     pub(crate) fn context(self) -> &'a Context {
         self.context
+    }
+
+    /// Tells this stream from the others that its context has now.
+    pub(crate) fn handle(self) -> usize {
+        self.raw.addr()
+    }
+
+    pub(crate) fn is_default(self) -> bool {
+        self.raw.is_null()
     }
 
     pub(crate) fn is_per_thread(self) -> bool {
@@ -142,6 +155,18 @@ impl<'a> StreamRef<'a> {
         self.wait_for(other.mark()?.get())
     }
 
+    /// [`Self::follow`] for an `other` that captures. Where this stream cannot join that capture, it is refused
+    /// without a call that would spoil it.
+    pub(crate) fn join_capture_of(self, other: StreamRef<'_>, operation: &'static str) -> Result<()> {
+        let capture = other.capture_id()?;
+        let is_free = !self.is_default() && (!self.is_capturing()? || self.capture_id()? == capture);
+        if capture.is_some() && is_free && self.context == other.context {
+            self.follow(other)
+        } else {
+            Err(Error::Capturing { operation })
+        }
+    }
+
     /// # Safety
     /// Both ranges are valid, and nothing else writes them, until the stream has done the copy.
     pub(crate) unsafe fn upload(self, to: u64, from: *const u8, bytes: usize) -> Result<()> {
@@ -168,6 +193,23 @@ impl<'a> StreamRef<'a> {
         unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw)) }
     }
 
+    /// [`Self::copy`] from the memory of another context, which this one need not be able to reach.
+    ///
+    /// # Safety
+    /// As for [`Self::download`].
+    pub(crate) unsafe fn copy_from_peer(
+        self,
+        to: u64,
+        from: u64,
+        peer: &Context,
+        bytes: usize,
+    ) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let (own, peer) = (self.context.cudarc().cu_ctx(), peer.cudarc().cu_ctx());
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemcpyPeerAsync(to, own, from, peer, bytes, self.raw)) }
+    }
+
     /// # Safety
     /// The range is valid, and nothing else touches it, until the stream has done this.
     pub(crate) unsafe fn zero(self, address: u64, bytes: usize) -> Result<()> {
@@ -178,7 +220,7 @@ impl<'a> StreamRef<'a> {
 }
 
 /// A share in a stream of cudarc's.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Stream {
     stream: ManuallyDrop<Arc<CudaStream>>,
     context: Context,

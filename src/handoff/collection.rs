@@ -16,11 +16,11 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Extent {
     pub(super) base: NonNull<u8>,
-    /// As it was allocated.
+    /// As it was allocated, or empty if the GPU has never learned of the block.
     pub(super) layout: Layout,
     /// The number of elements or entries.
     pub(super) len: usize,
-    /// The bytes from `base` that the GPU gets. With none, it never learns of the block.
+    /// The bytes from `base` that the GPU gets.
     pub(super) sent: usize,
     /// The bytes from `base` that the GPU may change.
     pub(super) returned: usize,
@@ -35,9 +35,9 @@ impl Extent {
     pub(super) const NOTHING: Self =
         Self { base: NonNull::dangling(), layout: Layout::new::<()>(), len: 0, sent: 0, returned: 0 };
 
-    /// Null if nothing is sent.
+    /// Null if there is no block.
     pub(super) fn device_address(&self, pool: &Pool) -> Result<u64> {
-        if self.sent == 0 { Ok(0) } else { pool.device_address(self.base.as_ptr()) }
+        if self.layout.size() == 0 { Ok(0) } else { pool.device_address(self.base.as_ptr()) }
     }
 }
 
@@ -92,7 +92,7 @@ pub trait IntoDevice: Collection {
     /// The collection is dropped; [`try_into_device`](Self::try_into_device) gives it back.
     /// - [`Error::NeedsGpu`] if the allocator is on [`Device::host`](crate::Device::host).
     /// - [`Error::WrongDevice`] or [`Error::CannotShare`] if the stream's GPU cannot use the memory.
-    /// - [`Error::PerThreadStream`], or [`Error::Capturing`] while the stream captures a graph.
+    /// - [`Error::Capturing`] while the stream captures a graph.
     /// - [`Error::MapLayout`] for a map that kernels could not read.
     /// - [`Error::Driver`] if a copy fails.
     fn into_device(self, stream: &Arc<CudaStream>) -> Result<OnDevice<Self>> {
@@ -110,7 +110,7 @@ pub trait IntoDevice: Collection {
     /// Cuts the array into one shard for each stream, and sends each to its stream's GPU.
     ///
     /// # Errors
-    /// [`Error::NoStreams`], or those of [`into_device`](Self::into_device) for any of the streams.
+    /// [`Error::NoStreams`], [`Error::PerThreadStream`], or those of [`into_device`](Self::into_device) for any of the streams.
     /// The collection is dropped; [`try_split`](Self::try_split) gives it back.
     fn split(self, streams: &[Arc<CudaStream>]) -> Result<Shards<Self>>
     where

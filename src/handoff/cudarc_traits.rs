@@ -7,6 +7,42 @@ use cudarc::driver::{
 };
 
 use super::{DeviceArray, DeviceView, DeviceViewMut, IntoDevice, OnDevice, Shared, ZeroCopyAlloc};
+use crate::{
+    driver,
+    order::{Access, Timeline},
+};
+
+// These traits take no error. So a use that cannot be ordered gets nothing to touch, and cudarc reports it.
+
+/// Null in place of `address` makes a copy fail.
+fn address_on<'a>(
+    timeline: &'a Timeline,
+    address: u64,
+    stream: &'a CudaStream,
+    access: Access,
+) -> (u64, SyncOnDrop<'a>) {
+    timeline.begin_on(stream, access).map_or((0, SyncOnDrop::Sync(None)), |guard| (address, guard))
+}
+
+/// An empty slice makes no copy fail, so it is cudarc's next call that does.
+fn slice_on<'a, S: Default>(
+    timeline: &'a Timeline,
+    elements: S,
+    stream: &'a CudaStream,
+    access: Access,
+) -> (S, SyncOnDrop<'a>) {
+    timeline.begin_on(stream, access).map(|guard| (elements, guard)).unwrap_or_else(|_| {
+        driver::fail_next_call(stream);
+        (S::default(), SyncOnDrop::Sync(None))
+    })
+}
+
+/// The launch is cudarc's next call.
+fn before_launch(timeline: &Timeline, access: Access) {
+    if timeline.begin(access).is_err() {
+        driver::fail_next_call(timeline.home().cudarc());
+    }
+}
 
 impl<C: DeviceArray> DeviceSlice<C::Element> for OnDevice<C> {
     fn len(&self) -> usize {
@@ -20,13 +56,14 @@ impl<C: DeviceArray> DeviceSlice<C::Element> for OnDevice<C> {
 
 impl<C: DeviceArray> DevicePtr<C::Element> for OnDevice<C> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-        (self.loan.address, self.timeline().read_on(stream))
+        address_on(self.timeline(), self.loan.address, stream, Access::Read)
     }
 }
 
 impl<C: DeviceArray> DevicePtrMut<C::Element> for OnDevice<C> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-        (self.loan.address, self.timeline_mut().write_on(stream))
+        let address = self.loan.address;
+        address_on(self.timeline_mut(), address, stream, Access::Write)
     }
 }
 
@@ -40,7 +77,7 @@ impl<C: DeviceArray<Allocator: ZeroCopyAlloc>> HostSlice<C::Element> for OnDevic
         &'a self,
         stream: &'a CudaStream,
     ) -> (&'a [C::Element], SyncOnDrop<'a>) {
-        (self.loan.collection().elements(), self.timeline().read_on(stream))
+        slice_on(self.timeline(), self.loan.collection().elements(), stream, Access::Read)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
@@ -48,7 +85,7 @@ impl<C: DeviceArray<Allocator: ZeroCopyAlloc>> HostSlice<C::Element> for OnDevic
         stream: &'a CudaStream,
     ) -> (&'a mut [C::Element], SyncOnDrop<'a>) {
         let (collection, parts) = self.loan.collection_mut();
-        (collection.elements_mut(), parts[0].timeline.write_on(stream))
+        slice_on(parts[0].timeline.exclusive(), collection.elements_mut(), stream, Access::Write)
     }
 }
 
@@ -66,14 +103,14 @@ macro_rules! readable_view {
 
         impl<T> DevicePtr<T> for $view<'_, T> {
             fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-                (self.span.address, self.timeline.read_on(stream))
+                address_on(self.timeline, self.span.address, stream, Access::Read)
             }
         }
 
         // SAFETY: the argument is a device address that is borrowed for as long as the builder lives.
         unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b $view<'_, T>> for LaunchArgs<'a> {
             fn arg(&mut self, view: &'b $view<'_, T>) -> &mut Self {
-                view.timeline.read_at_home();
+                before_launch(view.timeline, Access::Read);
                 self.arg(&view.span.address)
             }
         }
@@ -85,14 +122,14 @@ readable_view!(DeviceViewMut);
 
 impl<T> DevicePtrMut<T> for DeviceViewMut<'_, T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-        (self.span.address, self.timeline.write_on(stream))
+        address_on(self.timeline, self.span.address, stream, Access::Write)
     }
 }
 
 // SAFETY: the argument is a device address that is borrowed for as long as the builder lives.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut DeviceViewMut<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, view: &'b mut DeviceViewMut<'_, T>) -> &mut Self {
-        view.timeline.write_at_home();
+        before_launch(view.timeline, Access::Write);
         self.arg(&view.span.address)
     }
 }
@@ -100,7 +137,7 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut DeviceViewMut<'_, T>> for Launc
 // SAFETY: the argument is `DeviceRepr`, and is borrowed for as long as the builder lives.
 unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b OnDevice<C>> for LaunchArgs<'a> {
     fn arg(&mut self, buffer: &'b OnDevice<C>) -> &mut Self {
-        buffer.timeline().read_at_home();
+        before_launch(buffer.timeline(), Access::Read);
         self.arg(&buffer.loan.argument)
     }
 }
@@ -108,14 +145,15 @@ unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b OnDevice<C>> for Launch
 // SAFETY: as above.
 unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b mut OnDevice<C>> for LaunchArgs<'a> {
     fn arg(&mut self, buffer: &'b mut OnDevice<C>) -> &mut Self {
-        buffer.timeline_mut().write_at_home();
+        before_launch(buffer.timeline_mut(), Access::Write);
         self.arg(&buffer.loan.argument)
     }
 }
 
-// SAFETY: as above. Only kernels use a shared array, so there is nothing to order.
+// SAFETY: as above. Only kernels use a shared array, so there is nothing to order, but a graph must hold it.
 unsafe impl<'a, 'b: 'a, C: DeviceArray> PushKernelArg<&'b Shared<C>> for LaunchArgs<'a> {
     fn arg(&mut self, array: &'b Shared<C>) -> &mut Self {
+        array.loan.parts.iter().for_each(|part| part.timeline.join_any_capture());
         self.arg(&array.loan.address)
     }
 }

@@ -1,13 +1,21 @@
 //! A collection while the GPU has it: what `OnDevice`, `Shards` and `Shared` have in common.
 
-use std::{fmt, mem::ManuallyDrop, ops::Range, ptr, sync::Arc};
+use std::{
+    fmt,
+    mem::{self, ManuallyDrop, MaybeUninit},
+    ops::Range,
+    ptr,
+    sync::Arc,
+};
 
 use cudarc::driver::CudaStream;
 
 use super::{
     collection::{Collection, Extent, Refused},
     reach,
+    remains::Remains,
     staging::{Lanes, Transfer},
+    storage::Apart,
 };
 use crate::{
     allocators::{Prefetch, SharedPool, sealed::Sealed},
@@ -17,12 +25,11 @@ use crate::{
     },
     error::{Error, Result},
     memory::Backing,
-    order::{LastUse, Timeline},
+    order::{Access, Timeline},
     pool::PAGE,
 };
 
 /// The bytes that are placed for one stream, and the order of that stream's uses.
-#[derive(Debug)]
 pub(super) struct Part {
     pub(super) bytes: Range<usize>,
     pub(super) timeline: Timeline,
@@ -32,11 +39,13 @@ pub(super) struct Loan<C: Collection> {
     /// `None` once it has gone back.
     collection: Option<C>,
     /// The collection may only borrow its allocator. If the loan is forgotten, this keeps the memory.
-    pool: Arc<SharedPool>,
+    pub(super) pool: Arc<SharedPool>,
     pub(super) extent: Extent,
     pub(super) address: u64,
     pub(super) argument: C::Argument,
     pub(super) parts: Vec<Part>,
+    /// Where the elements are, if not in the collection's block.
+    pub(super) apart: Option<Apart<C>>,
 }
 
 impl<C: Collection> Loan<C> {
@@ -54,7 +63,11 @@ impl<C: Collection> Loan<C> {
                 return Err(Error::NoStreams);
             }
             let part = |(stream, bytes)| {
-                Ok(Part { bytes, timeline: reach::admit(&pool, &extent, stream, operation)? })
+                let home = reach::home_for(&pool, stream, operation)?;
+                reach::check_address(&pool, &extent, home.context())?;
+                home.get().refuse_capture(operation)?;
+                home.record_drops_if_wanted();
+                Ok(Part { bytes, timeline: Timeline::new(home) })
             };
             let parts = streams.iter().zip(cut(&extent, pool.backing())).map(part).collect::<Result<_>>()?;
             Ok((extent, extent.device_address(&pool)?, argument, parts))
@@ -63,7 +76,8 @@ impl<C: Collection> Loan<C> {
             Ok(prepared) => prepared,
             Err(error) => return Err(Refused { error, collection }),
         };
-        let mut loan = Self { collection: Some(collection), pool, extent, address, argument, parts };
+        let mut loan =
+            Self { collection: Some(collection), pool, extent, address, argument, parts, apart: None };
         match loan.send() {
             Ok(()) => Ok(loan),
             Err(error) => Err(Refused { error, collection: loan.release() }),
@@ -86,12 +100,11 @@ impl<C: Collection> Loan<C> {
 
     /// Gives a part a new home stream, without blocking.
     pub(super) fn move_part(&mut self, index: usize, stream: &Arc<CudaStream>) -> Result<()> {
-        driver::refuse_inherited()?;
-        let next = reach::admit(&self.pool, &self.extent, stream, "`move_to`")?;
-        let timeline = &mut self.parts[index].timeline;
-        timeline.pass_to(&next)?;
-        let changes_context = timeline.home().context() != next.home().context();
-        *timeline = next;
+        let next = reach::home_for(&self.pool, stream, "`move_to`")?;
+        reach::check_address(&self.pool, &self.extent, next.context())?;
+        let timeline = self.parts[index].timeline.exclusive();
+        let changes_context = timeline.home().context() != next.context();
+        timeline.move_to(next)?;
         if changes_context {
             self.prefetch(&self.parts[index], Location::Device);
         }
@@ -100,8 +113,13 @@ impl<C: Collection> Loan<C> {
 
     /// Waits for the GPU and brings the bytes back. On failure the collection is dropped with the loan.
     pub(super) fn reclaim(mut self, operation: &'static str) -> Result<C> {
-        self.parts.iter_mut().try_for_each(|part| part.timeline.finish(operation))?;
-        if self.backing() == Backing::Device {
+        for Part { timeline, .. } in &mut self.parts {
+            timeline.exclusive().wait(Access::Write, operation)?;
+            timeline.set_returned();
+        }
+        if let Some(apart) = self.apart.take() {
+            self.refill_from(apart)?;
+        } else if self.backing() == Backing::Device {
             let transfer = self.transfer(self.extent.returned);
             // SAFETY: every use has finished, and the loan keeps everyone else away from both sides.
             unsafe { self.pool.staging::<Lanes>().download(transfer, self.parts[0].timeline.home().get()) }?;
@@ -109,6 +127,23 @@ impl<C: Collection> Loan<C> {
         let moving: Vec<_> = self.parts.iter().filter(|part| self.prefetch(part, Location::Host)).collect();
         moving.iter().try_for_each(|part| part.timeline.home().get().synchronize())?;
         Ok(self.release())
+    }
+
+    /// The bytes go by way of ordinary memory, so that the pool never needs room for them twice.
+    fn refill_from(&mut self, Apart { storage, refill }: Apart<C>) -> Result<()> {
+        let (mut bytes, size) = (Vec::<MaybeUninit<u8>>::new(), self.extent.returned);
+        let refused =
+            |error| Error::System { call: "the global allocator", bytes: size, reason: format!("{error}") };
+        bytes.try_reserve_exact(size).map_err(refused)?;
+        let transfer = Transfer { host: bytes.as_mut_ptr().cast(), ..self.transfer(size) };
+        // SAFETY: every use has finished, the vector has room, and the bytes are those of all the elements.
+        unsafe {
+            self.pool.staging::<Lanes>().download(transfer, self.parts[0].timeline.home().get())?;
+            bytes.set_len(size);
+            drop(storage);
+            let len = self.extent.len;
+            refill(self.collection_mut().0, len, &bytes)
+        }
     }
 
     /// After a failure, nothing that is queued touches the block.
@@ -153,15 +188,15 @@ impl<C: Collection> Loan<C> {
 }
 
 impl<C: Collection<Argument = u64>> Loan<C> {
-    /// An array that is the GPU's from the start, with nothing to send.
-    pub(super) fn unsent(collection: C, extent: Extent, timeline: Timeline) -> Result<Self> {
+    /// An array that is the GPU's from the start, with nothing to send. It has no address yet.
+    pub(super) fn unsent(collection: C, extent: Extent, timeline: Timeline) -> Self {
         let pool = collection.handle().pool().clone();
         let parts = vec![Part { bytes: 0..extent.sent, timeline }];
-        // The loan comes first, so that a failure frees the block behind a fence.
-        let mut loan = Self { collection: Some(collection), pool, extent, address: 0, argument: 0, parts };
-        loan.address = extent.device_address(&loan.pool)?;
-        loan.argument = loan.address;
-        Ok(loan)
+        Self { collection: Some(collection), pool, extent, address: 0, argument: 0, parts, apart: None }
+    }
+
+    pub(super) fn set_address(&mut self, address: u64) {
+        (self.address, self.argument) = (address, address);
     }
 }
 
@@ -181,14 +216,23 @@ impl<C: Collection> fmt::Debug for Loan<C> {
 
 impl<C: Collection> Drop for Loan<C> {
     fn drop(&mut self) {
-        // If the GPU never learned of the block, the collection frees it as usual.
-        let Some(collection) = self.collection.take_if(|_| self.extent.sent > 0) else { return };
-        let collection = ManuallyDrop::new(collection);
-        let last_use = Arc::new(LastUse::new(self.parts.drain(..).map(|part| part.timeline)));
-        // SAFETY: the block and the handle are all that the collection owns, and it is not used again.
-        unsafe {
-            self.pool.deallocate_after(self.extent.base, self.extent.layout, last_use);
-            drop(ptr::read(collection.handle()));
+        let remains = match self.apart.take() {
+            Some(apart) => Remains::Storage(apart.storage),
+            None => {
+                // If the GPU never learned of the block, the collection frees it as usual.
+                let Some(collection) = self.collection.take_if(|_| self.extent.layout.size() > 0) else {
+                    return;
+                };
+                // SAFETY: the block and the handle are all that the collection owns, and it is not used again.
+                drop(unsafe { ptr::read(ManuallyDrop::new(collection).handle()) });
+                Remains::Block(self.extent)
+            }
+        };
+        if driver::is_inherited() {
+            // The ledgers' locks may be held for ever.
+            return mem::forget((remains, mem::take(&mut self.parts)));
         }
+        // SAFETY: the memory was this loan's alone, and these timelines have all its uses.
+        unsafe { remains.free_after(self.pool.clone(), self.parts.drain(..).map(|part| part.timeline)) };
     }
 }

@@ -2,17 +2,26 @@
 
 mod arrays;
 mod collection;
+mod completion;
 mod cudarc_traits;
+mod graph;
+mod growth;
 mod loan;
+mod making;
 mod map;
 mod on_device;
 mod partition;
 mod reach;
+mod remains;
 mod shards;
 mod staging;
+mod stationary;
+mod storage;
 mod view;
 
 pub use collection::{DeviceArray, IntoDevice, Refused, ZeroCopyAlloc};
+pub use completion::Completion;
+pub use graph::Graph;
 pub(crate) use map::empty_map;
 pub use map::{DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey};
 pub use on_device::OnDevice;

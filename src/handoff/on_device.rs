@@ -1,35 +1,33 @@
 //! A collection that is with the GPU.
 
 use std::{
-    alloc::Layout,
     fmt,
     ops::{DerefMut, RangeBounds},
     slice,
     sync::Arc,
 };
 
-use allocator_api2::vec::Vec;
-use bytemuck::AnyBitPattern;
 use cudarc::driver::{CudaStream, DevicePtr};
 
 use super::{
-    DeviceArray, DeviceView, DeviceViewMut, IntoDevice, Refused, ZeroCopyAlloc, arrays, collection::Extent,
-    loan::Loan, reach, view::Span,
+    DeviceArray, DeviceView, DeviceViewMut, IntoDevice, Refused, ZeroCopyAlloc, collection::Extent,
+    loan::Loan, view::Span,
 };
+#[cfg(doc)]
+use crate::error::Error;
 use crate::{
-    allocators::CudaAlloc,
-    error::{Error, Result},
-    order::Timeline,
+    error::Result,
+    order::{Access, Timeline},
 };
 
 /// A collection that the GPU has, from [`IntoDevice::into_device`] until [`into_host`](Self::into_host).
 ///
-/// It is a kernel argument: an array arrives as a pointer to its first element (null if it has no
-/// bytes), and a map as `cuda_allocator::HashMap`. An array also implements cudarc's [`DevicePtr`] and
+/// It is a kernel argument: an array arrives as a pointer to its first element (null if it has never
+/// had any bytes), and a map as `cuda_allocator::HashMap`. An array also implements cudarc's [`DevicePtr`] and
 /// `DevicePtrMut`, so copies and libraries take it on any stream and are ordered for it.
 ///
-/// Dropping it does not wait, unless it holds its pool's last handle. The memory is reused only after
-/// the work queued on it.
+/// Dropping it neither waits nor touches its stream, unless it holds its pool's last handle. The memory
+/// is reused only after the work queued on it.
 ///
 /// # Launching
 /// cudarc does not tell an argument which stream it is launched on. So it is part of `launch`'s safety
@@ -45,7 +43,8 @@ impl<C: IntoDevice> OnDevice<C> {
         Loan::new(collection, slice::from_ref(stream), "`into_device`", whole).map(|loan| Self { loan })
     }
 
-    /// Waits for the GPU, brings the bytes back, and returns the collection.
+    /// Waits for the GPU, brings the bytes back, and returns the collection. A [`Graph`](crate::Graph) that holds
+    /// the buffer cannot be launched afterwards.
     ///
     /// # Errors
     /// [`Error::Driver`] if a kernel or a copy failed, or [`Error::Capturing`] while the home stream
@@ -63,15 +62,19 @@ impl<C: IntoDevice> OnDevice<C> {
     ///
     /// # Errors
     /// Those of [`into_device`](IntoDevice::into_device) for `stream`, and [`Error::Capturing`] if the
-    /// present home captures a graph. The home then stays as it was.
+    /// present home captures a graph. In [`Graph::capture`](crate::Graph::capture) it works, and `stream` joins
+    /// the capture. After a failure the home stays as it was.
     pub fn move_to(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
         self.loan.move_part(0, stream)
     }
 
-    /// Whether the home stream is idle, and every use on another stream done. Does not block.
+    /// Whether the home stream is idle, and every use on another stream done. After
+    /// [`completion`](Self::completion), whether that has passed. Never blocks.
     ///
     /// # Errors
-    /// [`Error::Driver`] if a kernel or a copy failed, or [`Error::Capturing`].
+    /// [`Error::Driver`] if a kernel or a copy failed, or [`Error::Capturing`]. Where only a wait for the whole
+    /// device could tell, [`Error::PerThreadStream`] or [`Error::Unsupported`]: the home is another thread's
+    /// per-thread stream, or a use has left no event.
     pub fn is_ready(&self) -> Result<bool> {
         self.timeline().is_ready()
     }
@@ -81,40 +84,7 @@ impl<C: IntoDevice> OnDevice<C> {
     }
 
     pub(super) fn timeline_mut(&mut self) -> &mut Timeline {
-        &mut self.loan.parts[0].timeline
-    }
-}
-
-impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
-    /// `len` zeroed elements that start out with the GPU, with `stream` as their home. Does not wait.
-    ///
-    /// It can at once take memory that a buffer on the same stream was dropped from, so a loop of
-    /// temporaries does not grow the pool. In an arena it costs no RAM until `into_host`.
-    ///
-    /// # Errors
-    /// [`Error::SizeOverflow`], an allocation's such as [`Error::LimitReached`], or those of
-    /// [`into_device`](IntoDevice::into_device) for `stream`.
-    pub fn zeroed(alloc: A, len: usize, stream: &Arc<CudaStream>) -> Result<Self> {
-        let overflow = Error::SizeOverflow { count: len, element_size: size_of::<T>() };
-        let layout = Layout::array::<T>(len).map_err(|_| overflow)?;
-        let timeline = reach::admit(alloc.pool(), &Extent::NOTHING, stream, "`OnDevice::zeroed`")?;
-        let block = alloc.pool().allocate_on(layout, timeline.reuse_id())?;
-        let start = block.as_ptr().cast::<T>();
-        let extent = arrays::extent(start, len, len);
-        // SAFETY: the block is `alloc`'s and has this layout. The loan shows its elements only after the
-        // stream has zeroed them, and frees it behind a fence if anything below fails.
-        let elements = unsafe { Vec::from_raw_parts_in(start, len, len, alloc) };
-        let this = Self { loan: Loan::unsent(elements, extent, timeline)? };
-        if extent.sent > 0 {
-            reach::check_address(
-                this.loan.collection().allocator().pool(),
-                &extent,
-                this.timeline().home().context(),
-            )?;
-            // SAFETY: the range is this buffer's, and any earlier use of it is on this stream.
-            unsafe { this.timeline().home().get().zero(this.loan.argument, extent.sent) }?;
-        }
-        Ok(this)
+        self.loan.parts[0].timeline.exclusive()
     }
 }
 
@@ -161,7 +131,8 @@ impl<C: DeviceArray> OnDevice<C> {
 }
 
 impl<C: DeviceArray<Allocator: ZeroCopyAlloc> + DerefMut> OnDevice<C> {
-    /// Waits for the home stream and every other use, and shows the CPU the elements where they are.
+    /// Waits for the home stream and every other use, and shows the CPU the elements where they are. After
+    /// [`completion`](Self::completion) it waits only for that.
     ///
     /// # Errors
     /// [`Error::Driver`] if a kernel or a copy failed, or [`Error::Capturing`].
@@ -174,12 +145,20 @@ impl<C: DeviceArray<Allocator: ZeroCopyAlloc> + DerefMut> OnDevice<C> {
     /// # Errors
     /// As for [`wait`](Self::wait).
     pub fn wait_mut(&mut self) -> Result<&mut C::Target> {
-        self.timeline_mut().finish("`wait`")?;
+        let timeline = self.timeline_mut();
+        timeline.wait(Access::Write, "`wait`")?;
+        timeline.set_shown(true);
         Ok(self.loan.collection_mut().0)
+    }
+
+    /// Proves that no reference from [`wait`](Self::wait) is left, so that a [`Graph`](crate::Graph) that holds
+    /// the buffer may be launched again. Any other use of the buffer on the GPU proves the same.
+    pub fn resume(&mut self) {
+        self.timeline_mut().set_shown(false);
     }
 }
 
-static_assertions::assert_impl_all!(OnDevice<Vec<u8, crate::allocators::PinnedAlloc>>: Send, Sync);
+static_assertions::assert_impl_all!(OnDevice<allocator_api2::vec::Vec<u8, crate::allocators::PinnedAlloc>>: Send, Sync);
 
 /// Leaves the elements out: the GPU may be writing them.
 impl<C: IntoDevice> fmt::Debug for OnDevice<C> {

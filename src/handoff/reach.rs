@@ -7,10 +7,10 @@ use cudarc::driver::CudaStream;
 use super::collection::Extent;
 use crate::{
     device::{Capabilities, Device},
-    driver::{Context, memory::pinned_device_address, stream::Stream},
+    driver::{Context, memory::pinned_device_address},
     error::{Error, Result},
     memory::Backing,
-    order::Timeline,
+    order::Home,
     pool::Pool,
 };
 
@@ -51,22 +51,16 @@ fn admits_guest(backing: Backing, owner: usize, guest: usize, capabilities: Capa
     }
 }
 
-/// Starts a timeline at `stream`, if that may be the home of `extent`.
-pub(super) fn admit(
-    pool: &Pool,
-    extent: &Extent,
-    stream: &Arc<CudaStream>,
-    operation: &'static str,
-) -> Result<Timeline> {
+/// `stream` as a home, if its context may use the pool's kind of memory.
+pub(super) fn home_for(pool: &Pool, stream: &Arc<CudaStream>, operation: &'static str) -> Result<Home> {
     let owner = pool.device().gpu(operation)?;
-    let home = Stream::new(stream);
+    let home = Home::new(stream)?;
     if home.context() != owner {
         let guest = stream.context().ordinal();
         let capabilities = Device::from(stream.context().clone()).capabilities();
         admits_guest(pool.backing(), owner.cudarc().ordinal(), guest, capabilities)?;
     }
-    check_address(pool, extent, home.context())?;
-    Timeline::new(home, owner, operation)
+    Ok(home)
 }
 
 /// A buffer has one device address, so another context must find pinned memory where its owner does.
@@ -74,7 +68,7 @@ pub(super) fn check_address(pool: &Pool, extent: &Extent, context: &Context) -> 
     let is_guest = pool.device().context() != Some(context.cudarc());
     if is_guest
         && pool.backing() == Backing::Pinned
-        && extent.sent > 0
+        && extent.layout.size() > 0
         && pinned_device_address(context, extent.base.addr().get())? != extent.device_address(pool)?
     {
         let device = context.cudarc().ordinal();

@@ -5,7 +5,11 @@ use std::{fmt, ops::Range, sync::Arc};
 use cudarc::driver::CudaStream;
 
 use super::{DeviceArray, DeviceViewMut, Refused, loan::Loan, partition::Array, view::Span};
-use crate::{error::Result, memory::Backing};
+use crate::{
+    driver::stream::StreamRef,
+    error::{Error, Result},
+    memory::Backing,
+};
 
 /// The GPU's large and small pages. The small one is a multiple of the system's.
 const MANAGED_BOUNDARIES: [usize; 2] = [2 << 20, 64 << 10];
@@ -19,6 +23,10 @@ fn spread<C: DeviceArray>(
     streams: &[Arc<CudaStream>],
     operation: &'static str,
 ) -> Result<Shards<C>, Refused<C>> {
+    // Kernels on a shared array tell it nothing, so it could not know which threads' streams have work on it.
+    if streams.iter().any(|stream| StreamRef::with(stream, |it| it.is_per_thread())) {
+        return Err(Refused { error: Error::PerThreadStream, collection: array });
+    }
     let size = size_of::<C::Element>();
     let mut ranges = Vec::new();
     let loan = Loan::new(array, streams, operation, |extent, backing| {
@@ -63,7 +71,9 @@ impl<C: DeviceArray> Shards<C> {
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = DeviceViewMut<'_, C::Element>> {
         let whole = Span::new(self.loan.address, self.loan.extent.len);
         let shards = self.loan.parts.iter_mut().zip(&self.ranges);
-        shards.map(move |(part, range)| DeviceViewMut::new(whole.part(range.clone()), &mut part.timeline))
+        shards.map(move |(part, range)| {
+            DeviceViewMut::new(whole.part(range.clone()), part.timeline.exclusive())
+        })
     }
 
     /// Waits for all the streams, brings the bytes back, and returns the collection.

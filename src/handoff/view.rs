@@ -13,7 +13,7 @@ use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 use crate::{
     driver::stream::StreamRef,
     error::{Error, Result},
-    order::Timeline,
+    order::{Access, Timeline},
 };
 
 /// The elements `start..start + len` of an array, the first of them at `address`.
@@ -72,13 +72,13 @@ pub struct DeviceView<'a, T> {
 /// [rules](crate::OnDevice#launching).
 pub struct DeviceViewMut<'a, T> {
     pub(super) span: Span<T>,
-    pub(super) timeline: &'a mut Timeline,
+    pub(super) timeline: &'a Timeline,
 }
 
 macro_rules! view {
-    ($view:ident, $timeline:ty) => {
+    ($view:ident) => {
         impl<'a, T> $view<'a, T> {
-            pub(super) fn new(span: Span<T>, timeline: $timeline) -> Self {
+            pub(super) fn new(span: Span<T>, timeline: &'a Timeline) -> Self {
                 Self { span, timeline }
             }
 
@@ -119,8 +119,8 @@ macro_rules! view {
     };
 }
 
-view!(DeviceView, &'a Timeline);
-view!(DeviceViewMut, &'a mut Timeline);
+view!(DeviceView);
+view!(DeviceViewMut);
 
 impl<T> DeviceViewMut<'_, T> {
     /// Some of the elements, counted from the view's first, to read and write.
@@ -144,10 +144,8 @@ impl<T> DeviceViewMut<'_, T> {
         if bytes == 0 {
             return Ok(());
         }
-        self.timeline.before_write()?;
+        self.timeline.begin(Access::Write)?;
         let home = self.timeline.home();
-        // SAFETY: both ranges hold `bytes`, and each branch below orders the source's other uses.
-        let copy = |from: u64| unsafe { home.get().copy(self.span.address, from, bytes) };
         // cudarc's guards bind their context, and leaving puts the thread's own back.
         let _entered = home.context().enter()?;
         let context = source.stream().context();
@@ -155,13 +153,20 @@ impl<T> DeviceViewMut<'_, T> {
         context.check_err()?;
         if Arc::ptr_eq(context, home.cudarc().context()) {
             let (from, _guard) = source.device_ptr(home.cudarc());
-            return copy(from);
+            // SAFETY: both ranges hold `bytes`, and the guard orders the source's other uses.
+            return unsafe { home.get().copy(self.span.address, from, bytes) };
         }
         // cudarc orders a `CudaSlice` only within one `CudaContext`, so its own stream stands in.
         let (from, _guard) = source.device_ptr(source.stream());
         StreamRef::with(source.stream(), |theirs| {
             home.get().follow(theirs)?;
-            copy(from)?;
+            // SAFETY: both ranges hold `bytes`, and the source's stream comes before the copy and after it.
+            unsafe {
+                match theirs.context() == home.context() {
+                    true => home.get().copy(self.span.address, from, bytes),
+                    false => home.get().copy_from_peer(self.span.address, from, theirs.context(), bytes),
+                }
+            }?;
             theirs.follow(home.get()).or_else(|_| home.get().synchronize())
         })
     }
@@ -175,7 +180,7 @@ impl<T> DeviceViewMut<'_, T> {
     /// # Errors
     /// [`Error::Driver`], also for a failure that cudarc had put aside for its next call.
     pub unsafe fn with_cuda_slice<R>(&mut self, action: impl FnOnce(&mut CudaSlice<T>) -> R) -> Result<R> {
-        self.timeline.before_write()?;
+        self.timeline.begin(Access::Write)?;
         let home = self.timeline.home();
         // `upgrade_device_ptr` would panic on what this returns.
         home.cudarc().context().bind_to_thread()?;

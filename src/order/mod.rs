@@ -1,22 +1,69 @@
 //! The order of work on streams, and what waits for it. It knows streams and events, and no memory.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `timeline`, `uses` | the order of one buffer's uses |
+//! | `ledger`, `mark` | what dropped buffers leave for a stream's next call |
+//! | `capture`, `replay` | the buffers that a graph holds, and their order at its launches |
+//! | `waiting` | queues of the fences that something waits behind |
 
-mod last_use;
+mod capture;
+mod ledger;
+mod mark;
+mod replay;
 mod timeline;
+mod uses;
 mod waiting;
 
-pub(crate) use last_use::LastUse;
+use std::{
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+pub(crate) use capture::Capture;
+pub(crate) use ledger::Home;
+pub(crate) use mark::{Mark, Marks};
+pub(crate) use replay::Replayable;
 pub(crate) use timeline::Timeline;
-pub(crate) use waiting::{Entry, Front, Ticket, Waiting};
+pub(crate) use uses::Access;
+pub(crate) use waiting::{Batch, Entry, Queue, Ticket, Waiting};
 
-use crate::error::Result;
+use crate::{driver::stream::StreamRef, error::Result};
 
-/// A point in the work of one or more streams. It is called and dropped with no lock held, and must
-/// not own the pool. While its methods fail, its block is not reused.
+/// A point in the work of one or more streams. It has no event at first, because recording one from a drop could
+/// meet another thread's capture, which can crash the driver.
+///
+/// It must not own the pool. Only `stream` and `is_recorded` may be called under the lock of the waiting blocks.
+/// While its methods fail, its blocks are not reused.
 pub(crate) trait Fence: Send + Sync {
+    /// Its stream, by a number that no other has. `None` for several streams.
+    fn stream(&self) -> Option<u64>;
+
+    fn is_recorded(&self) -> bool;
+
+    /// Without an event it says no, and asks the next call on the stream to record one.
     fn has_passed(&self) -> Result<bool>;
 
+    /// Records its event now, from outside any call on the stream. This is a last resort.
+    fn record(&self) -> Result<()>;
+
+    /// Records its event if need be, and blocks until that has passed.
     fn wait(&self) -> Result<()>;
 
-    /// Its stream, by a number that no other has while the fence lives. `None` for several streams.
-    fn stream(&self) -> Option<u64>;
+    /// Blocks for about `patience`, unless it has passed. Says whether it has.
+    fn wait_up_to(&self, patience: Duration) -> Result<bool> {
+        self.record()?;
+        Ok(self.has_passed()? || {
+            std::thread::sleep(patience);
+            self.has_passed()?
+        })
+    }
+
+    /// Holds the later work of `stream` back until it has passed. It must be recorded.
+    fn hold_back(&self, stream: StreamRef<'_>) -> Result<()>;
+}
+
+/// No panic leaves what these locks guard half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,214 +3,291 @@
 //! A visitor first waits for the home stream, and leaves an event behind. The home stream waits for
 //! that event only when a later use conflicts with it, so readers run side by side. Once it has
 //! waited for them all, the end of the home stream is the end of every use.
+//!
+//! In a capture of ours nothing runs, so a use only orders itself among those of the same capture, and has the
+//! graph hold the buffer. Each launch then orders itself as one use.
 
-use std::{
-    iter,
-    sync::{
-        OnceLock,
-        atomic::{AtomicU8, Ordering},
-    },
-};
+use std::sync::{Arc, OnceLock, Weak, atomic::Ordering};
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
+use super::{
+    Access, Capture, Home, Mark,
+    uses::{Guest, Place, UseEnd, Uses},
+};
 use crate::{
     driver::{
-        self, Context,
-        stream::{Event, GuardEvent, Stream, StreamRef},
+        self,
+        stream::{Event, GuardEvent, StreamRef},
     },
     error::{Error, Result},
 };
 
-/// Streams that get an event each. For any more the CPU waits, so a write forgets them from half of it.
-const MAX_VISITORS: usize = 64;
-
 const NO_GUARD: SyncOnDrop<'static> = SyncOnDrop::Sync(None);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Access {
-    Read = 1,
-    Write = 2,
-}
-
-#[derive(Debug)]
-struct Visitor {
-    context: Context,
-    /// `None` stands for any stream of the context, where cudarc's guards could not be trusted.
-    stream: Option<u64>,
-    /// Without one, the whole context is waited for.
-    event: Option<GuardEvent>,
-    /// The strongest [`Access`] that the home stream has yet to wait for, or 0.
-    pending: AtomicU8,
-    next: Link,
-}
-
-/// The list only grows behind `&self`, so a guard can borrow an event from it.
-type Link = OnceLock<Box<Visitor>>;
-
-#[derive(Debug)]
+/// Its callers keep to Rust's rule: no guard of a conflicting use is alive, unless they have called
+/// [`Self::split`].
 pub(crate) struct Timeline {
-    home: Stream,
-    /// Names the home stream to the pool, for reuse in stream order.
-    reuse_id: Option<u64>,
-    visitors: Link,
+    home: Home,
+    /// A buffer that only its home uses never needs them.
+    uses: OnceLock<Arc<Uses>>,
 }
 
 impl Timeline {
-    /// A buffer with no use yet, in memory that belongs to `owner`.
-    pub(crate) fn new(home: Stream, owner: &Context, operation: &'static str) -> Result<Self> {
-        driver::refuse_inherited()?;
-        if home.get().is_per_thread() {
-            return Err(Error::PerThreadStream);
-        }
-        home.get().refuse_capture(operation)?;
-        // CUDA does not say that the default streams of two contexts have different numbers.
-        let reuse_id = (home.context() == owner).then(|| home.get().unique_id()).transpose()?;
-        Ok(Self { home, reuse_id, visitors: Link::new() })
+    /// A buffer with no use yet.
+    pub(crate) fn new(home: Home) -> Self {
+        Self { home, uses: OnceLock::new() }
     }
 
-    pub(crate) fn home(&self) -> &Stream {
+    /// A buffer that is made in a capture, whose graph may write its memory at every launch.
+    pub(crate) fn made_in(capture: &Arc<Capture>, home: Home) -> Self {
+        let this = Self::new(home);
+        this.uses().state().made_in = Arc::downgrade(capture);
+        capture.hold(this.uses(), Access::Write);
+        capture.note_stream(&this.home);
+        this
+    }
+
+    pub(crate) fn home(&self) -> &Home {
         &self.home
     }
 
-    pub(crate) fn reuse_id(&self) -> Option<u64> {
-        self.reuse_id
+    /// Whether a graph or a capture has the buffer's address.
+    pub(crate) fn is_held(&self) -> bool {
+        self.uses.get().is_some_and(|uses| Arc::strong_count(uses) > 1)
     }
 
-    /// Prepares the home stream to write. `&mut` proves that every guard has recorded its event.
-    pub(crate) fn before_write(&mut self) -> Result<()> {
-        // With no visitor nothing below enters a context, and the caller goes on to call cudarc.
+    /// Allows several writers at once, until the next [`Self::exclusive`].
+    pub(crate) fn split(&self) {
+        self.uses().is_split.store(true, Ordering::Relaxed);
+    }
+
+    /// Makes use of the proof that no view or guard is alive.
+    pub(crate) fn exclusive(&mut self) -> &mut Self {
+        if let Some(uses) = self.uses.get_mut() {
+            uses.is_split.store(false, Ordering::Relaxed);
+            Arc::get_mut(uses).map(Uses::forget_visitors);
+        }
+        self
+    }
+
+    /// Prepares the home stream for work that the caller is about to queue on it.
+    pub(crate) fn begin(&self, access: Access) -> Result<()> {
+        // Nothing below need enter a context, and the caller goes on to call cudarc.
         driver::refuse_inherited()?;
-        self.await_visitors(Access::Read)?;
-        if self.visitors().count() >= MAX_VISITORS / 2 {
-            self.visitors.take();
+        if let Some(capture) = Capture::of(self.home.get())? {
+            capture.note_stream(&self.home);
+            return self.begin_in(&capture, self.home.get(), access);
         }
+        self.home.record_drops_if_wanted();
+        self.settle(access)?;
+        if self.home.is_out_of_reach() {
+            // The work goes to this thread's stream, which the home's thread has no name for either.
+            self.uses().enlist(self.home.context(), Guest::Untracked, 0, access)?;
+        }
+        self.uses.get().inspect(|uses| uses.touch());
         Ok(())
     }
 
-    /// Prepares the home stream to read, where cudarc takes no error. One means that the context is
-    /// dead, which fails the caller's work too.
-    pub(crate) fn read_at_home(&self) {
-        let _ = self.await_visitors(Access::Write);
-    }
-
-    /// Prepares the home stream to write, where cudarc takes no error.
-    pub(crate) fn write_at_home(&mut self) {
-        let _ = self.before_write();
-    }
-
-    /// Prepares `stream` to read until the guard drops.
-    pub(crate) fn read_on<'a>(&'a self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
-        self.read_at_home();
-        self.visit(stream, Access::Read)
-    }
-
-    /// Prepares `stream` to write until the guard drops.
-    pub(crate) fn write_on<'a>(&'a mut self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
-        self.write_at_home();
-        self.visit(stream, Access::Write)
-    }
-
-    pub(crate) fn is_ready(&self) -> Result<bool> {
-        self.home.get().refuse_capture("`is_ready`")?;
-        for visitor in self.pending_visitors(Access::Read) {
-            match &visitor.event {
-                Some(event) if !event.get().has_passed()? => return Ok(false),
-                Some(_) => {}
-                None => visitor.context.synchronize()?,
-            }
+    /// Has the graph hold the buffer, if the home is in a capture of ours. It touches no stream otherwise.
+    pub(crate) fn join_any_capture(&self) {
+        if let Ok(Some(capture)) = Capture::of(self.home.get()) {
+            capture.note_stream(&self.home);
+            capture.hold(self.uses(), Access::Write);
         }
-        self.home.get().is_idle()
     }
 
-    /// Blocks until every use is done.
-    pub(crate) fn finish(&mut self, operation: &'static str) -> Result<()> {
-        self.home.get().refuse_capture(operation)?;
-        self.before_write()?;
-        self.home.get().synchronize()
-    }
-
-    /// Puts all of `next`'s uses after all of this one's.
-    pub(crate) fn pass_to(&mut self, next: &Self) -> Result<()> {
-        next.home.get().wait_for(self.end("`move_to`")?.get())
-    }
-
-    /// An event that passes when every use is done. No guard may be alive.
-    pub(super) fn end(&self, operation: &'static str) -> Result<Event> {
-        self.home.get().refuse_capture(operation)?;
-        self.await_visitors(Access::Read)?;
-        self.home.get().mark()
-    }
-
-    fn visitors(&self) -> impl Iterator<Item = &Visitor> {
-        iter::successors(self.visitors.get(), |visitor| visitor.next.get()).map(|visitor| &**visitor)
-    }
-
-    fn pending_visitors(&self, at_least: Access) -> impl Iterator<Item = &Visitor> {
-        self.visitors().filter(move |visitor| visitor.pending.load(Ordering::Acquire) >= at_least as u8)
-    }
-
-    fn await_visitors(&self, at_least: Access) -> Result<()> {
-        for visitor in self.pending_visitors(at_least) {
-            match &visitor.event {
-                None => visitor.context.synchronize()?,
-                // A capture may not wait for an event from outside it.
-                Some(event) if self.home.get().is_capturing()? => event.get().synchronize()?,
-                Some(event) => self.home.get().wait_for(event.get())?,
-            }
-            // Among readers, the same stream may be starting a read whose event is still to come.
-            visitor.pending.store(at_least as u8 - 1, Ordering::Release);
-        }
-        Ok(())
-    }
-
-    fn visit<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
-        // In the child of a `fork`, a guard would call the driver when it drops.
-        if stream == &**self.home.cudarc() || driver::is_inherited() {
-            return NO_GUARD;
+    /// Prepares any stream for work that the caller queues before the guard drops.
+    pub(crate) fn begin_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Result<SyncOnDrop<'a>> {
+        driver::refuse_inherited()?;
+        if stream == &**self.home.cudarc() && !self.home.is_out_of_reach() {
+            return self.begin(access).map(|()| NO_GUARD);
         }
         StreamRef::with(stream, |guest| {
             let home = self.home.get();
-            let captures = |stream: StreamRef<'_>| stream.is_capturing() == Ok(true);
-            // A capturing guest cannot follow a running stream; any guest can join the home's capture.
-            if (captures(guest) && !captures(home)) || guest.follow(home).is_err() {
-                let _ = home.synchronize();
+            let home_captures = !self.home.is_out_of_reach() && !home.is_default() && home.is_capturing()?;
+            if home_captures {
+                guest.join_capture_of(home, "a use on a stream that cannot join the capture")?;
             }
-            // Asked again: the guest may have joined a capture just now, or failed to join a spoilt one.
-            if captures(guest) {
-                // Nothing runs until the graph is launched.
-                return NO_GUARD;
+            if let Some(capture) = Capture::of(guest)? {
+                if home_captures {
+                    capture.note_stream(&self.home);
+                }
+                return self.visit_in(&capture, stream, guest, access);
             }
+            if home_captures {
+                // The home waits for earlier visitors on the CPU, which orders the guest too.
+                return self.begin(access).map(|()| NO_GUARD);
+            }
+            self.home.record_drops_if_wanted();
+            self.settle(access)?;
+            self.uses().touch();
+            if guest.is_capturing()? {
+                // A capture cannot follow a running stream, and nothing of it runs until its graph is launched.
+                return home.synchronize().map(|()| NO_GUARD);
+            }
+            guest.follow(home)?;
             self.guard(stream, guest, access)
         })
     }
 
-    fn guard<'a>(&'a self, stream: &'a CudaStream, guest: StreamRef<'_>, access: Access) -> SyncOnDrop<'a> {
-        let enlist = |id: Option<u64>| {
-            let new = || Visitor {
-                context: guest.context().clone(),
-                stream: id,
-                event: id.and_then(|_| GuardEvent::new(stream)),
-                pending: AtomicU8::new(0),
-                next: Link::new(),
-            };
-            let mut visitor = self.visitors.get_or_init(|| Box::new(new()));
-            while visitor.stream != id || visitor.context != *guest.context() {
-                visitor = visitor.next.get_or_init(|| Box::new(new()));
-            }
-            visitor.pending.fetch_max(access as u8, Ordering::AcqRel);
-            visitor.event.as_ref()
-        };
-        if GuardEvent::is_disabled_on(stream) {
-            enlist(None);
-            return NO_GUARD;
+    /// Blocks until the CPU, or work on a stream of this crate's own, may have this access.
+    pub(crate) fn wait(&self, access: Access, operation: &'static str) -> Result<()> {
+        self.home.get().refuse_capture(operation)?;
+        if let Some(event) = self.completion() {
+            return event.get().synchronize();
         }
-        let can_record = stream.context().is_managing_stream_synchronization()
-            && !guest.is_per_thread()
-            && self.visitors().count() < MAX_VISITORS;
-        match can_record.then(|| enlist(Some(guest.unique_id().ok()?))).flatten() {
-            Some(event) => event.guard(stream),
-            None => SyncOnDrop::sync_stream(stream),
+        self.settle(access)?;
+        self.home.record_drops();
+        self.home.get().synchronize()
+    }
+
+    /// Never blocks.
+    pub(crate) fn is_ready(&self) -> Result<bool> {
+        self.home.get().refuse_capture("`is_ready`")?;
+        if let Some(event) = self.completion() {
+            return event.get().has_passed();
+        }
+        if self.home.is_out_of_reach() {
+            return Err(Error::PerThreadStream);
+        }
+        Ok(self.uses.get().map_or(Ok(true), |uses| uses.have_passed())? && self.home.get().is_idle()?)
+    }
+
+    /// An event that passes when every use so far is done. Until the next use, waits look at nothing else.
+    pub(crate) fn complete(&mut self, operation: &'static str) -> Result<Arc<Event>> {
+        self.home.get().refuse_capture(operation)?;
+        if let Some(event) = self.completion() {
+            return Ok(event);
+        }
+        self.settle(Access::Write)?;
+        self.home.record_drops();
+        let event = Arc::new(Event::for_sleepers(self.home.context())?);
+        self.home.get().record(&event)?;
+        self.uses().state().completion = Some(event.clone());
+        Ok(event)
+    }
+
+    /// Says whether the CPU may be holding a reference to the elements. No graph is launched while it may.
+    pub(crate) fn set_shown(&mut self, is_shown: bool) {
+        self.set_place(if is_shown { Place::Shown } else { Place::Gpu });
+    }
+
+    /// Says that the memory is the CPU's for good, so that no graph that holds it is launched again.
+    pub(crate) fn set_returned(&mut self) {
+        self.set_place(Place::Returned);
+    }
+
+    /// Puts all uses on `next` after those so far. A failure leaves the home as it was.
+    pub(crate) fn move_to(&mut self, next: Home) -> Result<()> {
+        const OPERATION: &str = "`move_to`";
+        let (from, to) = (self.home.get(), next.get());
+        if let Some(capture) = Capture::of(from)?.filter(|_| !self.home.is_out_of_reach()) {
+            to.join_capture_of(from, OPERATION)?;
+            [&self.home, &next].into_iter().for_each(|stream| capture.note_stream(stream));
+        } else {
+            let is_captured = Capture::of(to)?.is_some();
+            if !is_captured {
+                to.refuse_capture(OPERATION)?;
+            }
+            from.refuse_capture(OPERATION)?;
+            self.settle(Access::Write)?;
+            self.home.record_drops();
+            if is_captured {
+                self.uses().note_away(&self.home, Arc::new(from.mark()?), Access::Write);
+            } else {
+                to.follow(from)?;
+                next.record_drops();
+            }
+        }
+        if let Some(uses) = self.uses.get() {
+            uses.state().home = next.clone();
+        }
+        self.home = next;
+        Ok(())
+    }
+
+    /// If the buffer was made in a capture that is still going on, and only its home has used it there, takes the
+    /// graph's hold off it. Its memory may then serve later work of that stream in the same capture.
+    pub(crate) fn leave_capture<T>(&self, reuse: impl FnOnce(&Capture) -> T) -> Option<T> {
+        let uses = self.uses.get()?;
+        let capture = uses.state().made_in.upgrade()?;
+        capture.release(uses, reuse)
+    }
+
+    /// Calls `free` with a fence after every use, now or when the last graph that holds the buffer has gone. It
+    /// calls nothing on any stream.
+    pub(crate) fn end(self, free: impl FnOnce(Arc<Mark>) + Send + 'static) {
+        match self.uses.get() {
+            None => free(self.home.fence()),
+            Some(uses) => uses.state().free = Some(Box::new(free)),
+        }
+    }
+
+    fn uses(&self) -> &Arc<Uses> {
+        self.uses.get_or_init(|| Arc::new(Uses::new(self.home.clone())))
+    }
+
+    fn completion(&self) -> Option<Arc<Event>> {
+        self.uses.get()?.state().completion.clone()
+    }
+
+    fn set_place(&mut self, place: Place) {
+        if let Some(uses) = self.uses.get().filter(|_| !driver::is_inherited()) {
+            uses.state().place = place;
+        }
+    }
+
+    /// Puts this thread's later work on the home after the uses that conflict with `access`.
+    fn settle(&self, access: Access) -> Result<()> {
+        if self.home.is_out_of_reach() {
+            self.home.context().synchronize()?;
+        }
+        self.uses.get().map_or(Ok(()), |uses| uses.settle(self.home.get(), access))
+    }
+
+    fn begin_in(&self, capture: &Capture, stream: StreamRef<'_>, access: Access) -> Result<()> {
+        let uses = self.uses();
+        uses.touch();
+        capture.hold(uses, access);
+        uses.settle_in(capture.id(), stream, access)
+    }
+
+    fn visit_in<'a>(
+        &'a self,
+        capture: &Capture,
+        stream: &'a CudaStream,
+        guest: StreamRef<'_>,
+        access: Access,
+    ) -> Result<SyncOnDrop<'a>> {
+        self.uses().state().made_in = Weak::new();
+        self.begin_in(capture, guest, access)?;
+        // With event tracking off, the program has undertaken to order its streams itself.
+        if !GuardEvent::works_on(stream) {
+            return Ok(NO_GUARD);
+        }
+        let end =
+            self.uses().enlist(guest.context(), Guest::Captured(guest.handle()), capture.id(), access)?;
+        let Some(UseEnd::Guard(event)) = end else { return Ok(NO_GUARD) };
+        capture.note_visit(event);
+        Ok(event.guard(stream))
+    }
+
+    fn guard<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+        guest: StreamRef<'_>,
+        access: Access,
+    ) -> Result<SyncOnDrop<'a>> {
+        let enlist = |who| self.uses().enlist(guest.context(), who, 0, access);
+        if GuardEvent::works_on(stream)
+            && let Some(UseEnd::Guard(event)) = enlist(Guest::Running(guest.unique_id()?))?
+        {
+            Ok(event.guard(stream))
+        } else if GuardEvent::has_error_waiting(stream) {
+            enlist(Guest::Untracked).map(|_| NO_GUARD)
+        } else {
+            Ok(SyncOnDrop::sync_stream(stream))
         }
     }
 }

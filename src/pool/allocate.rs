@@ -1,15 +1,15 @@
 //! The way of a block out of the pool and back: each fast path, and then its slow path.
 
-use std::{alloc::Layout, ptr::NonNull, sync::Arc};
+use std::{alloc::Layout, cell::Cell, ptr::NonNull, sync::Arc};
 
 use super::{
     Pool,
-    deferred::Effort,
+    deferred::{Effort, Lenders},
     never_unwinding,
     placement::{Class, MAX_ALIGN, MAX_SPAN, Shape},
     pointer,
     stock::{Own, local},
-    supply::{MayWait, out_of_numbers},
+    supply::{Taker, out_of_numbers},
 };
 use crate::{
     error::{Error, Result},
@@ -29,29 +29,36 @@ impl Pool {
         #[cold]
         fn slowly(pool: &Pool, layout: Layout) -> Option<NonNull<u8>> {
             never_unwinding(|| {
-                pool.allocate_slowly(layout, MayWait::BeforeGrowing).map_err(|error| pool.record(error)).ok()
+                pool.allocate_slowly(layout, Taker::Cpu).map_err(|error| pool.record(error)).ok()
             })
         }
         self.take_cached(layout).or_else(|| slowly(self, layout))
     }
 
-    /// A block for work on `stream` alone, if one is named. Earlier work on that stream may still be using it,
-    /// so the CPU must not touch it, nor free it without a fence, until the stream has caught up. The call waits
+    /// A block for work on `stream`, once that has been made to wait for the lenders. Earlier work may still be using
+    /// it, so the CPU must not touch it, nor free it without a fence, until the stream has caught up. The call waits
     /// for the GPU only where it would otherwise be refused.
-    pub(crate) fn allocate_on(&self, layout: Layout, stream: Option<u64>) -> Result<NonNull<u8>> {
+    pub(crate) fn allocate_on(&self, layout: Layout, stream: u64) -> Result<(NonNull<u8>, Lenders)> {
         let may_reuse = layout.size() != 0 && self.check(layout).is_ok();
-        let reused = stream
-            .filter(|_| may_reuse)
-            .and_then(|stream| self.supply.deferred.reuse(stream, Shape::of(layout)));
+        let reused = may_reuse.then(|| self.supply.deferred.reuse(stream, Shape::of(layout))).flatten();
         let reused = reused.inspect(|_| self.count(layout.size() as isize)).map(pointer);
-        let block = reused.or_else(|| self.take_cached(layout));
-        let block = block.map_or_else(|| self.allocate_slowly(layout, MayWait::OnlyIfRefused), Ok);
+        if let Some(block) = reused.or_else(|| self.take_cached(layout)) {
+            return Ok((block, Lenders::new()));
+        }
+        let lenders = Cell::default();
+        let block = self.allocate_slowly(layout, Taker::Stream(stream, &lenders));
+        Ok((block.inspect_err(|error| self.record(error.clone()))?, lenders.take()))
+    }
+
+    /// [`Self::allocate`], except that it waits for the GPU only where it would otherwise be refused.
+    pub(crate) fn allocate_for_graph(&self, layout: Layout) -> Result<NonNull<u8>> {
+        let block = self.take_cached(layout).map_or_else(|| self.allocate_slowly(layout, Taker::Graph), Ok);
         block.inspect_err(|error| self.record(error.clone()))
     }
 
     #[inline(always)]
     pub(super) fn allocate_unrecorded(&self, layout: Layout) -> Result<NonNull<u8>> {
-        self.take_cached(layout).map_or_else(|| self.allocate_slowly(layout, MayWait::BeforeGrowing), Ok)
+        self.take_cached(layout).map_or_else(|| self.allocate_slowly(layout, Taker::Cpu), Ok)
     }
 
     /// The fast path: no lock, and no atomic read-modify-write.
@@ -63,7 +70,7 @@ impl Pool {
     }
 
     #[cold]
-    fn allocate_slowly(&self, layout: Layout, may_wait: MayWait) -> Result<NonNull<u8>> {
+    fn allocate_slowly(&self, layout: Layout, taker: Taker<'_>) -> Result<NonNull<u8>> {
         if layout.size() == 0 {
             return Ok(pointer(layout.align()));
         }
@@ -90,7 +97,7 @@ impl Pool {
             block.ok_or(own.map_or(0, |own| own.shard))
         });
         let further_off = |shard| {
-            self.supply.find_room(layout, shard, may_wait).inspect(|_| self.count(layout.size() as isize))
+            self.supply.find_room(layout, shard, taker).inspect(|_| self.count(layout.size() as isize))
         };
         close_at_hand.or_else(further_off).map(pointer)
     }
@@ -133,7 +140,16 @@ impl Pool {
     pub(crate) unsafe fn deallocate_after(&self, block: NonNull<u8>, layout: Layout, fence: Arc<dyn Fence>) {
         if layout.size() != 0 && !self.is_inherited() {
             self.count(-(layout.size() as isize));
-            self.supply.deferred.push(block.addr().get(), fence);
+            self.supply.deferred.push(block.addr().get(), &fence);
+        }
+    }
+
+    /// Drops `owner` once `fence` has passed, inside some later call. That must refund `refund` bytes of charges.
+    pub(crate) fn drop_after(&self, owner: Box<dyn Send>, refund: usize, fence: Arc<dyn Fence>) {
+        if self.is_inherited() {
+            std::mem::forget((owner, fence));
+        } else {
+            self.supply.deferred.dispose_after(owner, refund, fence);
         }
     }
 

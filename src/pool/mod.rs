@@ -36,6 +36,7 @@ pub(crate) mod testing;
 
 use std::{fmt, mem, ptr::NonNull, sync::Arc};
 
+pub(crate) use deferred::Stash;
 pub(crate) use placement::{MAX_SPAN, PAGE};
 pub use report::{MemoryRange, RangeState, Snapshot, Stats};
 use stock::{Stock, local::PoolId};

@@ -23,7 +23,8 @@ pub struct Stats {
     pub limit: usize,
     /// The number of allocations from the driver so far.
     pub driver_allocations: usize,
-    /// Freed, but not reusable until a GPU has finished with it.
+    /// Freed, and not yet seen to be done with on the GPU. The pool learns that only after a later call with a buffer
+    /// on the same stream, or in `trim`, or when it needs the memory.
     pub waiting: usize,
     /// The largest run of free pages: what fits without growing or reclaiming.
     pub largest_free: usize,
@@ -133,6 +134,7 @@ impl Pool {
         }
         self.supply.collect(Effort::CATCH_UP);
         let (in_use, peak_in_use) = self.stock.read_usage();
+        let waiting = self.supply.deferred.bytes();
         let central = self.stock.central();
         Stats {
             in_use: in_use.min(central.handed_out),
@@ -141,7 +143,7 @@ impl Pool {
             reserved: central.held + central.charged,
             limit,
             driver_allocations: central.driver_allocations,
-            waiting: self.supply.deferred.bytes(),
+            waiting,
             largest_free: central.largest_free(),
             staging: 0,
         }
@@ -157,7 +159,7 @@ impl Pool {
         if self.is_inherited() {
             return 0;
         }
-        let Stats { limit, in_use, waiting, .. } = self.stats();
+        let (Stats { limit, in_use, .. }, waiting) = (self.stats(), self.supply.deferred.recorded_bytes());
         limit.saturating_sub(in_use + waiting + self.stock.central().charged)
     }
 

@@ -16,19 +16,12 @@ impl Pool {
         old: Layout,
         new: Layout,
     ) -> Result<NonNull<u8>> {
+        // SAFETY: the caller's promise.
+        if let Some(block) = unsafe { self.resize_in_place(block, old, new) } {
+            return Ok(block);
+        }
         let address = block.addr().get();
         let (from, to) = (Shape::of(old), Shape::of(new));
-        // A slot that stays does not grow, so it keeps the alignment that is promised for its size.
-        let is_aligned = address.is_multiple_of(new.align());
-        let may_stay = is_aligned && old.size() != 0 && new.size() != 0 && self.check(new).is_ok();
-        let stay = || {
-            self.count(new.size() as isize - old.size() as isize);
-            // The caller's pointer may reach no further than the old size.
-            Ok(super::pointer(address))
-        };
-        if may_stay && (from.size == to.size || self.resize_run(address, from, to).is_some()) {
-            return stay();
-        }
         match self.allocate_unrecorded(new) {
             Ok(moved) => {
                 // SAFETY: both blocks are live, so they are disjoint, and each holds that many bytes.
@@ -39,17 +32,46 @@ impl Pool {
                 Ok(moved)
             }
             // With nowhere to move to, a larger block can pass for a smaller one.
-            Err(_) if may_stay && to.size < from.size => {
+            Err(_) if self.may_stay(address, old, new) && to.size < from.size => {
                 if self.stock.slot_around(address).is_none() {
                     self.stock.central().resize(address, to.size);
                 }
-                stay()
+                Ok(self.stay(address, old, new))
             }
             Err(error) => {
                 self.record(error.clone());
                 Err(error)
             }
         }
+    }
+
+    /// [`Self::reallocate`] if the block need not move. It touches no byte.
+    ///
+    /// # Safety
+    /// The same.
+    pub(crate) unsafe fn resize_in_place(
+        &self,
+        block: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Option<NonNull<u8>> {
+        let address = block.addr().get();
+        let fits = || {
+            let (from, to) = (Shape::of(old), Shape::of(new));
+            from.size == to.size || self.resize_run(address, from, to).is_some()
+        };
+        (self.may_stay(address, old, new) && fits()).then(|| self.stay(address, old, new))
+    }
+
+    fn may_stay(&self, address: usize, old: Layout, new: Layout) -> bool {
+        // A slot that stays does not grow, so it keeps the alignment that is promised for its size.
+        address.is_multiple_of(new.align()) && old.size() != 0 && new.size() != 0 && self.check(new).is_ok()
+    }
+
+    fn stay(&self, address: usize, old: Layout, new: Layout) -> NonNull<u8> {
+        self.count(new.size() as isize - old.size() as isize);
+        // The caller's pointer may reach no further than the old size.
+        super::pointer(address)
     }
 
     fn resize_run(&self, address: usize, from: Shape, to: Shape) -> Option<()> {

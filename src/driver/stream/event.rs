@@ -1,10 +1,10 @@
 //! Events: points in a stream's work that the CPU or another stream can wait for.
 
-use std::{mem::ManuallyDrop, ptr};
+use std::ptr;
 
-use cudarc::driver::{CudaEvent, CudaStream, SyncOnDrop, sys};
+use cudarc::driver::sys;
 
-use super::{context_of, finished};
+use super::finished;
 use crate::{
     driver::{Context, call, is_inherited},
     error::Result,
@@ -13,7 +13,7 @@ use crate::{
 /// Either kind of event, borrowed. One that was never recorded has passed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct EventRef<'a> {
-    context: &'a Context,
+    pub(super) context: &'a Context,
     pub(super) raw: sys::CUevent,
 }
 
@@ -45,10 +45,21 @@ unsafe impl Sync for Event {}
 
 impl Event {
     pub(crate) fn new(context: &Context) -> Result<Self> {
+        Self::with_flags(context, 0)
+    }
+
+    /// A thread that waits for this one sleeps, where it would spin.
+    pub(crate) fn for_sleepers(context: &Context) -> Result<Self> {
+        Self::with_flags(context, sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32)
+    }
+
+    fn with_flags(context: &Context, flags: u32) -> Result<Self> {
         let _entered = context.enter()?;
         let mut raw = ptr::null_mut();
         // SAFETY: the out-pointer is to a local.
-        unsafe { call!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
+        unsafe {
+            call!(cuEventCreate(&mut raw, flags | sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))
+        }?;
         Ok(Self { context: context.clone(), raw })
     }
 
@@ -65,50 +76,5 @@ impl Drop for Event {
         let _entered = self.context.enter();
         // SAFETY: the event is ours, and may be destroyed before it has passed.
         unsafe { sys::cuEventDestroy_v2(self.raw) };
-    }
-}
-
-/// An event that cudarc records, when it drops the guard of a copy or a library call.
-#[derive(Debug)]
-pub(crate) struct GuardEvent {
-    event: ManuallyDrop<CudaEvent>,
-    context: Context,
-}
-
-impl GuardEvent {
-    pub(crate) fn new(stream: &CudaStream) -> Option<Self> {
-        let context = context_of(stream);
-        let entered = context.enter().ok()?;
-        // The failure can be one that other code left for cudarc's next call, so put it back.
-        let event =
-            stream.context().new_event(None).map_err(|error| stream.context().record_err::<()>(Err(error)));
-        drop(entered);
-        Some(Self { event: ManuallyDrop::new(event.ok()?), context })
-    }
-
-    /// Whether an error waits for cudarc's next call on `stream`. Its guards then do nothing.
-    pub(crate) fn is_disabled_on(stream: &CudaStream) -> bool {
-        let waiting = stream.context().check_err();
-        stream.context().record_err(waiting);
-        waiting.is_err()
-    }
-
-    pub(crate) fn guard<'a>(&'a self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
-        SyncOnDrop::Record(Some((&self.event, stream)))
-    }
-
-    pub(crate) fn get(&self) -> EventRef<'_> {
-        EventRef { context: &self.context, raw: self.event.cu_event() }
-    }
-}
-
-impl Drop for GuardEvent {
-    fn drop(&mut self) {
-        if is_inherited() {
-            return;
-        }
-        let _entered = self.context.enter();
-        // SAFETY: the field is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.event) };
     }
 }

@@ -33,6 +33,12 @@ impl Charge {
         self.bytes
     }
 
+    /// Moves `bytes` of it into a charge of their own.
+    pub(crate) fn split_off(&mut self, bytes: usize) -> Self {
+        self.bytes = self.bytes.checked_sub(bytes).expect("a charge has the bytes that are split off");
+        Self { supply: self.supply.clone(), bytes }
+    }
+
     pub(super) fn is_to(&self, supply: &Supply) -> bool {
         self.supply.id == supply.id
     }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub(crate) use charge::Charge;
 pub(super) use growth::out_of_numbers;
 pub(crate) use orphans::Release;
-pub(super) use shortage::MayWait;
+pub(super) use shortage::Taker;
 
 use super::{
     Config,
@@ -73,7 +73,7 @@ impl Supply {
     /// Frees blocks whose fences have passed, and says whether there was one.
     #[inline]
     pub(super) fn collect(&self, effort: Effort) -> bool {
-        self.deferred.bytes() != 0 && self.deferred.collect(effort, |error| self.record(error))
+        !self.deferred.is_empty() && self.deferred.collect(effort, |error| self.record(error))
     }
 
     pub(super) fn last_error(&self) -> Option<Error> {

@@ -26,7 +26,9 @@ impl Supply {
     /// Gives back everything that holds no live block, and says how many bytes that was.
     pub(in crate::pool) fn trim(&self) -> usize {
         let orphaned = self.release_orphans().unwrap_or(0);
+        let refunds = self.deferred.refunds();
         self.deferred.wait_for_all(|error| self.record(error));
+        let refunded = refunds.saturating_sub(self.deferred.refunds());
         let (reclaimed, releasing) = (self.stock.reclaim(), lock(&self.releasing));
         self.stock.review_allowance();
         self.stock.usage.forget_recent_peak();
@@ -39,7 +41,7 @@ impl Supply {
         let mut central = self.stock.central();
         central.secured = central.secured.min(central.held);
         central.forget_demand();
-        orphaned + released
+        orphaned + refunded + released
     }
 
     /// Gives back what the pool would hold beyond its share once it had grown for `run`. It leaves that to
@@ -83,7 +85,7 @@ impl Supply {
         self.release_orphans();
         self.deferred.wait_for_all(|_| {});
         let releasing = lock(&self.releasing);
-        if self.deferred.bytes() != 0 {
+        if !self.deferred.is_empty() {
             // A fence has failed, so the regions of its block must outlive the pool.
             self.deferred.abandon();
             drop(self.stock.reclaim());
@@ -149,7 +151,7 @@ impl Tenant for Supply {
     fn idle(&self) -> usize {
         let (in_use, _) = self.stock.read_usage();
         let central = self.stock.central();
-        central.held.saturating_sub(in_use.max(central.secured))
+        central.held.saturating_sub(in_use.max(central.secured)) + self.deferred.refunds()
     }
 
     fn give_back(&self, bytes: usize) -> usize {

@@ -1,14 +1,15 @@
 //! What a pool tries for a request that its free pages cannot hold, the cheapest first:
 //!
 //! 1. other threads' slabs, shelved runs, empty slabs, and blocks whose fences have passed;
-//! 2. growing, after giving back what it would then hold beyond its share;
+//! 2. growing, after giving back what it would then hold beyond its share. A stream first borrows another's
+//!    freed block if many are waiting, and any such block if growing is refused;
 //! 3. emptying every thread's cache;
 //! 4. giving back idle regions, to grow in their place;
 //! 5. having the other pools on its budget give back theirs;
-//! 6. waiting for the GPU to finish with a freed block, and then again from step 3;
+//! 6. waiting for the GPU to finish with any one freed block, and then again from step 3;
 //! 7. waiting for the context, to release kernel heaps that were dropped during a capture.
 
-use std::{alloc::Layout, ptr, sync::Arc};
+use std::{alloc::Layout, cell::Cell, ptr, sync::Arc};
 
 use super::Supply;
 use crate::{
@@ -16,17 +17,31 @@ use crate::{
     error::{Error, Result},
     os::GRANULE,
     pool::{
-        deferred::Effort,
+        deferred::{Effort, Lenders},
         placement::{Central, Shape, Spare},
         sync::lock,
     },
 };
 
-/// When a request may wait for kernels, as giving back some kinds of memory does.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::pool) enum MayWait {
-    BeforeGrowing,
-    OnlyIfRefused,
+/// Whom a block is for.
+#[derive(Clone, Copy)]
+pub(in crate::pool) enum Taker<'a> {
+    /// It may wait for kernels before the pool grows, as giving back some kinds of memory does. The others wait
+    /// only where they would be refused.
+    Cpu,
+    /// Its work is in no order with any other, so it can borrow nothing.
+    Graph,
+    /// A stream, and the place for the fences of what it borrows.
+    Stream(u64, &'a Cell<Lenders>),
+}
+
+impl Taker<'_> {
+    fn borrow(self, lend: impl FnOnce(u64) -> Option<(usize, Lenders)>) -> Option<usize> {
+        let Self::Stream(stream, place) = self else { return None };
+        let (address, lenders) = lend(stream)?;
+        place.set(lenders);
+        Some(address)
+    }
 }
 
 /// What an attempt must find room for.
@@ -56,16 +71,11 @@ impl Need {
 
 impl Supply {
     /// Finds a block that the thread's cache, its shard and the free pages did not have.
-    pub(in crate::pool) fn find_room(
-        &self,
-        layout: Layout,
-        shard: usize,
-        may_wait: MayWait,
-    ) -> Result<usize> {
+    pub(in crate::pool) fn find_room(&self, layout: Layout, shard: usize, taker: Taker<'_>) -> Result<usize> {
         let (stock, shape) = (&self.stock, Shape::of(layout));
         if let Some(reclaimed) = stock.keep_reclaimed() {
             // A pool that stays full refuses often, and knows without trying that no step would help.
-            let is_full = self.deferred.bytes() == 0 && stock.central().is_full(shape.run());
+            let is_full = self.deferred.is_empty() && stock.central().is_full(shape.run());
             match stock.take_from_anyone(shape, shard) {
                 Some(address) => return Ok(address),
                 None if is_full => {
@@ -76,13 +86,17 @@ impl Supply {
             }
         }
         self.with_room(Need::Run(shape.run()), || {
-            if let Some(address) = self.take_unused(shape, shard) {
+            let spare = || taker.borrow(|stream| self.deferred.lend_spare(stream, shape));
+            if let Some(address) = self.take_unused(shape, shard).or_else(spare) {
                 return Ok(address);
             }
-            if may_wait == MayWait::BeforeGrowing || !self.source.release_waits {
+            if matches!(taker, Taker::Cpu) || !self.source.release_waits {
                 self.shed_surplus(shape.run());
             }
-            self.grow_for(layout, shard).inspect(|_| stock.review_allowance())
+            let grown = self.grow_for(layout, shard).inspect(|_| stock.review_allowance());
+            grown.or_else(|refusal| {
+                taker.borrow(|stream| self.deferred.lend_any(stream, shape)).ok_or(refusal)
+            })
         })
     }
 
@@ -90,7 +104,7 @@ impl Supply {
     fn take_unused(&self, shape: Shape, shard: usize) -> Option<usize> {
         let (take, ticket) = (|| self.stock.take_from_anyone(shape, shard), self.deferred.next_ticket());
         let mut block = take();
-        while block.is_none() && self.deferred.has_block_before(ticket) && self.collect(Effort::SEARCH) {
+        while block.is_none() && self.deferred.has_batch_before(ticket) && self.collect(Effort::SEARCH) {
             block = take();
         }
         block.or_else(|| self.stock.take_from_spares(shape, shard))
@@ -114,7 +128,8 @@ impl Supply {
     }
 
     fn with_pooled_room<T>(&self, need: Need, attempt: &impl Fn() -> Result<T>) -> Result<T> {
-        if need.size() > self.limit - self.stock.central().charged {
+        let refunds = self.deferred.refunds();
+        if need.size() > self.limit - self.stock.central().charged.saturating_sub(refunds) {
             return Err(self.limit_reached(need.size()));
         }
         let ticket = self.deferred.next_ticket();
@@ -126,7 +141,7 @@ impl Supply {
         loop {
             self.collect(Effort::SEARCH);
             // Asked before the attempt, because another thread may free the last of them after it.
-            let may_wait = self.deferred.has_block_before(ticket);
+            let may_wait = self.deferred.has_batch_before(ticket);
             let outcome = attempt()
                 .or_else(|refusal| self.with_own_idle(need, refusal, attempt))
                 .or_else(|refusal| self.with_others_idle(need, refusal, attempt));

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
 
 use super::mocks::{Block, MIB, MockFence, Regions, Rig, Stream, bytes, injected};
-use crate::{error::Result, order::Fence};
+use crate::{driver::stream::StreamRef, error::Result, order::Fence, pool::Stash};
 
 #[test]
 fn a_block_is_reused_only_after_its_fence() {
@@ -69,7 +69,7 @@ fn temporaries_on_one_stream_neither_wait_nor_grow_the_pool() {
 }
 
 #[test]
-fn another_stream_does_not_reuse_a_waiting_block() {
+fn another_stream_leaves_a_waiting_block_alone_while_little_waits() {
     let (rig, stream) = (Rig::new(Regions::Segments, 64 * MIB), Stream::new(1));
     let block = rig.take(MIB).unwrap();
     let address = block.address;
@@ -109,7 +109,7 @@ fn empty_and_refused_requests_take_no_waiting_block() {
     let (rig, stream) = (Rig::new(Regions::Ranges, 64 * MIB), Stream::new(1));
     rig.free_after(rig.take(8 * MIB).unwrap(), stream.fence());
     assert_eq!(rig.take_on(0, &stream).unwrap().address, 1);
-    assert!(rig.pool.allocate_on(bytes(1).align_to(4 * MIB).unwrap(), Some(stream.id)).is_err());
+    assert!(rig.pool.allocate_on(bytes(1).align_to(4 * MIB).unwrap(), stream.id).is_err());
     assert_eq!(rig.pool.stats().waiting, 8 * MIB);
 }
 
@@ -140,6 +140,18 @@ fn trim_waits_only_for_the_frees_before_it() {
             Ok(())
         }
 
+        fn is_recorded(&self) -> bool {
+            true
+        }
+
+        fn record(&self) -> Result<()> {
+            Ok(())
+        }
+
+        fn hold_back(&self, _: StreamRef<'_>) -> Result<()> {
+            unreachable!()
+        }
+
         fn stream(&self) -> Option<u64> {
             None
         }
@@ -148,4 +160,113 @@ fn trim_waits_only_for_the_frees_before_it() {
     let later = Mutex::new(Some((rig.take(2 * MIB).unwrap(), stream.fence())));
     rig.free_after(rig.take(2 * MIB).unwrap(), Arc::new(FreesAnother(rig.clone(), later)));
     assert_eq!((rig.pool.trim(), stream.waits.load(SeqCst)), (2 * MIB, 0));
+}
+
+#[test]
+fn temporaries_that_cross_streams_are_borrowed_and_hold_three_buffers() {
+    let (rig, [maker, user]) = (Rig::new(Regions::Ranges, 1 << 40), [1, 2].map(Stream::new));
+    let mut last = user.fence();
+    for _ in 0..200 {
+        let block = rig.take_on(64 * MIB, &maker).unwrap();
+        last.record().unwrap();
+        last = user.unrecorded_fence();
+        rig.free_after(block, last.clone());
+    }
+    assert!(rig.pool.stats().peak <= 3 * 64 * MIB, "{}", rig.pool.stats());
+    assert_eq!((maker.lenders.lock().unwrap().len(), user.waits.load(SeqCst)), (198, 0));
+}
+
+#[test]
+fn at_the_limit_a_stream_borrows_from_several_and_the_cpu_does_not_wait() {
+    let (rig, streams) = (Rig::new(Regions::Ranges, 6 * MIB), [1, 2, 3].map(Stream::new));
+    rig.pool.reserve(6 * MIB).unwrap();
+    let blocks = [2 * MIB; 3].map(|size| rig.take(size).unwrap());
+    blocks
+        .into_iter()
+        .zip(&streams)
+        .for_each(|(block, stream)| rig.free_after(block, stream.unrecorded_fence()));
+    assert!(rig.take_on(5 * MIB, &streams[1]).is_ok());
+    let lenders = streams[1].lenders.lock().unwrap().clone();
+    assert!(lenders.iter().all(|lender| lender.is_recorded()));
+    assert_eq!(lenders.iter().map(|lender| lender.stream()).collect::<Vec<_>>(), [Some(1), Some(3)]);
+    assert_eq!((rig.pool.stats().waiting, streams.map(|stream| stream.waits.load(SeqCst))), (MIB, [0; 3]));
+}
+
+#[test]
+fn at_the_limit_the_cpu_takes_whichever_block_comes_first() {
+    let (rig, [slow, quick]) = (Rig::new(Regions::Segments, 4 * MIB), [1, 2].map(Stream::new));
+    slow.is_slow.store(true, SeqCst);
+    let [first, second] = [2 * MIB; 2].map(|size| rig.take(size).unwrap());
+    let (address, fence) = (second.address, quick.unrecorded_fence());
+    rig.free_after(first, slow.fence());
+    rig.free_after(second, fence.clone());
+    std::thread::scope(|scope| {
+        let taker = scope.spawn(|| rig.take(2 * MIB).unwrap().address);
+        while !fence.is_recorded() {
+            std::thread::yield_now();
+        }
+        quick.advance(1);
+        assert_eq!((taker.join().unwrap(), slow.waits.load(SeqCst)), (address, 0));
+    });
+}
+
+#[test]
+fn figures_and_growth_record_no_event() {
+    let (rig, stream) = (Rig::new(Regions::Segments, 64 * MIB), Stream::new(1));
+    let fence = stream.unrecorded_fence();
+    rig.free_after(rig.take(16 * MIB).unwrap(), fence.clone());
+    assert_eq!((rig.pool.stats().waiting, rig.pool.available()), (16 * MIB, 64 * MIB));
+    rig.pool.snapshot();
+    assert!(rig.take(MIB).is_ok() && rig.take_on(MIB, &Stream::new(2)).is_ok() && !fence.is_recorded());
+}
+
+#[test]
+fn any_number_of_blocks_behind_one_fence_coalesce() {
+    let (rig, stream) = (Rig::new(Regions::Ranges, 128 * MIB), Stream::new(1));
+    rig.pool.reserve(128 * MIB).unwrap();
+    let (fence, size) = (stream.unrecorded_fence(), 64 << 10);
+    let blocks = (0..2048).map(|_| rig.take(size).unwrap());
+    let (even, odd): (Vec<_>, Vec<_>) = blocks.partition(|block| block.address / size % 2 == 0);
+    even.into_iter().chain(odd).for_each(|block| rig.free_after(block, fence.clone()));
+    assert!(rig.take_on(128 * MIB, &stream).is_ok() && !fence.is_recorded());
+}
+
+#[test]
+fn a_charge_that_is_dropped_behind_a_fence_makes_room_at_the_limit() {
+    let (rig, stream) = (Rig::new(Regions::Segments, 8 * MIB), Stream::new(1));
+    let drop_charge =
+        || rig.pool.drop_after(Box::new(rig.pool.charge(6 * MIB).unwrap()), 6 * MIB, stream.fence());
+    drop_charge();
+    assert_eq!(rig.pool.stats().reserved, 6 * MIB);
+    drop_charge();
+    assert_eq!((stream.waits.load(SeqCst), rig.pool.trim()), (1, 6 * MIB));
+    rig.assert_drains();
+}
+
+#[test]
+fn what_waits_behind_a_failed_fence_is_never_dropped() {
+    let (rig, stream, owner) = (Rig::new(Regions::Segments, 8 * MIB), Stream::new(1), Arc::new(()));
+    stream.broken.store(true, SeqCst);
+    rig.pool.drop_after(Box::new(owner.clone()), 0, stream.fence());
+    drop(rig);
+    assert_eq!(Arc::strong_count(&owner), 2);
+}
+
+#[test]
+fn a_stash_serves_only_its_owner_and_returns_whole() {
+    let (rig, stream, mut stash) = (Rig::new(Regions::Ranges, 64 * MIB), Stream::new(1), Stash::default());
+    let blocks = [3 * MIB + 1, 100].map(|size| rig.take(size).unwrap());
+    // SAFETY: the blocks are live, and nothing uses them.
+    blocks.iter().for_each(|block| unsafe { rig.pool.stash(&mut stash, block.pointer(), block.layout) });
+    let other = rig.take(100).unwrap();
+    assert_ne!(other.address, blocks[1].address);
+    rig.free(other);
+    assert_eq!(rig.pool.take_stashed(&mut stash, bytes(4 * MIB)), None);
+    for (block, size) in blocks.iter().zip([MIB - 1, 99]) {
+        assert_eq!(rig.pool.take_stashed(&mut stash, bytes(size)), Some(block.pointer()));
+        rig.free(Block::new(block.pointer(), bytes(size)));
+    }
+    // SAFETY: as above.
+    unsafe { rig.pool.free_stash_after(stash, stream.fence()) };
+    rig.assert_drains();
 }

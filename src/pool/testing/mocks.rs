@@ -8,11 +8,13 @@ use std::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
+    time::Duration,
 };
 
 use crate::{
     budget::{Budget, Restraint},
     device::Device,
+    driver::stream::StreamRef,
     error::{Error, Result},
     memory::{Region, Source, Supplier, Terrain},
     order::Fence,
@@ -164,7 +166,9 @@ impl Rig {
     }
 
     pub(super) fn take_on(&self, size: usize, stream: &Stream) -> Result<Block> {
-        self.pool.allocate_on(bytes(size), Some(stream.id)).map(|block| Block::new(block, bytes(size)))
+        let (block, lenders) = self.pool.allocate_on(bytes(size), stream.id)?;
+        stream.lenders.lock().unwrap().extend(lenders);
+        Ok(Block::new(block, bytes(size)))
     }
 
     pub(super) fn free(&self, block: Block) {
@@ -219,6 +223,10 @@ pub(super) struct Stream {
     pub(super) waits: AtomicUsize,
     /// Its fences fail, as after a trap.
     pub(super) broken: AtomicBool,
+    /// Only a wait with no limit sees its fences pass.
+    pub(super) is_slow: AtomicBool,
+    /// What [`Rig::take_on`] has borrowed from.
+    pub(super) lenders: Mutex<Vec<Arc<dyn Fence>>>,
 }
 
 impl Stream {
@@ -227,7 +235,14 @@ impl Stream {
     }
 
     pub(super) fn fence(self: &Arc<Self>) -> Arc<MockFence> {
-        Arc::new(MockFence { stream: self.clone(), position: self.recorded.fetch_add(1, SeqCst) + 1 })
+        let fence = self.unrecorded_fence();
+        fence.is_recorded.store(true, SeqCst);
+        fence
+    }
+
+    pub(super) fn unrecorded_fence(self: &Arc<Self>) -> Arc<MockFence> {
+        let position = self.recorded.fetch_add(1, SeqCst) + 1;
+        Arc::new(MockFence { stream: self.clone(), position, is_recorded: AtomicBool::new(false) })
     }
 
     /// Passes the next `fences`.
@@ -239,6 +254,7 @@ impl Stream {
 pub(super) struct MockFence {
     pub(super) stream: Arc<Stream>,
     position: usize,
+    is_recorded: AtomicBool,
 }
 
 impl MockFence {
@@ -248,12 +264,32 @@ impl MockFence {
 }
 
 impl Fence for MockFence {
+    fn is_recorded(&self) -> bool {
+        self.is_recorded.load(SeqCst)
+    }
+
     fn has_passed(&self) -> Result<bool> {
-        if self.stream.broken.load(SeqCst) { Err(injected()) } else { Ok(self.is_done()) }
+        if self.stream.broken.load(SeqCst) {
+            Err(injected())
+        } else {
+            Ok(self.is_recorded() && self.is_done())
+        }
+    }
+
+    fn record(&self) -> Result<()> {
+        self.has_passed().map(|_| self.is_recorded.store(true, SeqCst))
+    }
+
+    fn hold_back(&self, _: StreamRef<'_>) -> Result<()> {
+        unreachable!("the pool leaves that to its caller")
+    }
+
+    fn wait_up_to(&self, _: Duration) -> Result<bool> {
+        if self.stream.is_slow.load(SeqCst) { self.has_passed() } else { self.wait().map(|()| true) }
     }
 
     fn wait(&self) -> Result<()> {
-        self.has_passed()?;
+        self.record()?;
         self.stream.waits.fetch_add(1, SeqCst);
         self.stream.passed.fetch_max(self.position, SeqCst);
         Ok(())

@@ -3,6 +3,7 @@
 use std::{
     alloc::Layout,
     ops::Range,
+    ptr,
     sync::{Arc, atomic::Ordering::SeqCst},
     thread,
 };
@@ -10,6 +11,7 @@ use std::{
 use super::mocks::{Block, DEVICE_OFFSET, MIB, MockFence, Regions, Rig, Stream};
 use crate::{
     budget::Budget,
+    order::Fence,
     os::GRANULE,
     pool::{Charge, RangeState, Snapshot},
 };
@@ -114,7 +116,7 @@ impl Model {
                 _ = self.sibling.take(layout.size()).map(|block| self.sibling.free(block))
             }
             (0..=3, _) => self.allocate(layout, Ok(pick)),
-            (4, _) => self.allocate(layout, Err(stream)),
+            (4, _) => self.allocate(layout, Err(self.streams[1 + usize::from(pick) % 2].clone())),
             (5..=6, Some(index)) => self.free(index, None),
             (7..=8, Some(index)) => self.free(index, Some(stream)),
             (9..=10, Some(index)) if self.live[index].stamp.is_ok() => self.resize(index, layout),
@@ -152,11 +154,15 @@ impl Model {
             && self.streams.iter().all(|stream| !stream.broken.load(SeqCst));
         let pool = &self.rig.pool;
         let outcome = match &stamp {
-            Ok(_) => pool.allocate(layout),
-            Err(stream) => pool.allocate_on(layout, Some(stream.id)),
+            Ok(_) => pool.allocate(layout).map(|block| (block, Vec::new())),
+            Err(stream) => pool.allocate_on(layout, stream.id),
         };
         match outcome {
-            Ok(block) => self.admit(Live { block: Block::new(block, layout), stamp }),
+            Ok((block, lenders)) => {
+                let new = Live { block: Block::new(block, layout), stamp };
+                lenders.iter().for_each(|lender| self.borrow(&new, lender));
+                self.admit(new);
+            }
             Err(error) => {
                 assert_eq!(pool.last_error().as_ref(), Some(&error));
                 // Only regions with a live block in them may stand in the way.
@@ -180,13 +186,32 @@ impl Model {
         }
     }
 
+    /// The borrower's stream now follows the lender, so its later fences stand for that part of the lender's blocks.
+    fn borrow(&mut self, new: &Live, lender: &Arc<dyn Fence>) {
+        assert!(lender.is_recorded());
+        let (taken, stream) = (new.range(), new.stamp.as_ref().unwrap_err());
+        let lent =
+            |(_, fence): &mut (_, Arc<MockFence>)| ptr::addr_eq(Arc::as_ptr(fence), Arc::as_ptr(lender));
+        for (busy, fence) in self.busy.extract_if(.., lent).collect::<Vec<_>>() {
+            let rest =
+                [busy.start..busy.end.min(taken.start), busy.start.max(self.rounded_end(new))..busy.end];
+            self.busy
+                .extend(rest.into_iter().filter(|rest| !rest.is_empty()).map(|rest| (rest, fence.clone())));
+        }
+        self.busy.push((taken, stream.fence()));
+    }
+
+    fn rounded_end(&self, live: &Live) -> usize {
+        live.block.address + self.rig.pool.block_of(live.block.pointer().as_ptr()).map_or(0, |block| block.1)
+    }
+
     fn admit(&mut self, new: Live) {
         let (range, layout) = (new.range(), new.block.layout);
         let promised = [0, 16, 256][usize::from(layout.size() > 0) + usize::from(layout.size() >= 256)];
         assert!(range.start.is_multiple_of(layout.align().max(promised)), "{layout:?} at {range:x?}");
         assert!(!self.live.iter().any(|live| overlap(&live.range(), &range)));
         for (_, fence) in self.busy.iter().filter(|(busy, fence)| overlap(busy, &range) && !fence.is_done()) {
-            assert!(new.stamp.as_ref().is_err_and(|stream| stream.id != 0 && stream.id == fence.stream.id));
+            assert!(new.stamp.as_ref().is_err_and(|stream| stream.id == fence.stream.id));
         }
         if !range.is_empty() {
             let last = new.block.pointer().as_ptr().wrapping_add(range.len() - 1);
@@ -204,7 +229,11 @@ impl Model {
         live.verify(range.len());
         match live.stamp.err().or(after) {
             Some(stream) => {
-                let fence = stream.fence();
+                // Half the frees share the stream's last fence, as they do until it is recorded.
+                let last = self.busy.iter().rfind(|(_, fence)| fence.stream.id == stream.id);
+                let open = last.map(|(_, fence)| fence.clone()).filter(|fence| !fence.is_recorded());
+                let new = || if range.len() % 2 == 0 { stream.fence() } else { stream.unrecorded_fence() };
+                let fence = open.unwrap_or_else(new);
                 self.busy.push((range, fence.clone()));
                 self.rig.free_after(live.block, fence);
             }
@@ -241,7 +270,8 @@ impl Model {
         );
         assert_eq!((stats.in_use, stats.reserved), (in_use, source.bytes() + charged));
         assert!(stats.reserved <= stats.limit && self.peak <= stats.peak && stats.peak <= stats.limit);
-        assert_eq!(self.rig.pool.available(), stats.limit - in_use - charged - stats.waiting);
+        let most = stats.limit - in_use - charged;
+        assert!((most - stats.waiting..=most).contains(&self.rig.pool.available()));
         assert_eq!(snapshot.ranges().iter().map(|range| range.len).sum::<usize>(), source.bytes());
         assert_eq!(snapshot.bytes(RangeState::Waiting), stats.waiting);
         let rounded = self.live.iter().filter(|live| !live.range().is_empty());

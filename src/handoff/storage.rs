@@ -1,0 +1,89 @@
+//! Device memory that a buffer has apart from its pool's pages.
+
+use std::{alloc::Layout, any::Any, mem::MaybeUninit, ptr};
+
+use allocator_api2::vec::Vec;
+use bytemuck::AnyBitPattern;
+
+use super::{OnDevice, collection::Extent, loan::Loan};
+use crate::{
+    allocators::CudaAlloc,
+    error::{Error, Result},
+    memory::Backing,
+    order::Timeline,
+    pool::Pool,
+};
+
+/// Dropping it gives the memory back. That happens once all work on the buffer is done, inside any call on the
+/// pool, on any thread, and perhaps under one of the pool's locks. So it must not wait for another thread, nor own
+/// the pool.
+pub(super) trait Storage: Any + Send + Sync {
+    /// How many bytes dropping it refunds to the pool's limit.
+    fn charged(&self) -> usize;
+}
+
+/// A buffer's storage, and the way to put its elements into its collection, which is empty until then.
+pub(super) struct Apart<C> {
+    pub(super) storage: Box<dyn Storage>,
+    /// The bytes must be those of that many elements.
+    pub(super) refill: unsafe fn(&mut C, usize, &[MaybeUninit<u8>]) -> Result<()>,
+}
+
+/// The CPU reaches pinned and managed elements in place, which it could not do in a storage.
+pub(super) fn require_arena(pool: &Pool, operation: &'static str) -> Result<()> {
+    pool.device().gpu(operation)?;
+    let is_arena = pool.backing() == Backing::Device;
+    is_arena.then_some(()).ok_or(Error::Unsupported { operation, feature: "a `DeviceArenaAlloc`" })
+}
+
+pub(super) fn layout_of<T>(len: usize) -> Result<Layout> {
+    Layout::array::<T>(len).map_err(|_| Error::SizeOverflow { count: len, element_size: size_of::<T>() })
+}
+
+impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
+    /// A buffer of the `len` elements at `address`.
+    ///
+    /// # Safety
+    /// `alloc` is an arena. Its GPU may read and write those elements while `storage` lives, and all earlier work
+    /// on them comes before the later work of the timeline's home.
+    pub(super) unsafe fn in_storage(
+        alloc: A,
+        storage: impl Storage,
+        address: u64,
+        len: usize,
+        timeline: Timeline,
+    ) -> Self {
+        let bytes = len * size_of::<T>();
+        let extent = Extent { len, sent: bytes, returned: bytes, ..Extent::NOTHING };
+        let mut loan = Loan::unsent(Vec::new_in(alloc), extent, timeline);
+        loan.set_address(address);
+        loan.apart = Some(Apart { storage: Box::new(storage), refill });
+        Self { loan }
+    }
+
+    /// Its storage, if it has one of this type.
+    pub(super) fn storage<S: Storage>(&self) -> Option<&S> {
+        (&*self.loan.apart.as_ref()?.storage as &dyn Any).downcast_ref()
+    }
+
+    pub(super) fn storage_mut<S: Storage>(&mut self) -> Option<&mut S> {
+        (&mut *self.loan.apart.as_mut()?.storage as &mut dyn Any).downcast_mut()
+    }
+}
+
+/// # Safety
+/// `bytes` are those of `len` elements.
+unsafe fn refill<T, A: CudaAlloc>(
+    elements: &mut Vec<T, A>,
+    len: usize,
+    bytes: &[MaybeUninit<u8>],
+) -> Result<()> {
+    let alloc = elements.allocator().clone();
+    let block = alloc.pool().allocate(layout_of::<T>(len)?)?;
+    // SAFETY: the block is new, `alloc`'s, and as long as the bytes.
+    unsafe {
+        ptr::copy_nonoverlapping(bytes.as_ptr(), block.as_ptr().cast(), bytes.len());
+        *elements = Vec::from_raw_parts_in(block.as_ptr().cast(), len, len, alloc);
+    }
+    Ok(())
+}

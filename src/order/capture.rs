@@ -1,0 +1,147 @@
+//! A capture that was begun through this crate, and what it gathers for its graph.
+
+use std::{
+    any::Any,
+    collections::HashMap,
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use super::{Access, Home, Replayable, lock, replay::Hold, uses::Uses};
+use crate::{
+    driver::stream::{GuardEvent, StreamRef},
+    error::{Error, Result},
+    os::PerProcess,
+};
+
+/// The captures that are going on.
+static ACTIVE: PerProcess<Mutex<Vec<Arc<Capture>>>> = PerProcess::new();
+/// Their number, which spares all other programs a driver call at every use of a buffer.
+static ACTIVE_COUNT: AtomicUsize = AtomicUsize::new(0);
+
+pub(crate) struct Capture {
+    /// The driver's number for it.
+    id: u64,
+    origin: Home,
+    /// `None` once it has ended.
+    gathered: Mutex<Option<Gathered>>,
+    /// The memory of the buffers that were made and dropped in it.
+    spares: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+#[derive(Default)]
+struct Gathered {
+    /// By the address of their `Uses`.
+    holds: HashMap<usize, Hold>,
+    /// The homes that have joined it, by their numbers.
+    streams: HashMap<u64, Home>,
+    /// The ends of other streams' visits, by their addresses.
+    visits: HashMap<usize, Arc<GuardEvent>>,
+}
+
+impl Capture {
+    pub(crate) fn begin(origin: Home) -> Result<Arc<Self>> {
+        const OPERATION: &str = "`Graph::capture`";
+        let stream = origin.get();
+        if stream.is_default() {
+            return Err(Error::Unsupported {
+                operation: OPERATION,
+                feature: "a stream other than the default",
+            });
+        }
+        stream.refuse_capture(OPERATION)?;
+        // The memory of a warm-up can then return while the capture goes on, and serve it.
+        origin.record_drops();
+        let calling = lock(&origin.ledger.calling);
+        stream.begin_capture()?;
+        let id = stream.capture_id().and_then(|id| id.ok_or(Error::Capturing { operation: OPERATION }));
+        let id = id.inspect_err(|_| drop(stream.end_capture()))?;
+        drop(calling);
+        let capture = Arc::new(Self {
+            id,
+            origin,
+            gathered: Mutex::new(Some(Gathered::default())),
+            spares: OnceLock::new(),
+        });
+        lock(ACTIVE.get()).push(capture.clone());
+        ACTIVE_COUNT.fetch_add(1, Ordering::SeqCst);
+        Ok(capture)
+    }
+
+    /// The capture that `stream` is in, if it is one of ours and not spoilt.
+    #[inline]
+    pub(crate) fn of(stream: StreamRef<'_>) -> Result<Option<Arc<Self>>> {
+        if ACTIVE_COUNT.load(Ordering::SeqCst) == 0 {
+            return Ok(None);
+        }
+        let find = |id| lock(ACTIVE.get()).iter().find(|capture| capture.id == id).cloned();
+        Ok(stream.capture_id()?.and_then(find))
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(crate) fn origin(&self) -> &Home {
+        &self.origin
+    }
+
+    /// The graph's spare memory, made on first use. There is only one type of it.
+    pub(crate) fn spares<S: Any + Send + Sync>(&self, make: impl FnOnce() -> S) -> &S {
+        self.spares.get_or_init(|| Box::new(make())).downcast_ref().expect("a capture has one type of spares")
+    }
+
+    pub(super) fn hold(&self, uses: &Arc<Uses>, access: Access) {
+        self.gather(|gathered| {
+            let hold = gathered.holds.entry(Arc::as_ptr(uses).addr());
+            let hold = hold.or_insert_with(|| Hold { uses: uses.clone(), access });
+            hold.access = hold.access.max(access);
+        });
+    }
+
+    /// Takes the hold off a buffer and runs `then`, unless the capture has ended.
+    pub(super) fn release<T>(&self, uses: &Arc<Uses>, then: impl FnOnce(&Self) -> T) -> Option<T> {
+        self.gather(|gathered| {
+            gathered.holds.remove(&Arc::as_ptr(uses).addr());
+            then(self)
+        })
+    }
+
+    pub(super) fn note_stream(&self, stream: &Home) {
+        if stream.id() != self.origin.id() {
+            self.gather(|gathered| _ = gathered.streams.entry(stream.id()).or_insert_with(|| stream.clone()));
+        }
+    }
+
+    pub(super) fn note_visit(&self, end: &Arc<GuardEvent>) {
+        self.gather(|gathered| gathered.visits.insert(Arc::as_ptr(end).addr(), end.clone()));
+    }
+
+    /// Joins the other streams back and ends the capture, whatever fails. It must be called once, on the thread
+    /// that began it.
+    pub(crate) fn end(self: Arc<Self>) -> Result<Replayable> {
+        let Gathered { holds, streams, visits } = lock(&self.gathered).take().unwrap_or_default();
+        let origin = self.origin.get();
+        let others = || streams.values().filter(|other| !other.is_out_of_reach()).map(Home::get);
+        // A join fails only in a spoilt capture, which the next call reports.
+        let _ = visits.values().try_for_each(|end| origin.wait_for(end.get()));
+        let _ = others().try_for_each(|other| origin.follow(other));
+        let calling = lock(&self.origin.ledger.calling);
+        let executable = origin.end_capture();
+        drop(calling);
+        lock(ACTIVE.get()).retain(|capture| capture.id != self.id);
+        ACTIVE_COUNT.fetch_sub(1, Ordering::SeqCst);
+
+        // A buffer that changed its home in the capture did so for the graph alone. This does it for real.
+        let met = others().try_for_each(|other| origin.follow(other));
+        let met = met.and_then(|()| others().try_for_each(|other| other.follow(origin)));
+        let executable = executable.and_then(|executable| met.map(|()| executable))?;
+        Ok(Replayable { executable, holds: holds.into_values().collect(), capture: self })
+    }
+
+    fn gather<T>(&self, action: impl FnOnce(&mut Gathered) -> T) -> Option<T> {
+        lock(&self.gathered).as_mut().map(action)
+    }
+}

@@ -1,0 +1,217 @@
+//! What dropped buffers leave for the next call on their stream.
+//!
+//! A drop calls nothing on the stream. It joins the ledger's open [`Mark`], and leaves as debts the uses on other
+//! streams that the home had yet to wait for. A later call that the user makes on that stream pays the debts, by
+//! making the stream wait for them, and records one event for all the drops since the last.
+
+use std::{
+    collections::HashMap,
+    mem, ptr,
+    sync::{
+        Arc, Mutex, MutexGuard, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    thread::{self, ThreadId},
+};
+
+use cudarc::driver::CudaStream;
+
+use super::{Fence, Mark, lock, uses::UseEnd};
+use crate::{
+    driver::{
+        self, Context,
+        stream::{Stream, StreamRef},
+    },
+    error::Result,
+    os::PerProcess,
+};
+
+/// Names a stream for as long as a ledger keeps it alive.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    context: usize,
+    stream: usize,
+    /// Whose per-thread stream it is.
+    thread: Option<ThreadId>,
+}
+
+static LEDGERS: PerProcess<Mutex<HashMap<Key, Weak<Ledger>, hashbrown::DefaultHashBuilder>>> =
+    PerProcess::new();
+
+/// There is one for each stream that has a buffer or a waiting block, whatever their pools.
+pub(super) struct Ledger {
+    pub(super) id: u64,
+    key: Key,
+    pub(super) stream: Stream,
+    /// Never held across a driver call, so a drop does not wait for it.
+    open: Mutex<Open>,
+    /// Set with `open` held. It is cleared only once the stream has been made to wait.
+    has_debts: AtomicBool,
+    /// Someone has looked for the memory behind the open mark.
+    pub(super) is_wanted: AtomicBool,
+    /// Held while debts are paid, a mark is recorded, or a capture of ours begins or ends.
+    pub(super) calling: Mutex<()>,
+}
+
+#[derive(Default)]
+struct Open {
+    /// It dies, and needs no event, if the stream takes all its blocks again.
+    mark: Weak<Mark>,
+    debts: Vec<UseEnd>,
+}
+
+/// Proof that the caller holds [`Ledger::calling`].
+pub(super) type Calling<'a> = MutexGuard<'a, ()>;
+
+impl Ledger {
+    fn of(stream: &Stream) -> Arc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let key = Key {
+            context: stream.context().cudarc().cu_ctx().addr(),
+            stream: stream.cudarc().cu_stream().addr(),
+            thread: stream.get().is_per_thread().then(|| thread::current().id()),
+        };
+        let mut ledgers = lock(LEDGERS.get());
+        let known = ledgers.entry(key).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let ledger = Arc::new(Self {
+                id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+                key,
+                stream: stream.clone(),
+                open: Mutex::default(),
+                has_debts: AtomicBool::new(false),
+                is_wanted: AtomicBool::new(false),
+                calling: Mutex::new(()),
+            });
+            *known = Arc::downgrade(&ledger);
+            ledger
+        })
+    }
+
+    /// Whether it is the per-thread stream of another thread, which this one has no name for.
+    pub(super) fn is_out_of_reach(&self) -> bool {
+        self.key.thread.is_some_and(|owner| owner != thread::current().id())
+    }
+
+    /// Whether no capture can begin on the stream: it is the default stream, or the program has let go of it.
+    pub(super) fn cannot_capture(&self) -> bool {
+        let shares = self.stream.cudarc();
+        let is_abandoned = Arc::weak_count(shares) == 0 && Arc::strong_count(shares) == 1;
+        self.stream.get().is_default() || (is_abandoned && self.key.thread.is_none())
+    }
+
+    /// Whether paying the debts would block the CPU.
+    pub(super) fn owes_a_wait_for_a_context(&self) -> bool {
+        lock(&self.open).debts.iter().any(|debt| matches!(debt, UseEnd::Context(_)))
+    }
+
+    /// Has later drops join another mark. Those that joined this one had queued all their work before.
+    pub(super) fn close(&self, mark: &Mark) {
+        let mut open = lock(&self.open);
+        if ptr::eq(open.mark.as_ptr(), mark) {
+            open.mark = Weak::new();
+        }
+    }
+
+    /// Calls `pay` with every debt so far. Those that it fails on stay.
+    pub(super) fn pay_debts(&self, _: &Calling<'_>, pay: impl Fn(&UseEnd) -> Result<()>) -> Result<()> {
+        let mut debts = mem::take(&mut lock(&self.open).debts);
+        let mut outcome = Ok(());
+        debts.retain(|debt| pay(debt).map_err(|error| outcome = Err(error)).is_err());
+        let mut open = lock(&self.open);
+        open.debts.append(&mut debts);
+        self.has_debts.store(!open.debts.is_empty(), Ordering::Release);
+        outcome
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        let mut ledgers = lock(LEDGERS.get());
+        // Another thread may have made the stream a new ledger already.
+        if ledgers.get(&self.key).is_some_and(|known| ptr::eq(known.as_ptr(), self)) {
+            ledgers.remove(&self.key);
+        }
+    }
+}
+
+/// A stream that buffers live on, with its ledger.
+#[derive(Clone)]
+pub(crate) struct Home {
+    stream: Stream,
+    pub(super) ledger: Arc<Ledger>,
+}
+
+impl Home {
+    pub(crate) fn new(stream: &Arc<CudaStream>) -> Result<Self> {
+        driver::refuse_inherited()?;
+        let stream = Stream::new(stream);
+        Ok(Self { ledger: Ledger::of(&stream), stream })
+    }
+
+    pub(crate) fn cudarc(&self) -> &Arc<CudaStream> {
+        self.stream.cudarc()
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        self.stream.context()
+    }
+
+    pub(crate) fn get(&self) -> StreamRef<'_> {
+        self.stream.get()
+    }
+
+    /// The number that the stream's fences give.
+    pub(crate) fn id(&self) -> u64 {
+        self.ledger.id
+    }
+
+    /// Whether it is another thread's per-thread stream. [`Self::get`] then gives this thread's instead.
+    pub(crate) fn is_out_of_reach(&self) -> bool {
+        self.ledger.is_out_of_reach()
+    }
+
+    /// A fence after the stream's work so far. It makes no driver call.
+    pub(crate) fn fence(&self) -> Arc<Mark> {
+        self.fence_after([])
+    }
+
+    pub(super) fn fence_after(&self, debts: impl IntoIterator<Item = UseEnd>) -> Arc<Mark> {
+        let mut open = lock(&self.ledger.open);
+        open.debts.extend(debts);
+        if !open.debts.is_empty() {
+            self.ledger.has_debts.store(true, Ordering::Release);
+        }
+        open.mark.upgrade().unwrap_or_else(|| {
+            let mark = Arc::new(Mark::new(self.ledger.clone()));
+            open.mark = Arc::downgrade(&mark);
+            mark
+        })
+    }
+
+    /// Puts the stream's later work after every use of the buffers that have been dropped from it.
+    pub(crate) fn pay_debts(&self) -> Result<()> {
+        if !self.ledger.has_debts.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        self.ledger.pay_debts(&lock(&self.ledger.calling), |debt| debt.hold_back(self.get()))
+    }
+
+    /// Gives the drops so far their event. Only a call that the user makes on this stream may do so.
+    pub(crate) fn record_drops(&self) {
+        let open = lock(&self.ledger.open).mark.upgrade();
+        if let Some(mark) = open.filter(|_| !self.is_out_of_reach()) {
+            // The pool meets any failure again when it needs the blocks, and reports it then.
+            let _ = mark.record();
+        }
+    }
+
+    /// [`Self::record_drops`] for calls that are too quick to pay for an event that nobody needs.
+    #[inline]
+    pub(crate) fn record_drops_if_wanted(&self) {
+        if self.ledger.is_wanted.load(Ordering::Relaxed) && !self.is_out_of_reach() {
+            self.ledger.is_wanted.store(false, Ordering::Relaxed);
+            self.record_drops();
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! Freed blocks that a GPU may still be using.
+//!
+//! Such a block leaves in one of three ways. Later work of its own stream takes it at once. Another stream borrows
+//! it, by waiting for its fence on the GPU. Or its fence is seen to have passed, and it returns to the stock.
+
+mod disposal;
+mod pieces;
+mod stash;
+
+use std::{
+    mem,
+    ops::Range,
+    slice,
+    sync::{self, Arc},
+    time::Duration,
+};
+
+use disposal::Disposal;
+use pieces::{Located, Piece, Pieces};
+pub(crate) use stash::Stash;
+
+use super::{
+    placement::Shape,
+    stock::Stock,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        lock,
+    },
+};
+use crate::{
+    error::{Error, Result},
+    order::{Batch, Entry, Fence, Queue, Ticket, Waiting},
+};
+
+/// Borrowing makes one stream wait for another, so a pool would rather grow while less than this is waiting, or less
+/// than two such blocks as it needs.
+const MIN_WAITING_TO_LEND: usize = 8 << 20;
+/// How many streams are asked to lend before the pool grows.
+const LENDERS_ASKED: usize = 64;
+/// How long a CPU sleeps between two looks at several streams.
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
+
+/// The fences that a stream must wait for before it uses a borrowed block. All are recorded.
+pub(crate) type Lenders = Vec<Arc<dyn Fence>>;
+
+/// How far one look at the fences goes, since each costs a driver call.
+#[derive(Clone, Copy)]
+pub(super) struct Effort {
+    queues: usize,
+    blocks: usize,
+}
+
+impl Effort {
+    /// For every request that misses the thread's cache.
+    pub(super) const GLANCE: Self = Self { queues: 1, blocks: 64 };
+    /// Before the pool grows. It is repeated while it frees blocks and the request does not fit.
+    pub(super) const SEARCH: Self = Self { queues: 256, blocks: 256 };
+    /// For figures that are reported. No block is freed twice, so the frees have paid for this.
+    pub(super) const CATCH_UP: Self = Self { queues: 256, blocks: usize::MAX };
+}
+
+#[derive(Default)]
+struct State {
+    waiting: Waiting,
+    /// Each one's batch is in `waiting`.
+    pieces: Pieces,
+}
+
+/// Fences are asked and dropped with no lock held. The lock here comes before all of the stock's.
+pub(super) struct Deferred {
+    stock: Arc<Stock>,
+    state: Mutex<State>,
+    /// It changes under the lock, and becomes true only once the last block is back in the stock.
+    is_empty: AtomicBool,
+    /// The bytes that [`Self::dispose_after`] has yet to refund to the limit.
+    refunds: Arc<sync::atomic::AtomicUsize>,
+}
+
+impl Deferred {
+    pub(super) fn new(stock: Arc<Stock>) -> Self {
+        Self { stock, state: Mutex::default(), is_empty: AtomicBool::new(true), refunds: Arc::default() }
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.is_empty.load(SeqCst)
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        lock(&self.state).pieces.bytes()
+    }
+
+    /// The bytes behind events that have not been seen to pass. Of the others, nothing is known.
+    pub(super) fn recorded_bytes(&self) -> usize {
+        let State { waiting, pieces } = &*lock(&self.state);
+        let unrecorded = waiting.unrecorded().flat_map(|entry| pieces.of(entry.batch));
+        pieces.bytes() - unrecorded.map(|piece| piece.len).sum::<usize>()
+    }
+
+    /// It falls only after the refund has been made.
+    pub(super) fn refunds(&self) -> usize {
+        self.refunds.load(SeqCst)
+    }
+
+    /// The waiting blocks, and what `read` gives while none comes or goes.
+    pub(super) fn blocks_and<T>(&self, read: impl FnOnce() -> T) -> (Vec<Range<usize>>, T) {
+        let state = lock(&self.state);
+        (state.pieces.all().map(Piece::addresses).collect(), read())
+    }
+
+    /// Keeps the block at `address` until `fence` has passed.
+    pub(super) fn push(&self, address: usize, fence: &Arc<dyn Fence>) {
+        let Some(block) = Located::at(address, &self.stock) else { return };
+        let mut state = lock(&self.state);
+        let batch = state.waiting.join(fence);
+        state.pieces.add(block, batch, &self.stock);
+        self.note_emptiness(&state);
+    }
+
+    /// Drops `owner`, which then refunds that many bytes to the limit, once `fence` has passed.
+    pub(super) fn dispose_after(&self, owner: Box<dyn Send>, refund: usize, fence: Arc<dyn Fence>) {
+        let disposal: Arc<dyn Fence> = Arc::new(Disposal::new(owner, fence, refund, self.refunds.clone()));
+        let mut state = lock(&self.state);
+        state.waiting.join(&disposal);
+        self.note_emptiness(&state);
+    }
+
+    /// Takes a block that only earlier work on `stream` may be using.
+    pub(super) fn reuse(&self, stream: u64, shape: Shape) -> Option<usize> {
+        if self.is_empty() {
+            return None;
+        }
+        // Declared first, so that the fences are dropped after the lock is released.
+        let (mut ended, queue) = (Vec::new(), Queue::Stream(stream));
+        let mut state = lock(&self.state);
+        if let Some(exact) = state.pieces.exact(queue, shape) {
+            return Some(self.take(&mut state, slice::from_ref(&exact), shape, &mut ended));
+        }
+        let found = state.pieces.find(queue, shape, |batch| batch.queue == queue)?;
+        Some(self.take(&mut state, &found, shape, &mut ended))
+    }
+
+    /// A block of other streams for `stream`, if so much is waiting that the pool should not grow.
+    pub(super) fn lend_spare(&self, stream: u64, shape: Shape) -> Option<(usize, Lenders)> {
+        let is_plenty =
+            !self.is_empty() && self.bytes() >= shape.size.saturating_mul(2).max(MIN_WAITING_TO_LEND);
+        is_plenty.then(|| self.lend(stream, shape, LENDERS_ASKED))?
+    }
+
+    /// The same for a pool that cannot grow. If need be, it records events on the other streams.
+    pub(super) fn lend_any(&self, stream: u64, shape: Shape) -> Option<(usize, Lenders)> {
+        self.lend(stream, shape, usize::MAX).or_else(|| {
+            let unrecorded: Vec<_> = lock(&self.state).waiting.unrecorded().cloned().collect();
+            // A fence that fails lends nothing, and the wait for it that comes next reports why.
+            unrecorded.iter().for_each(|entry| drop(entry.fence.record()));
+            self.lend(stream, shape, usize::MAX)
+        })
+    }
+
+    fn lend(&self, stream: u64, shape: Shape, queues: usize) -> Option<(usize, Lenders)> {
+        let (mut ended, own) = (Vec::new(), Queue::Stream(stream));
+        let mut state = lock(&self.state);
+        let State { waiting, pieces } = &*state;
+        let may_take =
+            |batch: Batch| batch.queue == own || waiting.fence(batch).is_some_and(|it| it.is_recorded());
+        let find = |front: &Entry| pieces.find(front.batch.queue, shape, may_take);
+        let found = waiting.fronts(0..Ticket::MAX).take(queues).find_map(find)?;
+        let borrowed = found.iter().filter(|piece| piece.batch.queue != own);
+        let lenders = borrowed.filter_map(|piece| waiting.fence(piece.batch).cloned()).collect();
+        Some((self.take(&mut state, &found, shape, &mut ended), lenders))
+    }
+
+    /// Batches that are left with no block go to `ended`.
+    fn take(&self, state: &mut State, found: &[Piece], shape: Shape, ended: &mut Vec<Entry>) -> usize {
+        let State { waiting, pieces } = state;
+        let address = pieces.take(found, shape.size, &self.stock);
+        let emptied = found.iter().filter(|piece| pieces.of(piece.batch).next().is_none());
+        ended.extend(emptied.filter_map(|piece| waiting.remove(piece.batch)));
+        self.note_emptiness(state);
+        address
+    }
+
+    /// Frees blocks whose fences have passed, and says whether there was one. It asks each stream only as far as
+    /// its first that has not. A fence that fails goes to `report`.
+    pub(super) fn collect(&self, effort: Effort, report: impl Fn(Error)) -> bool {
+        let (fronts, mut allowance) = (lock(&self.state).waiting.next_turns(effort.queues), effort.blocks);
+        for front in fronts {
+            let mut next = Some(front);
+            while let Some(front) =
+                next.filter(|it| allowance > 0 && it.fence.has_passed().map_err(&report) == Ok(true))
+            {
+                next = self.settle(&front, &mut allowance);
+            }
+        }
+        allowance != effort.blocks
+    }
+
+    /// The ticket that the next batch will get.
+    pub(super) fn next_ticket(&self) -> Ticket {
+        lock(&self.state).waiting.next_ticket()
+    }
+
+    pub(super) fn has_batch_before(&self, ticket: Ticket) -> bool {
+        lock(&self.state).waiting.fronts(0..ticket).next().is_some()
+    }
+
+    /// Waits for whichever fence before `ticket` passes first, and frees its blocks. It is an error if there are
+    /// only fences that fail.
+    pub(super) fn wait_for_one(&self, ticket: Ticket) -> Result<()> {
+        loop {
+            let fronts: Vec<_> = lock(&self.state).waiting.fronts(0..ticket).cloned().collect();
+            let (mut passed, mut pending, mut outcome) = (Vec::new(), Vec::new(), Ok(()));
+            for front in &fronts {
+                match front.fence.record().and_then(|()| front.fence.has_passed()) {
+                    Ok(true) => passed.push(front),
+                    Ok(false) => pending.push(front),
+                    Err(error) => outcome = Err(error),
+                }
+            }
+            match (&passed[..], &pending[..]) {
+                ([], []) => return outcome,
+                ([], [only]) => only.fence.wait().map(|()| passed.push(only))?,
+                // The next round sees how that went.
+                ([], [oldest, ..]) => drop(oldest.fence.wait_up_to(POLL_INTERVAL)),
+                _ => {}
+            }
+            if !passed.is_empty() {
+                passed.into_iter().for_each(|front| self.settle_all(front));
+                return Ok(());
+            }
+        }
+    }
+
+    /// Waits for every block that is waiting now. Those that come later cannot keep it going.
+    pub(super) fn wait_for_all(&self, report: impl Fn(Error)) {
+        let (mut from, ticket) = (0, self.next_ticket());
+        let oldest = |from| lock(&self.state).waiting.fronts(from..ticket).next().cloned();
+        while let Some(front) = oldest(from) {
+            front.fence.wait().map_or_else(&report, |()| self.settle_all(&front));
+            from = front.batch.ticket + 1;
+        }
+    }
+
+    /// Forgets every fence, and leaves the blocks taken.
+    pub(super) fn abandon(&self) {
+        let _fences = mem::take(&mut *lock(&self.state));
+    }
+
+    fn settle_all(&self, passed: &Entry) {
+        self.settle(passed, &mut { usize::MAX });
+    }
+
+    /// Frees the blocks behind a fence that has passed, as far as `allowance` goes. Gives the next of its queue.
+    fn settle(&self, passed: &Entry, allowance: &mut usize) -> Option<Entry> {
+        let mut state = lock(&self.state);
+        let State { waiting, pieces } = &mut *state;
+        loop {
+            *allowance = allowance.checked_sub(1)?;
+            let Some(&piece) = pieces.of(passed.batch).next() else { break };
+            pieces.remove(&piece);
+            self.stock.give(piece.address, piece.len);
+        }
+        // `passed` has a share in the fence, which so outlives the lock.
+        waiting.remove(passed.batch);
+        let next = waiting.front(passed.batch.queue).cloned();
+        self.note_emptiness(&state);
+        next
+    }
+
+    fn note_emptiness(&self, state: &State) {
+        self.is_empty.store(state.waiting.is_empty(), SeqCst);
+    }
+}
