@@ -1,8 +1,10 @@
-//! The handoff's speed: transfers, GPU-only temporaries, and look-ups in a map from a kernel.
+//! The speed of buffers that are with the GPU.
 //!
-//! `cargo bench --bench handoff` runs all three; name `transfers`, `temporaries` or `map` to run some.
+//! `cargo bench --bench handoff` runs every part; name some of `BENCHMARKS` to run only those.
 
+mod growth;
 mod map;
+mod streams;
 mod temporaries;
 mod transfers;
 
@@ -13,8 +15,13 @@ use cuda_allocator::{Device, cudarc::driver::CudaStream};
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 type Benchmark = fn(&Device, &Arc<CudaStream>) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 3] =
-    [("transfers", transfers::run), ("temporaries", temporaries::run), ("map", map::run)];
+const BENCHMARKS: [(&str, Benchmark); 5] = [
+    ("transfers", transfers::run),
+    ("temporaries", temporaries::run),
+    ("streams", streams::run),
+    ("growth", growth::run),
+    ("map", map::run),
+];
 
 /// The seconds that `action` and the work that it queues take, and its result.
 fn timed<T>(stream: &CudaStream, action: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {

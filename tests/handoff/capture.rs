@@ -1,6 +1,6 @@
 //! Nothing spoils a graph capture.
 
-use std::sync::Arc;
+use std::{sync::Arc, thread};
 
 use cuda_allocator::{
     Error, IntoDevice, OnDevice,
@@ -8,7 +8,7 @@ use cuda_allocator::{
     cudarc::driver::{CudaGraph, CudaStream, sys},
 };
 
-use crate::rig::{Rig, assert_all, filled, on_device};
+use crate::rig::{Rig, assert_all, filled, on_device, zeroed};
 
 /// Older cudarc cannot say "no flags", and this one changes nothing in a graph that allocates no memory.
 const GRAPH_FLAGS: sys::CUgraphInstantiate_flags =
@@ -65,9 +65,6 @@ fn a_buffer_dropped_during_a_capture_is_held_for_the_work_before_it() {
     stream.end_capture(GRAPH_FLAGS).unwrap();
 
     assert_all(&copy.into_host().unwrap(), 1);
-    // The first look records the event, and the second finds it passed.
-    rig.pinned.stats();
-    stream.synchronize().unwrap();
     assert_eq!((rig.pinned.stats().waiting, rig.pinned.last_error()), (0, None));
 }
 
@@ -124,7 +121,7 @@ fn a_second_stream_joins_the_homes_capture() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_visit_during_a_spoilt_capture_is_waited_for() {
+fn a_visit_during_a_spoilt_capture_is_refused() {
     let rig = Rig::new();
     let [stream, other, _] = &rig.streams;
     let mut xs = on_device(&rig.pinned, 100, 1, stream);
@@ -134,6 +131,53 @@ fn a_visit_during_a_spoilt_capture_is_waited_for() {
     assert!(stream.synchronize().is_err());
     let copied = other.memcpy_dtod(&twos, &mut xs);
     assert!(stream.end_capture(GRAPH_FLAGS).is_err());
-    copied.unwrap();
-    gate.open_during(|| assert_all(xs.wait().unwrap(), 2));
+    assert!(copied.is_err());
+    gate.open();
+    other.synchronize().unwrap();
+    assert_all(xs.wait().unwrap(), 1);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn buffers_can_be_dropped_while_another_thread_keeps_capturing_their_home() {
+    let rig = Rig::new();
+    let [stream, other, _] = &rig.streams;
+    let mut counter = on_device(&rig.pinned, 100, 0, stream);
+    let mut buffers: std::vec::Vec<_> = (0..20_000).map(|_| zeroed(&rig.arena, 100, stream)).collect();
+    buffers.iter_mut().step_by(10).for_each(|buffer| other.memset_zeros(buffer).unwrap());
+    let (arena, mut captures) = (&rig.arena, 0);
+    thread::scope(|scope| {
+        let dropper = scope.spawn(|| {
+            for buffer in buffers {
+                drop(buffer);
+                // These look at the waiting blocks too.
+                drop((arena.stats(), filled(arena, 100_000, 0)));
+            }
+        });
+        while captures < 100 || !dropper.is_finished() {
+            capture(stream, || rig.kernels.add(stream, &mut counter, 100, 1)).launch().unwrap();
+            captures += 1;
+        }
+    });
+    assert_all(counter.wait().unwrap(), captures);
+    arena.trim();
+    let stats = arena.stats();
+    assert_eq!((stats.in_use, stats.waiting, stats.reserved, arena.last_error()), (0, 0, 0, None));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_stream_that_cannot_join_the_homes_capture_never_reads_stale_data() {
+    let rig = Rig::new();
+    let (stream, default) = (&rig.streams[0], rig.context().default_stream());
+    let mut xs = on_device(&rig.pinned, 100, 1, stream);
+    let mut theirs = default.alloc_zeros::<u32>(100).unwrap();
+    let gate = rig.gate(stream);
+    rig.kernels.add(stream, &mut xs, 100, 1);
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    assert!(default.clone_dtoh(&xs).is_err());
+    assert!(default.memcpy_htod(&xs, &mut theirs).and_then(|()| default.synchronize()).is_err());
+    gate.open();
+    stream.end_capture(GRAPH_FLAGS).unwrap();
+    assert_all(&default.clone_dtoh(&xs).unwrap(), 2);
 }

@@ -144,3 +144,17 @@ fn after_a_trap_drops_are_quiet_and_calls_report_it() {
         });
     }
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn is_ready_and_a_drop_do_not_wait_even_for_a_use_that_left_no_event() {
+    let rig = Rig::new();
+    let (stream, kernels) = (&rig.context().per_thread_stream(), rig.kernels);
+    let mut xs = on_device(&rig.arena, 100, 1, stream);
+    thread::scope(|scope| _ = scope.spawn(|| kernels.add(stream, &mut xs, 100, 1)));
+    let gate = rig.gate(&rig.streams[0]);
+    assert!(matches!(xs.is_ready(), Err(Error::Unsupported { .. })));
+    drop(xs);
+    assert!(rig.arena.stats().waiting >= 400);
+    gate.open();
+}

@@ -8,13 +8,18 @@ mod rig;
 #[path = "../support/alone.rs"]
 mod alone;
 mod capture;
+mod completion;
 mod dropping;
 mod giving_back;
+mod graphs;
+mod growth;
 mod linked;
 mod maps;
 mod ordering;
+mod per_thread;
 mod plans;
 mod refusals;
+mod reuse;
 mod round_trip;
 mod shards;
 #[cfg(feature = "nightly")]

@@ -268,3 +268,21 @@ fn copy_from_a_slice_of_another_handle_to_the_context_waits_for_its_stream() {
     gate.open();
     assert_all(&xs.into_host().unwrap(), 0);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_cpu_waits_for_a_copy_into_a_slice_of_another_context() {
+    let rig = Rig::new();
+    let (copier, other) = (&rig.streams[1], rig.other_device());
+    let mut theirs = other.default_stream().unwrap().alloc_zeros::<u32>(LEN).unwrap();
+    theirs.stream().synchronize().unwrap();
+    let mut staging = on_device(&rig.pinned, LEN, 1, &rig.streams[0]);
+    // The slice's guard leaves an error in cudarc, which would make it skip ours.
+    rig.gate(copier).open_during(|| {
+        copier.memcpy_htod(&staging, &mut theirs).unwrap();
+        staging.wait_mut().unwrap().fill(2);
+    });
+    let _ = (rig.context().check_err(), theirs.context().check_err());
+    copier.synchronize().unwrap();
+    assert_all(&theirs.stream().clone_dtoh(&theirs).unwrap(), 1);
+}

@@ -33,21 +33,15 @@ fn the_host_device_is_refused() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_per_thread_stream_and_no_streams_are_refused() {
+fn shards_refuse_the_per_thread_stream_and_no_streams() {
     let rig = Rig::new();
     let (home, per_thread) = (&rig.streams[0], rig.context().per_thread_stream());
     with_each!(alloc in rig {
-        let refused = filled(alloc, 10, 1).try_into_device(&per_thread).unwrap_err();
-        assert!(matches!(refused.error, Error::PerThreadStream { .. }));
-        let refused = refused.collection.try_split(&[home.clone(), per_thread.clone()]).unwrap_err();
+        let refused = filled(alloc, 10, 1).try_split(&[home.clone(), per_thread.clone()]).unwrap_err();
         assert!(matches!(refused.error, Error::PerThreadStream { .. }));
         let refused = refused.collection.try_split(&[]).unwrap_err();
         assert!(matches!(refused.error, Error::NoStreams { .. }));
-
-        let mut xs = refused.collection.into_device(home).unwrap();
-        assert!(matches!(xs.move_to(&per_thread), Err(Error::PerThreadStream { .. })));
-        assert_eq!(xs.stream(), home);
-        assert_all(&xs.into_host().unwrap(), 1);
+        assert_all(&refused.collection, 1);
     });
 }
 

@@ -129,10 +129,14 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// Fails if anything since the gate closed has waited for its stream. First gives work that is
-    /// wrongly not waiting for that stream the time to run.
-    pub fn open(self) {
+    /// Gives work that is wrongly not waiting for the gate's stream the time to run.
+    pub fn let_others_run(&self) {
         thread::sleep(Duration::from_millis(30));
+    }
+
+    /// Fails if anything since the gate closed has waited for its stream.
+    pub fn open(self) {
+        self.let_others_run();
         assert_eq!(self.flags[1].load(Ordering::SeqCst), 0, "a call blocked on the gate");
     }
 
@@ -167,6 +171,10 @@ pub fn on_device<A: CudaAlloc>(
     let xs = filled(alloc, len, value).into_device(stream).unwrap();
     stream.synchronize().unwrap();
     xs
+}
+
+pub fn zeroed<A: CudaAlloc>(alloc: A, len: usize, stream: &Arc<CudaStream>) -> OnDevice<Vec<u32, A>> {
+    OnDevice::zeroed(alloc, len, stream).unwrap()
 }
 
 #[track_caller]
