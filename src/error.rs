@@ -161,6 +161,26 @@ errors! {
     #[non_exhaustive]
     OutOfRange { start: usize, end: usize, len: usize },
 
+    /// An array was to be cut into chunks of no elements.
+    #[error("a chunk length of 0 would never reach the end; pass at least 1")]
+    #[non_exhaustive]
+    EmptyChunks,
+
+    /// The two ranges of a copy within one buffer share elements.
+    #[error("a copy of {len} elements from {source} to {destination} overlaps itself; go through another buffer")]
+    #[non_exhaustive]
+    Overlap { source: usize, destination: usize, len: usize },
+
+    /// The bytes of a view are not a whole number of the type that it was to be cast to.
+    #[error("{bytes} bytes are not a whole number of {element_size}-byte elements; cast a range that is")]
+    #[non_exhaustive]
+    CastSize { bytes: usize, element_size: usize },
+
+    /// A view does not start where the type that it was to be cast to may.
+    #[error("the view starts at {address:#x}, and the new type needs a multiple of {align}; start it elsewhere")]
+    #[non_exhaustive]
+    CastAlignment { address: u64, align: usize },
+
     /// A collection was to be split or shared among no streams.
     #[error("no streams were given; pass at least one")]
     #[non_exhaustive]

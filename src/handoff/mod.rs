@@ -1,8 +1,10 @@
 //! Hands collections to the GPU and back. A collection is with one of them, and its type says which.
 
 mod arrays;
+mod cast;
 mod collection;
 mod completion;
+mod copies;
 mod cudarc_traits;
 mod graph;
 mod growth;
@@ -14,9 +16,11 @@ mod partition;
 mod reach;
 mod remains;
 mod shards;
+mod splitting;
 mod staging;
 mod stationary;
 mod storage;
+mod transfer;
 mod view;
 
 pub use collection::{DeviceArray, IntoDevice, Refused, ZeroCopyAlloc};

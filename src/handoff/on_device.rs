@@ -104,7 +104,7 @@ impl<C: DeviceArray> OnDevice<C> {
     /// # Errors
     /// [`Error::OutOfRange`].
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<'_, C::Element>> {
-        Ok(DeviceView::new(self.span().narrow(range)?, self.timeline()))
+        self.as_view().slice(range)
     }
 
     /// Some of the elements, to read and write.
@@ -112,7 +112,8 @@ impl<C: DeviceArray> OnDevice<C> {
     /// # Errors
     /// [`Error::OutOfRange`].
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<DeviceViewMut<'_, C::Element>> {
-        Ok(DeviceViewMut::new(self.span().narrow(range)?, self.timeline_mut()))
+        let whole = self.as_view_mut();
+        Ok(whole.with_span(whole.span.narrow(range)?))
     }
 
     /// Queues a copy of `source`, in any memory of any GPU, on the home stream, after the earlier uses

@@ -70,9 +70,12 @@ impl<C: DeviceArray> Shards<C> {
     /// The shards, in the order of their streams. Each has its stream as its home.
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = DeviceViewMut<'_, C::Element>> {
         let whole = Span::new(self.loan.address, self.loan.extent.len);
-        let shards = self.loan.parts.iter_mut().zip(&self.ranges);
-        shards.map(move |(part, range)| {
-            DeviceViewMut::new(whole.part(range.clone()), part.timeline.exclusive())
+        self.loan.parts.iter_mut().for_each(|part| _ = part.timeline.exclusive());
+        let memory = self.loan.memory();
+        self.loan.parts.iter().zip(&self.ranges).map(move |(part, range)| DeviceViewMut {
+            span: whole.part(range.clone()),
+            timeline: &part.timeline,
+            memory,
         })
     }
 

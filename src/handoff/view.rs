@@ -10,6 +10,7 @@ use std::{
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 
+use super::{DeviceArray, OnDevice, transfer::Memory};
 use crate::{
     driver::stream::StreamRef,
     error::{Error, Result},
@@ -52,6 +53,18 @@ impl<T> Span<T> {
         let address = self.address + (range.start * size_of::<T>()) as u64;
         Self { address, start: self.start + range.start, len: range.len(), element: PhantomData }
     }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.len * size_of::<T>()
+    }
+}
+
+impl<T> Copy for Span<T> {}
+
+impl<T> Clone for Span<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
 }
 
 impl<T> fmt::Debug for Span<T> {
@@ -65,6 +78,7 @@ impl<T> fmt::Debug for Span<T> {
 pub struct DeviceView<'a, T> {
     pub(super) span: Span<T>,
     pub(super) timeline: &'a Timeline,
+    pub(super) memory: Memory<'a>,
 }
 
 /// A range of an [`OnDevice`](crate::OnDevice) array, or one of its [`Shards`](crate::Shards), for
@@ -73,13 +87,15 @@ pub struct DeviceView<'a, T> {
 pub struct DeviceViewMut<'a, T> {
     pub(super) span: Span<T>,
     pub(super) timeline: &'a Timeline,
+    pub(super) memory: Memory<'a>,
 }
 
 macro_rules! view {
-    ($view:ident) => {
+    ($view:ident, $borrow:lifetime) => {
         impl<'a, T> $view<'a, T> {
-            pub(super) fn new(span: Span<T>, timeline: &'a Timeline) -> Self {
-                Self { span, timeline }
+            /// Other elements of the same array, which the caller has borrowed as this view does.
+            pub(super) fn with_span<U>(&self, span: Span<U>) -> $view<'a, U> {
+                $view { span, timeline: self.timeline, memory: self.memory }
             }
 
             /// The number of elements.
@@ -106,8 +122,12 @@ macro_rules! view {
             ///
             /// # Errors
             /// [`Error::OutOfRange`].
-            pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<'_, T>> {
-                Ok(DeviceView::new(self.span.narrow(range)?, self.timeline))
+            pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<$borrow, T>> {
+                Ok(DeviceView {
+                    span: self.span.narrow(range)?,
+                    timeline: self.timeline,
+                    memory: self.memory,
+                })
             }
         }
 
@@ -119,16 +139,53 @@ macro_rules! view {
     };
 }
 
-view!(DeviceView);
-view!(DeviceViewMut);
+view!(DeviceView, 'a);
+view!(DeviceViewMut, '_);
 
-impl<T> DeviceViewMut<'_, T> {
+impl<C: DeviceArray> OnDevice<C> {
+    /// All the elements, to read.
+    pub fn as_view(&self) -> DeviceView<'_, C::Element> {
+        DeviceView { span: self.span(), timeline: self.timeline(), memory: self.loan.memory() }
+    }
+
+    /// All the elements, to read and write.
+    pub fn as_view_mut(&mut self) -> DeviceViewMut<'_, C::Element> {
+        self.timeline_mut();
+        DeviceViewMut { span: self.span(), timeline: self.timeline(), memory: self.loan.memory() }
+    }
+}
+
+impl<T> DeviceView<'_, T> {
+    /// Shows the elements as a `CudaSlice` to read, for code that takes nothing else, such as NCCL's `Group`.
+    ///
+    /// # Safety
+    /// `action` queues all its work on the [home stream](Self::stream), and none of it writes the elements.
+    ///
+    /// # Errors
+    /// [`Error::Driver`], also for a failure that cudarc had put aside for its next call.
+    pub unsafe fn with_cuda_slice<R>(&self, action: impl FnOnce(&CudaSlice<T>) -> R) -> Result<R> {
+        // SAFETY: the caller's promise, and a shared reference leaves the slice in place.
+        unsafe { as_cuda_slice(self.span, self.timeline, Access::Read, |slice| action(slice)) }
+    }
+}
+
+impl<'a, T> DeviceViewMut<'a, T> {
+    /// All the elements, to read.
+    pub fn as_view(&self) -> DeviceView<'_, T> {
+        DeviceView { span: self.span, timeline: self.timeline, memory: self.memory }
+    }
+
+    /// Gives up the right to write, for a view that borrows the array and not this one.
+    pub fn into_view(self) -> DeviceView<'a, T> {
+        DeviceView { span: self.span, timeline: self.timeline, memory: self.memory }
+    }
+
     /// Some of the elements, counted from the view's first, to read and write.
     ///
     /// # Errors
     /// [`Error::OutOfRange`].
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<DeviceViewMut<'_, T>> {
-        Ok(DeviceViewMut::new(self.span.narrow(range)?, self.timeline))
+        Ok(self.with_span(self.span.narrow(range)?))
     }
 
     /// As [`OnDevice::copy_from`](crate::OnDevice::copy_from).
@@ -140,7 +197,7 @@ impl<T> DeviceViewMut<'_, T> {
         if source_len != destination_len {
             return Err(Error::LengthMismatch { source_len, destination_len });
         }
-        let bytes = destination_len * size_of::<T>();
+        let bytes = self.span.bytes();
         if bytes == 0 {
             return Ok(());
         }
@@ -180,18 +237,29 @@ impl<T> DeviceViewMut<'_, T> {
     /// # Errors
     /// [`Error::Driver`], also for a failure that cudarc had put aside for its next call.
     pub unsafe fn with_cuda_slice<R>(&mut self, action: impl FnOnce(&mut CudaSlice<T>) -> R) -> Result<R> {
-        self.timeline.begin(Access::Write)?;
-        let home = self.timeline.home();
-        // `upgrade_device_ptr` would panic on what this returns.
-        home.cudarc().context().bind_to_thread()?;
-        // SAFETY: the range holds `len` elements. The slice is never dropped, not even by a panic, so
-        // cudarc never frees the memory.
-        let mut slice =
-            ManuallyDrop::new(unsafe { home.cudarc().upgrade_device_ptr(self.span.address, self.span.len) });
-        let result = action(&mut slice);
-        ManuallyDrop::into_inner(slice).leak();
-        Ok(result)
+        // SAFETY: the caller's promise.
+        unsafe { as_cuda_slice(self.span, self.timeline, Access::Write, action) }
     }
+}
+
+/// # Safety
+/// `action` leaves the slice in place, and queues its work on the home stream with no more than `access`.
+unsafe fn as_cuda_slice<T, R>(
+    span: Span<T>,
+    timeline: &Timeline,
+    access: Access,
+    action: impl FnOnce(&mut CudaSlice<T>) -> R,
+) -> Result<R> {
+    timeline.begin(access)?;
+    let home = timeline.home().cudarc();
+    // `upgrade_device_ptr` would panic on what this returns.
+    home.context().bind_to_thread()?;
+    // SAFETY: the range holds `len` elements. The slice is never dropped, not even by a panic, so
+    // cudarc never frees the memory.
+    let mut slice = ManuallyDrop::new(unsafe { home.upgrade_device_ptr(span.address, span.len) });
+    let result = action(&mut slice);
+    ManuallyDrop::into_inner(slice).leak();
+    Ok(result)
 }
 
 #[cfg(test)]

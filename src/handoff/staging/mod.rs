@@ -27,7 +27,7 @@ use crate::{
 const MAX_LANES: usize = 8;
 
 /// Below this, staging gains too little to be worth pinning its buffers.
-const MIN_STAGED_BYTES: usize = 256 << 10;
+pub(super) const MIN_STAGED_BYTES: usize = 256 << 10;
 
 /// What makes another thread worth starting.
 const MIN_BYTES_PER_LANE: usize = 4 << 20;
@@ -95,6 +95,16 @@ impl Lanes {
             self.run(transfer, stream.context(), Lane::new, |lane, chunks| unsafe { lane.upload(chunks) });
         // SAFETY: the caller's promise.
         staged.unwrap_or_else(|| unsafe { stream.upload(transfer.device, transfer.host, transfer.bytes) })
+    }
+
+    /// [`Self::upload`] from memory that the caller has only until this returns.
+    ///
+    /// # Safety
+    /// As for [`Self::upload`], but the host's side need only last for the call.
+    pub(super) unsafe fn upload_borrowed(&self, transfer: Transfer, stream: StreamRef<'_>) -> Result<()> {
+        // SAFETY: the caller's promise, and the copy is waited for.
+        unsafe { self.upload(transfer, stream) }?;
+        stream.synchronize()
     }
 
     /// Returns when the bytes have arrived.

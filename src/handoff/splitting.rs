@@ -1,0 +1,159 @@
+//! Cuts an array into views that are alive at the same time.
+
+use super::{DeviceArray, DeviceView, DeviceViewMut, OnDevice, view::Span};
+use crate::error::{Error, Result};
+
+impl<T> Span<T> {
+    fn halves(self, mid: usize) -> Result<(Self, Self)> {
+        Ok((self.narrow(..mid)?, self.part(mid..self.len)))
+    }
+
+    fn chunks(self, chunk_len: usize) -> Result<impl ExactSizeIterator<Item = Self>> {
+        if chunk_len == 0 {
+            return Err(Error::EmptyChunks);
+        }
+        let chunk = move |start| self.part(start..start + chunk_len.min(self.len - start));
+        Ok((0..self.len).step_by(chunk_len).map(chunk))
+    }
+}
+
+impl<C: DeviceArray> OnDevice<C> {
+    /// The elements before `mid` and those from it on, to read.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`] if `mid` is above the length.
+    #[allow(clippy::type_complexity, reason = "an alias would hide the pair")]
+    pub fn split_at(&self, mid: usize) -> Result<(DeviceView<'_, C::Element>, DeviceView<'_, C::Element>)> {
+        self.as_view().split_at(mid)
+    }
+
+    /// The elements before `mid` and those from it on, to read and write. Each may go to a thread or a stream
+    /// of its own, and follows the earlier uses of the array, as its later uses follow both.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice};
+    /// # let device = Device::cuda(0)?;
+    /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+    /// let mut xs = OnDevice::from_slice(&arena, &[1u32, 2, 3, 4], &stream)?;
+    /// let (mut left, mut right) = xs.split_at_mut(2)?;
+    /// left.copy_from(&right)?;
+    /// stream.memset_zeros(&mut right)?;
+    /// assert_eq!(xs.to_vec()?, [3, 4, 0, 0]);
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`] if `mid` is above the length.
+    #[allow(clippy::type_complexity, reason = "an alias would hide the pair")]
+    pub fn split_at_mut(
+        &mut self,
+        mid: usize,
+    ) -> Result<(DeviceViewMut<'_, C::Element>, DeviceViewMut<'_, C::Element>)> {
+        self.as_view_mut().into_halves(mid)
+    }
+
+    /// The elements in runs of `chunk_len`, to read. The last run may be shorter.
+    ///
+    /// # Errors
+    /// [`Error::EmptyChunks`] if `chunk_len` is 0.
+    pub fn chunks(
+        &self,
+        chunk_len: usize,
+    ) -> Result<impl ExactSizeIterator<Item = DeviceView<'_, C::Element>>> {
+        self.as_view().chunks(chunk_len)
+    }
+
+    /// The elements in runs of `chunk_len`, to read and write. The last run may be shorter. The runs are ordered
+    /// as the halves from [`split_at_mut`](Self::split_at_mut) are.
+    ///
+    /// # Errors
+    /// [`Error::EmptyChunks`] if `chunk_len` is 0.
+    pub fn chunks_mut(
+        &mut self,
+        chunk_len: usize,
+    ) -> Result<impl ExactSizeIterator<Item = DeviceViewMut<'_, C::Element>>> {
+        self.as_view_mut().into_chunks(chunk_len)
+    }
+}
+
+impl<'a, T> DeviceView<'a, T> {
+    /// As [`OnDevice::split_at`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn split_at(&self, mid: usize) -> Result<(Self, Self)> {
+        let (left, right) = self.span.halves(mid)?;
+        Ok((self.with_span(left), self.with_span(right)))
+    }
+
+    /// As [`OnDevice::chunks`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn chunks(&self, chunk_len: usize) -> Result<impl ExactSizeIterator<Item = Self> + use<'a, T>> {
+        let whole = self.with_span(self.span);
+        Ok(self.span.chunks(chunk_len)?.map(move |span| whole.with_span(span)))
+    }
+}
+
+impl<T> DeviceViewMut<'_, T> {
+    /// As [`OnDevice::split_at_mut`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn split_at_mut(&mut self, mid: usize) -> Result<(DeviceViewMut<'_, T>, DeviceViewMut<'_, T>)> {
+        self.with_span(self.span).into_halves(mid)
+    }
+
+    /// As [`OnDevice::chunks_mut`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn chunks_mut(
+        &mut self,
+        chunk_len: usize,
+    ) -> Result<impl ExactSizeIterator<Item = DeviceViewMut<'_, T>>> {
+        self.with_span(self.span).into_chunks(chunk_len)
+    }
+
+    fn into_halves(self, mid: usize) -> Result<(Self, Self)> {
+        let (left, right) = self.span.halves(mid)?;
+        self.timeline.split();
+        Ok((self.with_span(left), self.with_span(right)))
+    }
+
+    fn into_chunks(self, chunk_len: usize) -> Result<impl ExactSizeIterator<Item = Self>> {
+        let chunks = self.span.chunks(chunk_len)?;
+        self.timeline.split();
+        Ok(chunks.map(move |span| self.with_span(span)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn places<T>(spans: impl IntoIterator<Item = Span<T>>) -> Vec<(u64, usize)> {
+        spans.into_iter().map(|span| (span.address, span.len)).collect()
+    }
+
+    #[test]
+    fn halves_meet_at_any_point_up_to_the_end() {
+        let halves = |mid| Span::<u32>::new(100, 5).halves(mid).map(|(left, right)| places([left, right]));
+        assert_eq!(halves(0), Ok(vec![(100, 0), (100, 5)]));
+        assert_eq!(halves(2), Ok(vec![(100, 2), (108, 3)]));
+        assert_eq!(halves(5), Ok(vec![(100, 5), (120, 0)]));
+        assert_eq!(halves(6), Err(Error::OutOfRange { start: 0, end: 6, len: 5 }));
+    }
+
+    #[test]
+    fn chunks_tile_a_span_whatever_their_length() {
+        let chunks = |len, chunk_len| Span::<u32>::new(100, len).chunks(chunk_len).map(places);
+        assert_eq!(chunks(5, 2), Ok(vec![(100, 2), (108, 2), (116, 1)]));
+        assert_eq!(chunks(5, usize::MAX), Ok(vec![(100, 5)]));
+        assert_eq!(chunks(0, 1), Ok(vec![]));
+        assert_eq!(chunks(5, 0), Err(Error::EmptyChunks));
+        let longest = Span::<()>::new(0, usize::MAX).chunks(usize::MAX - 1).map(places);
+        assert_eq!(longest, Ok(vec![(0, usize::MAX - 1), (0, 1)]));
+    }
+}
