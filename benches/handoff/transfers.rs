@@ -1,4 +1,4 @@
-//! Copies to the device and back, beside the driver's from pageable and from pinned memory.
+//! Copies to the device and back, beside cudarc's from pageable and from pinned memory.
 
 use std::sync::Arc;
 
@@ -43,6 +43,58 @@ fn by_cudarc(
     })
 }
 
+/// Transfers between an ordinary slice and a buffer that stays with the GPU.
+fn slices(arena: &DeviceArenaAlloc, stream: &Arc<CudaStream>) -> Result<()> {
+    println!("\n{:<44}{:>10}{:>10}", "1 GiB, ms", "cudarc", "ours");
+    let mut words = vec![0; (1 << 30) / 8];
+    stamp(&mut words);
+    let seconds = medians(5, || {
+        let (their_new, mut theirs) = timed(stream, || Ok(stream.clone_htod(&words)?))?;
+        let (our_new, mut ours) = timed(stream, || Ok(OnDevice::from_slice(arena, &words, stream)?))?;
+        let (their_up, ()) = timed(stream, || Ok(stream.memcpy_htod(&words, &mut theirs)?))?;
+        let (our_up, ()) = timed(stream, || Ok(ours.upload(&words)?))?;
+        let (their_down, ()) = timed(stream, || Ok(stream.memcpy_dtoh(&theirs, &mut words)?))?;
+        let (our_down, ()) = timed(stream, || Ok(ours.download(&mut words)?))?;
+        let (their_vec, _) = timed(stream, || Ok(stream.clone_dtoh(&theirs)?))?;
+        let (our_vec, back) = timed(stream, || Ok(ours.to_vec()?))?;
+        check(&back)?;
+        Ok([their_new, our_new, their_up, our_up, their_down, our_down, their_vec, our_vec])
+    })?;
+    check(&words)?;
+    let names = ["a new buffer from a slice", "upload from a slice", "download into a slice", "into a new Vec"];
+    for (name, pair) in names.into_iter().zip(seconds.chunks(2)) {
+        println!("{name:<44}{:>10.1}{:>10.1}", pair[0] * 1e3, pair[1] * 1e3);
+    }
+    Ok(())
+}
+
+/// 1 KiB to a new buffer and back, with no kernel between.
+fn round_trips(arena: &DeviceArenaAlloc, stream: &Arc<CudaStream>) -> Result<()> {
+    const TRIPS: usize = 200;
+    let mut words = [0; 1024 / 8];
+    stamp(&mut words);
+    let each = |trip: &mut dyn FnMut() -> Result<()>| {
+        timed(stream, || (0..TRIPS).try_for_each(|_| trip())).map(|(seconds, ())| seconds / TRIPS as f64)
+    };
+    let mut handed = Some(arena.try_copy_slice(&words)?);
+    let seconds = medians(51, || {
+        Ok([
+            each(&mut || check(&stream.clone_dtoh(&stream.clone_htod(&words)?)?))?,
+            each(&mut || check(&OnDevice::from_slice(arena, &words, stream)?.to_vec()?))?,
+            each(&mut || {
+                let back = handed.take().ok_or("no words")?.into_device(stream)?.into_host()?;
+                check(handed.insert(back))
+            })?,
+        ])
+    })?;
+    println!("\n{:<44}{:>10}", "A round trip of 1 KiB", "µs");
+    let names = ["cudarc's clone_htod and clone_dtoh", "from_slice and to_vec", "into_device and into_host"];
+    for (name, seconds) in names.into_iter().zip(seconds) {
+        println!("{name:<44}{:>10.1}", seconds * 1e6);
+    }
+    Ok(())
+}
+
 pub fn run(device: &Device, stream: &Arc<CudaStream>) -> Result<()> {
     let (pinned, arena) = (PinnedAlloc::new(device)?, DeviceArenaAlloc::new(device)?);
     println!(
@@ -85,5 +137,6 @@ pub fn run(device: &Device, stream: &Arc<CudaStream>) -> Result<()> {
         let columns = [from_pageable, from_drivers, from_pinned, from_arena].map(rates);
         println!("{name:<10}{}", columns.map(|[up, down]| format!("{up:>9.1}{down:>7.1}")).concat());
     }
-    Ok(())
+    slices(&arena, stream)?;
+    round_trips(&arena, stream)
 }
