@@ -61,7 +61,8 @@ fn slices(arena: &DeviceArenaAlloc, stream: &Arc<CudaStream>) -> Result<()> {
         Ok([their_new, our_new, their_up, our_up, their_down, our_down, their_vec, our_vec])
     })?;
     check(&words)?;
-    let names = ["a new buffer from a slice", "upload from a slice", "download into a slice", "into a new Vec"];
+    let names =
+        ["a new buffer from a slice", "upload from a slice", "download into a slice", "into a new Vec"];
     for (name, pair) in names.into_iter().zip(seconds.chunks(2)) {
         println!("{name:<44}{:>10.1}{:>10.1}", pair[0] * 1e3, pair[1] * 1e3);
     }

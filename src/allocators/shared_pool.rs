@@ -3,7 +3,10 @@
 use std::{any::Any, fmt, mem, ops::Deref, sync::OnceLock};
 
 use super::Prefetch;
-use crate::pool::{Pool, Stats};
+use crate::{
+    memory::StaleWindows,
+    pool::{Pool, Stats},
+};
 
 /// Buffers that serve a pool's transfers, outside its limit. They must not own the pool.
 pub(crate) trait Staging: Any + Send + Sync {
@@ -18,11 +21,12 @@ pub struct SharedPool {
     pool: Pool,
     prefetch: Prefetch,
     staging: OnceLock<Box<dyn Staging>>,
+    stale_windows: StaleWindows,
 }
 
 impl SharedPool {
     pub(super) fn new(pool: Pool, prefetch: Prefetch) -> Self {
-        Self { pool, prefetch, staging: OnceLock::new() }
+        Self { pool, prefetch, staging: OnceLock::new(), stale_windows: StaleWindows::default() }
     }
 
     pub(crate) fn prefetch(&self) -> Prefetch {
@@ -40,8 +44,14 @@ impl SharedPool {
         Stats { staging: self.own_staging().map_or(0, Staging::bytes), ..self.pool.stats() }
     }
 
-    /// Trims the pool, and the staging too.
+    /// `None` in the child of a `fork`, where their lock may be held for ever.
+    pub(crate) fn stale_windows(&self) -> Option<&StaleWindows> {
+        (!self.pool.is_inherited()).then_some(&self.stale_windows)
+    }
+
+    /// Trims the pool, and the staging and the stale windows too.
     pub(crate) fn trim(&self) -> usize {
+        self.stale_windows().map(StaleWindows::discard_all);
         self.own_staging().map(Staging::release);
         self.pool.trim()
     }

@@ -175,6 +175,9 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
     /// The length is within `capacity`, and no work uses any part that the block loses.
     unsafe fn recut(&mut self, capacity: usize) -> Result<bool> {
         let (extent, layout) = (self.loan.extent, layout_of::<T>(capacity)?);
+        if layout.size() < extent.layout.size() {
+            self.loan.discard_window();
+        }
         // SAFETY: the extent describes a live block, or is empty, and the rest is the caller's promise.
         let Some(block) = (unsafe { self.loan.pool.resize_in_place(extent.base, extent.layout, layout) })
         else {

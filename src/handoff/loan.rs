@@ -14,7 +14,7 @@ use super::{
     collection::{Collection, Extent, Refused},
     reach,
     remains::Remains,
-    staging::{Lanes, Transfer},
+    staging::{Lanes, MIN_STAGED_BYTES, Transfer},
     storage::Apart,
 };
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
         memory::{self, Location},
     },
     error::{Error, Result},
-    memory::Backing,
+    memory::{Backing, Listing, MIN_STALE_BYTES, Residence},
     order::{Access, Timeline},
     pool::PAGE,
 };
@@ -46,6 +46,8 @@ pub(super) struct Loan<C: Collection> {
     pub(super) parts: Vec<Part>,
     /// Where the elements are, if not in the collection's block.
     pub(super) apart: Option<Apart<C>>,
+    /// Set while the pool may take the RAM of an arena block's window.
+    pub(super) stale: Option<Listing>,
 }
 
 impl<C: Collection> Loan<C> {
@@ -76,10 +78,22 @@ impl<C: Collection> Loan<C> {
             Ok(prepared) => prepared,
             Err(error) => return Err(Refused { error, collection }),
         };
-        let mut loan =
-            Self { collection: Some(collection), pool, extent, address, argument, parts, apart: None };
+        let mut loan = Self {
+            collection: Some(collection),
+            pool,
+            extent,
+            address,
+            argument,
+            parts,
+            apart: None,
+            stale: None,
+        };
         match loan.send() {
-            Ok(()) => Ok(loan),
+            Ok(()) => {
+                // SAFETY: `send` is done with any window that is large enough to be listed.
+                unsafe { loan.give_up_window(Residence::Resident) };
+                Ok(loan)
+            }
             Err(error) => Err(Refused { error, collection: loan.release() }),
         }
     }
@@ -113,15 +127,27 @@ impl<C: Collection> Loan<C> {
 
     /// Waits for the GPU and brings the bytes back. On failure the collection is dropped with the loan.
     pub(super) fn reclaim(mut self, operation: &'static str) -> Result<C> {
+        // Such a download goes on the home stream and is waited for, so a wait before it would only add 4 µs.
+        let is_small_download = self.backing() == Backing::Device
+            && self.parts.len() == 1
+            && (1..MIN_STAGED_BYTES).contains(&self.extent.returned);
         for Part { timeline, .. } in &mut self.parts {
-            timeline.exclusive().wait(Access::Write, operation)?;
+            let timeline = timeline.exclusive();
+            if is_small_download {
+                timeline.home().get().refuse_capture(operation)?;
+                timeline.begin(Access::Write)?;
+                timeline.home().record_drops();
+            } else {
+                timeline.wait(Access::Write, operation)?;
+            }
             timeline.set_returned();
         }
+        self.take_back_window();
         if let Some(apart) = self.apart.take() {
             self.refill_from(apart)?;
         } else if self.backing() == Backing::Device {
             let transfer = self.transfer(self.extent.returned);
-            // SAFETY: every use has finished, and the loan keeps everyone else away from both sides.
+            // SAFETY: the download follows every use, and the loan keeps everyone else away from both sides.
             unsafe { self.pool.staging::<Lanes>().download(transfer, self.parts[0].timeline.home().get()) }?;
         }
         let moving: Vec<_> = self.parts.iter().filter(|part| self.prefetch(part, Location::Host)).collect();
@@ -136,7 +162,7 @@ impl<C: Collection> Loan<C> {
             |error| Error::System { call: "the global allocator", bytes: size, reason: format!("{error}") };
         bytes.try_reserve_exact(size).map_err(refused)?;
         let transfer = Transfer { host: bytes.as_mut_ptr().cast(), ..self.transfer(size) };
-        // SAFETY: every use has finished, the vector has room, and the bytes are those of all the elements.
+        // SAFETY: the download follows every use, the vector has room, and the bytes are those of all the elements.
         unsafe {
             self.pool.staging::<Lanes>().download(transfer, self.parts[0].timeline.home().get())?;
             bytes.set_len(size);
@@ -150,8 +176,16 @@ impl<C: Collection> Loan<C> {
     fn send(&self) -> Result<()> {
         let first = self.parts[0].timeline.home().get();
         if self.backing() == Backing::Device {
+            let transfer = self.transfer(self.extent.sent);
             // SAFETY: the block has no other use yet, and is held until the first stream has finished.
-            unsafe { self.pool.staging::<Lanes>().upload(self.transfer(self.extent.sent), first) }?;
+            unsafe {
+                if (1..MIN_STALE_BYTES).contains(&transfer.bytes) {
+                    // Such a window stays as it is, so the driver may read it when it likes.
+                    first.upload(transfer.device, transfer.host, transfer.bytes)
+                } else {
+                    self.pool.staging::<Lanes>().upload(transfer, first)
+                }
+            }?;
             if self.parts.len() > 1 {
                 first.synchronize()?;
             }
@@ -192,7 +226,16 @@ impl<C: Collection<Argument = u64>> Loan<C> {
     pub(super) fn unsent(collection: C, extent: Extent, timeline: Timeline) -> Self {
         let pool = collection.handle().pool().clone();
         let parts = vec![Part { bytes: 0..extent.sent, timeline }];
-        Self { collection: Some(collection), pool, extent, address: 0, argument: 0, parts, apart: None }
+        Self {
+            collection: Some(collection),
+            pool,
+            extent,
+            address: 0,
+            argument: 0,
+            parts,
+            apart: None,
+            stale: None,
+        }
     }
 
     pub(super) fn set_address(&mut self, address: u64) {
@@ -216,6 +259,11 @@ impl<C: Collection> fmt::Debug for Loan<C> {
 
 impl<C: Collection> Drop for Loan<C> {
     fn drop(&mut self) {
+        if self.parts.iter().any(|part| part.timeline.is_held()) {
+            // A graph keeps the block from `trim` for as long as it likes.
+            self.discard_window();
+        }
+        self.take_back_window();
         let remains = match self.apart.take() {
             Some(apart) => Remains::Storage(apart.storage),
             None => {

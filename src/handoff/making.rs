@@ -10,6 +10,7 @@ use super::{OnDevice, arrays, graph::Spares, loan::Loan, reach, storage::layout_
 use crate::{
     allocators::CudaAlloc,
     error::Result,
+    memory::Residence,
     order::{Capture, Home, Timeline},
     pool::Pool,
 };
@@ -99,6 +100,8 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
             Loan::unsent(unsafe { Vec::from_raw_parts_in(start, len, len, alloc) }, extent, timeline);
         loan.set_address(extent.device_address(&loan.pool)?);
         reach::check_address(&loan.pool, &extent, loan.parts[0].timeline.home().context())?;
+        // SAFETY: nothing has been sent from it.
+        unsafe { loan.give_up_window(Residence::Unknown) };
         Ok(Self { loan })
     }
 }

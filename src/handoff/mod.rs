@@ -22,6 +22,7 @@ mod stationary;
 mod storage;
 mod transfer;
 mod view;
+mod window;
 
 pub use collection::{DeviceArray, IntoDevice, Refused, ZeroCopyAlloc};
 pub use completion::Completion;

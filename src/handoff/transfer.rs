@@ -53,7 +53,7 @@ impl Memory<'_> {
         unsafe {
             match self.in_place(transfer) {
                 Some(elements) => ptr::copy_nonoverlapping(transfer.host, elements, transfer.bytes),
-                None => self.pool.staging::<Lanes>().upload_borrowed(transfer, home)?,
+                None => self.pool.staging::<Lanes>().upload(transfer, home)?,
             }
         }
         Ok(())

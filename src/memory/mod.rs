@@ -7,12 +7,14 @@ mod mappings;
 mod physical;
 mod pinned;
 mod refusing;
+mod stale;
 mod window;
 
 use std::sync::Arc;
 
 pub(crate) use addresses::reserve_to_fit;
 pub(crate) use mappings::Mappings;
+pub(crate) use stale::{Listing, MIN_STALE_BYTES, Residence, StaleWindows};
 
 use crate::{error::Result, os::GRANULE};
 

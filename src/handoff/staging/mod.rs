@@ -1,21 +1,23 @@
-//! Copies between an arena's window and its device memory.
+//! Copies between ordinary memory, such as an arena's window, and device memory.
 //!
-//! The window is pageable, which the driver copies at the speed of one thread's `memcpy`. So a large
-//! transfer goes in chunks through pinned buffers, on several threads. A small one, or one that gets no
-//! buffer, is left to the driver.
+//! The driver copies pageable memory at the speed of one thread's `memcpy`. So a large transfer goes in chunks
+//! through *lanes*: pinned buffers with a thread and a stream each. A small one goes through pinned *slots*, on the
+//! caller's stream. One that gets neither is left to the driver, and waited for.
 
 mod lane;
+mod slots;
 
 use std::{
     num::NonZero,
     sync::{
-        LazyLock, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicUsize, Ordering},
+        Arc, LazyLock, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread,
 };
 
 use lane::Lane;
+use slots::Slots;
 
 use crate::{
     allocators::Staging,
@@ -26,7 +28,7 @@ use crate::{
 /// Enough threads to fill the bus. It bounds an arena's pinned memory, however many threads transfer.
 const MAX_LANES: usize = 8;
 
-/// Below this, staging gains too little to be worth pinning its buffers.
+/// Below this, lanes gain too little to be worth pinning their buffers.
 pub(super) const MIN_STAGED_BYTES: usize = 256 << 10;
 
 /// What makes another thread worth starting.
@@ -41,6 +43,13 @@ pub(super) struct Transfer {
     pub(super) host: *mut u8,
     pub(super) device: u64,
     pub(super) bytes: usize,
+}
+
+impl Transfer {
+    fn split_at(self, bytes: usize) -> (Self, Self) {
+        let (host, device) = (self.host.wrapping_add(bytes), self.device + bytes as u64);
+        (Self { bytes, ..self }, Self { host, device, bytes: self.bytes - bytes })
+    }
 }
 
 /// Deals a transfer out to threads, each byte once.
@@ -76,50 +85,82 @@ impl Iterator for &Chunks {
     }
 }
 
-/// An arena's staging.
+/// A pool's staging.
 #[derive(Debug, Default)]
 pub(super) struct Lanes {
     idle: Mutex<Vec<Lane>>,
     /// Those idle, those in use, and those being made.
     count: AtomicUsize,
+    slots: Mutex<Option<Arc<Slots>>>,
+    /// They are there, or being made.
+    has_slots: AtomicBool,
 }
 
 impl Lanes {
-    /// The bytes have arrived when `stream`'s later work starts. After a failure nothing is queued.
+    /// The bytes have arrived when `stream`'s later work starts, and the host's side is free when this returns.
+    /// After a failure nothing is queued.
     ///
     /// # Safety
-    /// Both ranges are valid, and nothing else touches them, until `stream` has passed this point.
+    /// Both ranges are valid. Nothing else writes the host's side during the call, or touches the device's until
+    /// `stream` has passed this point. Below [`MIN_STAGED_BYTES`], earlier work of `stream` may.
     pub(super) unsafe fn upload(&self, transfer: Transfer, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: the caller's promise, and each chunk goes to one lane.
         let staged =
             self.run(transfer, stream.context(), Lane::new, |lane, chunks| unsafe { lane.upload(chunks) });
-        // SAFETY: the caller's promise.
-        staged.unwrap_or_else(|| unsafe { stream.upload(transfer.device, transfer.host, transfer.bytes) })
-    }
-
-    /// [`Self::upload`] from memory that the caller has only until this returns.
-    ///
-    /// # Safety
-    /// As for [`Self::upload`], but the host's side need only last for the call.
-    pub(super) unsafe fn upload_borrowed(&self, transfer: Transfer, stream: StreamRef<'_>) -> Result<()> {
-        // SAFETY: the caller's promise, and the copy is waited for.
-        unsafe { self.upload(transfer, stream) }?;
-        stream.synchronize()
+        staged.unwrap_or_else(|| {
+            let slots = (transfer.bytes < MIN_STAGED_BYTES).then(|| self.slots_for(stream)).flatten();
+            let mut rest = transfer;
+            while let Some(slots) = slots.as_ref().filter(|_| rest.bytes > 0) {
+                let (chunk, after) = rest.split_at(rest.bytes.min(slots::SLOT_BYTES));
+                // SAFETY: the caller's promise, and the chunk fits a slot.
+                let Some(queued) = (unsafe { slots.upload(chunk, stream) }) else { break };
+                queued.inspect_err(|_| _ = stream.synchronize())?;
+                rest = after;
+            }
+            if rest.bytes == 0 {
+                return Ok(());
+            }
+            // SAFETY: the caller's promise, and the copy is waited for.
+            unsafe { stream.upload(rest.device, rest.host, rest.bytes) }.and(stream.synchronize())
+        })
     }
 
     /// Returns when the bytes have arrived.
     ///
     /// # Safety
-    /// Both ranges are valid, and nothing else touches them, queued work included.
+    /// Both ranges are valid. Nothing else touches the host's side or writes the device's, queued work included.
+    /// Below [`MIN_STAGED_BYTES`], earlier work of `stream` may.
     pub(super) unsafe fn download(&self, transfer: Transfer, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: the caller's promise, and each chunk goes to one lane.
         let staged =
             self.run(transfer, stream.context(), Lane::new, |lane, chunks| unsafe { lane.download(chunks) });
-        staged.unwrap_or_else(|| {
+        let through_a_slot = || {
+            // A slot saves a download 2 µs, which is no reason to pin any.
+            let slots = self.slots().clone().filter(|_| transfer.bytes <= slots::SLOT_BYTES)?;
+            // SAFETY: the caller's promise, and the transfer fits a slot.
+            unsafe { slots.download(transfer, stream) }
+        };
+        staged.or_else(through_a_slot).unwrap_or_else(|| {
             // SAFETY: the caller's promise, and the copy is waited for.
             unsafe { stream.download(transfer.host, transfer.device, transfer.bytes) }?;
             stream.synchronize()
         })
+    }
+
+    /// The slots, made on first use, if `stream` can upload through them.
+    fn slots_for(&self, stream: StreamRef<'_>) -> Option<Arc<Slots>> {
+        if !self.has_slots.load(Ordering::Relaxed) && !self.has_slots.swap(true, Ordering::Relaxed) {
+            // Pinning is slow, so not under the lock. Other threads do without meanwhile.
+            match Slots::new(stream.context()) {
+                Ok(slots) => *self.slots() = Some(Arc::new(slots)),
+                Err(_) => self.has_slots.store(false, Ordering::Relaxed),
+            }
+        }
+        self.slots().clone().filter(|slots| slots.can_serve(stream))
+    }
+
+    fn slots(&self) -> MutexGuard<'_, Option<Arc<Slots>>> {
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Does the transfer on as many lanes as suit it, or gives `None` to leave it to the driver.
@@ -166,7 +207,8 @@ impl Lanes {
 
 impl Staging for Lanes {
     fn bytes(&self) -> usize {
-        self.count.load(Ordering::Relaxed) * lane::BYTES
+        let slot_bytes = if self.has_slots.load(Ordering::Relaxed) { slots::BYTES } else { 0 };
+        self.count.load(Ordering::Relaxed) * lane::BYTES + slot_bytes
     }
 
     fn release(&self) {
@@ -175,6 +217,10 @@ impl Staging for Lanes {
         let freed = idle.len();
         drop(idle);
         self.count.fetch_sub(freed, Ordering::Relaxed);
+        let slots = self.slots().take();
+        if slots.is_some() {
+            self.has_slots.store(false, Ordering::Relaxed);
+        }
     }
 }
 
