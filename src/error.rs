@@ -121,7 +121,7 @@ errors! {
     /// The stream cannot reach this memory.
     #[error(
         "the stream belongs to another context (on device {stream}) than the memory (on device \
-         {memory}); take a stream from the allocator's `Device`"
+         {memory}); take a stream from the allocator's `Device`, or for a buffer call `grant_peer_access`"
     )]
     #[non_exhaustive]
     WrongDevice { stream: usize, memory: usize },

@@ -5,6 +5,7 @@ mod builder;
 mod fallbacks;
 pub(crate) mod global;
 mod methods;
+mod peer_access;
 mod shared_pool;
 mod traits;
 pub(crate) mod vectors;

@@ -76,6 +76,10 @@ impl Context {
         &self.0
     }
 
+    pub(crate) fn is_on_gpu_of(&self, other: &Self) -> bool {
+        self.0.cu_device() == other.0.cu_device()
+    }
+
     /// Makes the context current until the guard drops, and allows calls that another thread's
     /// graph capture would forbid. cudarc's `bind_to_thread` would leave the context current, and
     /// swallow errors that other code recorded. In the child of a `fork` it gives [`Error::Forked`].

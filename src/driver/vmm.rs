@@ -84,17 +84,32 @@ pub(crate) unsafe fn unreserve(context: &Context, base: u64, len: usize) -> Resu
 /// The range is reserved by the caller, has no mapping, and is as long as the memory.
 pub(crate) unsafe fn map(context: &Context, address: u64, len: usize, handle: Handle) -> Result<()> {
     let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe { call!(cuMemMap(address, len, 0, handle, 0)) }?;
+    set_access(context, address, len, context).inspect_err(|_| {
+        // SAFETY: nobody has seen the mapping.
+        unsafe { sys::cuMemUnmap(address, len) };
+    })
+}
+
+/// Lets the GPU of `user` read and write a mapping. Other GPUs keep the access that they have.
+pub(crate) fn set_access(context: &Context, address: u64, len: usize, user: &Context) -> Result<()> {
+    let _entered = context.enter()?;
     let access = sys::CUmemAccessDesc {
-        location: location(context),
+        location: location(user),
         flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
     };
-    // SAFETY: the caller's promise, and the pointer is to a local.
-    unsafe {
-        call!(cuMemMap(address, len, 0, handle, 0))?;
-        call!(cuMemSetAccess(address, len, &access, 1)).inspect_err(|_| {
-            sys::cuMemUnmap(address, len);
-        })
-    }
+    // SAFETY: the pointer is to a local, and the driver refuses a range that is not mapped.
+    unsafe { call!(cuMemSetAccess(address, len, &access, 1)) }
+}
+
+/// Whether the hardware lets the GPU of `user` reach the memory of another, that of `owner`.
+pub(crate) fn can_access(user: &Context, owner: &Context) -> Result<bool> {
+    let _entered = owner.enter()?;
+    let mut can = 0;
+    // SAFETY: the out-pointer is to a local.
+    unsafe { call!(cuDeviceCanAccessPeer(&mut can, user.cudarc().cu_device(), owner.cudarc().cu_device())) }?;
+    Ok(can != 0)
 }
 
 /// # Safety

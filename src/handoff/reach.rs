@@ -41,7 +41,7 @@ fn shares_managed(device: usize, capabilities: Capabilities) -> Result<()> {
     Err(Error::CannotShare { device, reason })
 }
 
-/// Whether a context on device `guest` may use memory that another, on `owner`, allocated.
+/// Whether a context on device `guest` may use memory that another, on `owner`, allocated, without a grant.
 fn admits_guest(backing: Backing, owner: usize, guest: usize, capabilities: Capabilities) -> Result<()> {
     match backing {
         Backing::Pinned => Ok(()),
@@ -55,7 +55,8 @@ fn admits_guest(backing: Backing, owner: usize, guest: usize, capabilities: Capa
 pub(super) fn home_for(pool: &Pool, stream: &Arc<CudaStream>, operation: &'static str) -> Result<Home> {
     let owner = pool.device().gpu(operation)?;
     let home = Home::new(stream)?;
-    if home.context() != owner {
+    let is_granted = || pool.peers().map_or(Ok(false), |peers| peers.admit(home.context()));
+    if home.context() != owner && !is_granted()? {
         let guest = stream.context().ordinal();
         let capabilities = Device::from(stream.context().clone()).capabilities();
         admits_guest(pool.backing(), owner.cudarc().ordinal(), guest, capabilities)?;

@@ -2,9 +2,9 @@
 
 use std::mem;
 
-use super::storage::Storage;
+use super::storage::{Storage, peers_of};
 use crate::{
-    error::{Error, Result},
+    error::Result,
     memory::Mappings,
     os::GRANULE,
     pool::{Charge, Pool},
@@ -28,11 +28,8 @@ impl Stationary {
         max_bytes: usize,
         operation: &'static str,
     ) -> Result<Self> {
-        if !pool.device().capabilities().virtual_memory {
-            return Err(Error::Unsupported { operation, feature: "virtual memory management" });
-        }
         let addresses = max_bytes.max(1).next_multiple_of(GRANULE);
-        let mappings = Mappings::reserve(pool.device().gpu(operation)?, addresses, GRANULE)?;
+        let mappings = Mappings::reserve_for(peers_of(pool, operation)?, addresses, GRANULE)?;
         Ok(Self { mappings, charges: Vec::new(), mapped: 0, max_len })
     }
 

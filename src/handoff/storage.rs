@@ -1,6 +1,6 @@
 //! Device memory that a buffer has apart from its pool's pages.
 
-use std::{alloc::Layout, any::Any, mem::MaybeUninit, ptr};
+use std::{alloc::Layout, any::Any, mem::MaybeUninit, ptr, sync::Arc};
 
 use allocator_api2::vec::Vec;
 use bytemuck::AnyBitPattern;
@@ -9,14 +9,14 @@ use super::{OnDevice, collection::Extent, loan::Loan};
 use crate::{
     allocators::CudaAlloc,
     error::{Error, Result},
-    memory::Backing,
+    memory::{Backing, Peers},
     order::Timeline,
     pool::Pool,
 };
 
 /// Dropping it gives the memory back. That happens once all work on the buffer is done, inside any call on the
-/// pool, on any thread, and perhaps under one of the pool's locks. So it must not wait for another thread, nor own
-/// the pool.
+/// pool, on any thread, and perhaps under one of the pool's locks. So it must not wait for a thread that may need
+/// such a lock, nor own the pool.
 pub(super) trait Storage: Any + Send + Sync {
     /// How many bytes dropping it refunds to the pool's limit.
     fn charged(&self) -> usize;
@@ -34,6 +34,11 @@ pub(super) fn require_arena(pool: &Pool, operation: &'static str) -> Result<()> 
     pool.device().gpu(operation)?;
     let is_arena = pool.backing() == Backing::Device;
     is_arena.then_some(()).ok_or(Error::Unsupported { operation, feature: "a `DeviceArenaAlloc`" })
+}
+
+/// What an arena maps its memory through.
+pub(super) fn peers_of<'a>(pool: &'a Pool, operation: &'static str) -> Result<&'a Arc<Peers>> {
+    pool.peers().ok_or(Error::Unsupported { operation, feature: "virtual memory management" })
 }
 
 pub(super) fn layout_of<T>(len: usize) -> Result<Layout> {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{
-    Backing, Mappings, Region, Source, Supplier, Terrain, allocate_aligned,
+    Backing, Mappings, Peers, Region, Source, Supplier, Terrain, allocate_aligned,
     window::{Window, WindowSegments},
 };
 use crate::{
@@ -18,13 +18,20 @@ impl Source {
     pub(crate) fn arena(context: &Context, capabilities: Capabilities) -> Self {
         let can_map = capabilities.virtual_memory
             && vmm::granularity(context).is_ok_and(|granularity| GRANULE.is_multiple_of(granularity));
-        let context = context.clone();
-        let terrain = if can_map {
-            Terrain::Ranges(Box::new(move |len| Ok(Arc::new(Mapped::reserve(&context, len)?))))
+        let peers = can_map.then(|| Arc::new(Peers::new(context)));
+        let terrain = if let Some(peers) = peers.clone() {
+            Terrain::Ranges(Box::new(move |len| Ok(Arc::new(Mapped::reserve(&peers, len)?))))
         } else {
-            Terrain::Segments(Arc::new(DeviceSegments(context)))
+            Terrain::Segments(Arc::new(DeviceSegments(context.clone())))
         };
-        Self { backing: Backing::Device, is_pageable: true, is_lazy: false, release_waits: !can_map, terrain }
+        Self {
+            backing: Backing::Device,
+            is_pageable: true,
+            is_lazy: false,
+            release_waits: !can_map,
+            terrain,
+            peers,
+        }
     }
 }
 
@@ -35,9 +42,9 @@ struct Mapped {
 }
 
 impl Mapped {
-    fn reserve(context: &Context, len: usize) -> Result<Self> {
+    fn reserve(peers: &Arc<Peers>, len: usize) -> Result<Self> {
         Ok(Self {
-            device: Mutex::new(Mappings::reserve(context, len, GRANULE)?),
+            device: Mutex::new(Mappings::reserve_for(peers, len, GRANULE)?),
             window: Window::reserve(len)?,
         })
     }

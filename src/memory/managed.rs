@@ -14,7 +14,14 @@ use crate::{
 impl Source {
     pub(crate) fn managed(context: &Context, advice: Vec<Advice>) -> Self {
         let terrain = Terrain::Segments(Arc::new(Managed { context: context.clone(), advice }));
-        Self { backing: Backing::Managed, is_pageable: false, is_lazy: true, release_waits: true, terrain }
+        Self {
+            backing: Backing::Managed,
+            is_pageable: false,
+            is_lazy: true,
+            release_waits: true,
+            terrain,
+            peers: None,
+        }
     }
 }
 

@@ -1,8 +1,8 @@
 //! A range of device addresses, and the physical memory that is mapped in it. Arenas and kernel heaps share it.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-use super::physical::Physical;
+use super::{Peers, physical::Physical};
 use crate::{
     driver::{Context, vmm},
     error::Result,
@@ -11,7 +11,7 @@ use crate::{
 /// Dropping it leaks what is still mapped, and the addresses too, since a kernel may be using them.
 #[derive(Debug)]
 pub(crate) struct Mappings {
-    context: Context,
+    peers: Arc<Peers>,
     base: u64,
     len: usize,
     /// By offset from `base`. They are disjoint.
@@ -21,8 +21,13 @@ pub(crate) struct Mappings {
 impl Mappings {
     /// `len` addresses with no memory behind them. Both numbers are multiples of [`vmm::granularity`].
     pub(crate) fn reserve(context: &Context, len: usize, alignment: usize) -> Result<Self> {
-        let base = vmm::reserve(context, len, alignment)?;
-        Ok(Self { context: context.clone(), base, len, mapped: BTreeMap::new() })
+        Self::reserve_for(&Arc::new(Peers::new(context)), len, alignment)
+    }
+
+    /// The same, for memory that `peers` may use too.
+    pub(crate) fn reserve_for(peers: &Arc<Peers>, len: usize, alignment: usize) -> Result<Self> {
+        let base = vmm::reserve(peers.owner(), len, alignment)?;
+        Ok(Self { peers: peers.clone(), base, len, mapped: BTreeMap::new() })
     }
 
     pub(crate) fn base(&self) -> u64 {
@@ -38,13 +43,17 @@ impl Mappings {
 
     /// Backs unused offsets with new memory, as one mapping. A failure changes nothing.
     pub(crate) fn map(&mut self, part: Range<usize>) -> Result<()> {
+        self.place(part.start, Physical::new(self.peers.owner(), part.len())?)
+    }
+
+    fn place(&mut self, offset: usize, memory: Physical) -> Result<()> {
+        let part = offset..offset + memory.len();
         let before = self.mapped.range(..part.end).next_back();
         let is_clear = before.is_none_or(|(offset, memory)| offset + memory.len() <= part.start);
         assert!(is_clear && part.end <= self.len, "{part:x?} is not an unused part of the range");
-        let memory = Physical::new(&self.context, part.len())?;
         // SAFETY: the part is ours and unused, as was checked above, and the memory has its length.
-        unsafe { vmm::map(&self.context, self.base + part.start as u64, part.len(), memory.handle()) }?;
-        self.mapped.insert(part.start, memory);
+        unsafe { self.peers.map(self.base + offset as u64, &memory) }?;
+        self.mapped.insert(offset, memory);
         Ok(())
     }
 
@@ -55,7 +64,7 @@ impl Mappings {
     pub(crate) unsafe fn unmap(&mut self, offset: usize) -> Result<()> {
         let Some(memory) = self.mapped.get(&offset) else { return Ok(()) };
         // SAFETY: it is one whole mapping, and the rest is the caller's promise.
-        unsafe { vmm::unmap(&self.context, self.base + offset as u64, memory.len()) }?;
+        unsafe { self.peers.unmap(self.base + offset as u64, memory.len()) }?;
         self.mapped.remove(&offset);
         Ok(())
     }
@@ -75,7 +84,7 @@ impl Drop for Mappings {
     fn drop(&mut self) {
         if self.mapped.is_empty() {
             // SAFETY: this is the range that `reserve` got, and nothing is mapped in it.
-            let _ = unsafe { vmm::unreserve(&self.context, self.base, self.len) };
+            let _ = unsafe { vmm::unreserve(self.peers.owner(), self.base, self.len) };
         }
     }
 }

@@ -4,6 +4,7 @@ mod addresses;
 mod arena;
 mod managed;
 mod mappings;
+mod peers;
 mod physical;
 mod pinned;
 mod refusing;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 pub(crate) use addresses::reserve_to_fit;
 pub(crate) use mappings::Mappings;
+pub(crate) use peers::Peers;
 pub(crate) use stale::{Listing, MIN_STALE_BYTES, Residence, StaleWindows};
 
 use crate::{error::Result, os::GRANULE};
@@ -61,6 +63,8 @@ pub(crate) struct Source {
     /// Giving a region back waits for the kernels that are running.
     pub(crate) release_waits: bool,
     pub(crate) terrain: Terrain,
+    /// Only an arena that maps its memory can be opened to other GPUs.
+    pub(crate) peers: Option<Arc<Peers>>,
 }
 
 /// Reserves an address range of some whole granules. The addresses go back when the supplier is dropped.

@@ -18,7 +18,14 @@ impl Source {
             true => Arc::new(Registered(context)),
             false => Arc::new(DriverPinned(context)),
         });
-        Self { backing: Backing::Pinned, is_pageable: false, is_lazy: false, release_waits: true, terrain }
+        Self {
+            backing: Backing::Pinned,
+            is_pageable: false,
+            is_lazy: false,
+            release_waits: true,
+            terrain,
+            peers: None,
+        }
     }
 }
 

@@ -17,7 +17,14 @@ impl Source {
     }
 
     pub(super) fn ordinary(terrain: Terrain) -> Self {
-        Self { backing: Backing::Host, is_pageable: true, is_lazy: true, release_waits: false, terrain }
+        Self {
+            backing: Backing::Host,
+            is_pageable: true,
+            is_lazy: true,
+            release_waits: false,
+            terrain,
+            peers: None,
+        }
     }
 }
 

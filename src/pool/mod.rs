@@ -48,7 +48,7 @@ use crate::{
     device::Device,
     driver::Context,
     error::{Error, Result},
-    memory::{Backing, Source},
+    memory::{Backing, Peers, Source},
 };
 
 /// What a pool is made from.
@@ -91,6 +91,10 @@ impl Pool {
 
     pub(crate) fn backing(&self) -> Backing {
         self.supply.source.backing
+    }
+
+    pub(crate) fn peers(&self) -> Option<&Arc<Peers>> {
+        self.supply.source.peers.as_ref()
     }
 
     pub(crate) fn limit(&self) -> usize {

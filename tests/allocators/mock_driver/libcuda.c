@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 
 enum { SUCCESS = 0, OUT_OF_MEMORY = 2, LAUNCH_FAILED = 719, STREAM_CAPTURE_UNSUPPORTED = 900 };
-enum { GRANULE = 2 << 20, PORTABLE_AND_MAPPED = 3, CAPTURE_RELAXED = 2, INTEGRATED = 18 };
+enum { GRANULE = 2 << 20, PORTABLE_AND_MAPPED = 3, CAPTURE_RELAXED = 2, INTEGRATED = 18, READ_WRITE = 3 };
 enum Kind { UNUSED, REGISTERED, PINNED, MANAGED, ALLOCATED, ADDRESSES, HANDLE, MAPPING };
 
 // The test's side of this is `Controls`.
@@ -25,12 +25,14 @@ struct {
   size_t capturing;         // Some stream that the test does not have captures a graph.
   size_t version;           // Of CUDA.
   size_t integrated;        // The GPU has no memory of its own.
-} controls = {.version = 13000};
+  size_t gpus;              // All memory is on the first. Any but the third can be its peer.
+} controls = {.version = 13000, .gpus = 1};
 
 static struct Resource {
   enum Kind kind;
   uintptr_t start;
   size_t len;
+  unsigned users;  // Of a mapping: a bit for each GPU that has access.
 } resources[2048];
 static struct Resource* const end = resources + sizeof resources / sizeof *resources;
 
@@ -95,10 +97,14 @@ static int release(enum Kind kind, uintptr_t start) {
 int cuInit(unsigned flags) { return SUCCESS; }
 int cuDriverGetVersion(int* version) { ANSWER(version, controls.version); }
 int cuGetErrorString(int status, const char** text) { ANSWER(text, "the mock says so"); }
-int cuDeviceGetCount(int* count) { ANSWER(count, 1); }
+int cuDeviceGetCount(int* count) { ANSWER(count, controls.gpus); }
 int cuDeviceGet(int* device, int ordinal) { ANSWER(device, ordinal); }
-int cuDevicePrimaryCtxRetain(void** context, int device) { ANSWER(context, &controls); }
+int cuDevicePrimaryCtxRetain(void** context, int device) { ANSWER(context, (char*)&controls + device); }
 int cuDevicePrimaryCtxRelease_v2(int device) { return SUCCESS; }
+
+int cuDeviceCanAccessPeer(int* can, int user, int owner) {
+  ANSWER(can, owner == 0 && user != owner && user != 2);
+}
 
 int cuDeviceGetAttribute(int* has, int which, int device) {
   ANSWER(has, which == INTEGRATED ? controls.integrated : which != controls.denied_attribute);
@@ -223,9 +229,15 @@ int cuMemMap(uintptr_t start, size_t len, size_t offset, uintptr_t handle, uint6
   return hold(MAPPING, start, len);
 }
 
-int cuMemSetAccess(uintptr_t start, size_t len, const void* access, size_t count) {
+struct Access {
+  int location_type, gpu, flags;
+};
+
+int cuMemSetAccess(uintptr_t start, size_t len, const struct Access* access, size_t count) {
   TAKING;
-  assert(overlapping(MAPPING, start, 1)->len == len);
+  struct Resource* mapping = overlapping(MAPPING, start, 1);
+  assert(mapping && mapping->len == len && count == 1 && access->gpu != 2 && access->flags == READ_WRITE);
+  mapping->users |= 1u << access->gpu;
   return SUCCESS;
 }
 
@@ -235,6 +247,15 @@ int cuMemUnmap(uintptr_t start, size_t len) {
   return SUCCESS;
 }
 
+// Whether these bytes are all in mappings that the GPU has access to.
+int mock_is_mapped_for(int gpu, uintptr_t start, size_t len) {
+  uintptr_t reached = start;
+  for (struct Resource* it; (it = overlapping(MAPPING, reached, 1)) && it->users >> gpu & 1;) {
+    reached = it->start + it->len;
+  }
+  return reached >= start + len;
+}
+
 // Whether a kernel could use all of these bytes. Only mappings may be crossed.
 int mock_gpu_reaches(uintptr_t start, size_t len) {
   uintptr_t host = start & UINTPTR_MAX >> 1;
@@ -242,9 +263,7 @@ int mock_gpu_reaches(uintptr_t start, size_t len) {
     struct Resource* it = overlapping(kind, host, 1);
     if (it) return (start == host) == (kind >= MANAGED) && host + len <= it->start + it->len;
   }
-  uintptr_t reached = start;
-  for (struct Resource* it; (it = overlapping(MAPPING, reached, 1));) reached = it->start + it->len;
-  return reached >= start + len;
+  return mock_is_mapped_for(0, start, len);
 }
 
 // Device memory has no contents here, and no kernel runs.

@@ -2,6 +2,7 @@
 
 mod fork;
 mod heap;
+mod peers;
 mod plans;
 mod rig;
 

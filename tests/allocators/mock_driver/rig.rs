@@ -29,6 +29,7 @@ pub struct Controls {
     pub capturing: Cell<usize>,
     pub version: Cell<usize>,
     pub integrated: Cell<usize>,
+    pub gpus: Cell<usize>,
 }
 
 /// The mock's `work`, where each field is explained.
@@ -52,6 +53,12 @@ impl Mock {
     pub fn work(&self) -> &Work {
         // SAFETY: that is the variable's type, and its fields are atomic on both sides.
         unsafe { &**self.0.get::<*const Work>("work").unwrap() }
+    }
+
+    pub fn is_mapped_for(&self, gpu: i32, address: u64, len: usize) -> bool {
+        // SAFETY: that is the function's type.
+        let ask = unsafe { self.0.get::<extern "C" fn(i32, u64, usize) -> i32>("mock_is_mapped_for") };
+        ask.unwrap()(gpu, address, len) != 0
     }
 
     pub fn gpu_reaches(&self, address: u64, len: usize) -> bool {
