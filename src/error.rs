@@ -151,6 +151,11 @@ errors! {
     #[non_exhaustive]
     AboveMaxLen { requested: usize, max: usize },
 
+    /// A descriptor is not of an exported buffer of this size on the arena's GPU.
+    #[error("could not import {bytes} bytes ({cause}); pass on just what `export` gave, to an arena on the same GPU")]
+    #[non_exhaustive]
+    CannotImport { bytes: usize, cause: Box<Error> },
+
     /// Two lengths that must agree do not.
     #[error("the source has {source_len} elements and the destination {destination_len}; make them equal")]
     #[non_exhaustive]
@@ -285,7 +290,7 @@ impl Error {
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         match self {
-            Self::PinRefused { cause, .. } => Some(&**cause),
+            Self::PinRefused { cause, .. } | Self::CannotImport { cause, .. } => Some(&**cause),
             _ => None,
         }
     }

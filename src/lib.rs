@@ -37,6 +37,8 @@ pub use compile::{CompileOptions, compile, compile_with, write_headers};
 pub use device::{Capabilities, Device};
 pub use driver::memory::Location;
 pub use error::{Error, Result};
+#[cfg(target_os = "linux")]
+pub use handoff::ExportedBuffer;
 pub use handoff::{
     Completion, DeviceArray, DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey, DeviceView,
     DeviceViewMut, Graph, IntoDevice, OnDevice, Refused, Shards, Shared, ZeroCopyAlloc,

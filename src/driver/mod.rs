@@ -1,6 +1,8 @@
 //! The only code that names cudarc's `sys` modules. Thin: it turns failures into [`Error`].
 
 mod context;
+#[cfg(target_os = "linux")]
+pub(crate) mod descriptor;
 pub(crate) mod jit;
 mod library;
 pub(crate) mod linear;

@@ -46,6 +46,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         home.get().refuse_capture(OPERATION)?;
         // The memory of an earlier such buffer can then return before this one needs any.
         home.record_drops();
+        pool.catch_up();
         let storage = Stationary::reserve(pool, max_len, layout_of::<T>(max_len)?.size(), OPERATION)?;
         let address = storage.address();
         // SAFETY: it is an arena, and there are no elements yet.
@@ -163,7 +164,8 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         unsafe {
             match self.storage_mut::<Stationary>() {
                 Some(storage) => storage.shrink_to(bytes),
-                None if len == 0 && has_block => self.move_to_block_of(0, OPERATION),
+                None if !has_block => Ok(()),
+                None if len == 0 => self.move_to_block_of(0, OPERATION),
                 None => self.recut(len).map(drop),
             }
         }

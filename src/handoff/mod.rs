@@ -13,6 +13,8 @@ mod making;
 mod map;
 mod on_device;
 mod partition;
+#[cfg(target_os = "linux")]
+mod processes;
 mod reach;
 mod remains;
 mod shards;
@@ -30,12 +32,18 @@ pub use graph::Graph;
 pub(crate) use map::empty_map;
 pub use map::{DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey};
 pub use on_device::OnDevice;
+#[cfg(target_os = "linux")]
+pub use processes::ExportedBuffer;
 pub use shards::{Shards, Shared};
 pub use view::{DeviceView, DeviceViewMut};
 
 #[cfg(doctest)]
 #[doc = include_str!("promises.md")]
 struct Promises;
+
+#[cfg(doctest)]
+#[doc = include_str!("view_promises.md")]
+struct ViewPromises;
 
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../../docs/handoff.md"), include_str!("../../docs/launch-plans.md"))]

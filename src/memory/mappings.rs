@@ -46,6 +46,18 @@ impl Mappings {
         self.place(part.start, Physical::new(self.peers.owner(), part.len())?)
     }
 
+    /// [`Self::map`] with memory that has been exported.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn import(&mut self, part: Range<usize>, from: std::os::fd::BorrowedFd<'_>) -> Result<()> {
+        self.place(part.start, Physical::import(self.peers.owner(), from, part.len())?)
+    }
+
+    /// A descriptor for all of the mapping that starts at `offset`.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn export(&self, offset: usize) -> Result<std::os::fd::OwnedFd> {
+        self.mapped[&offset].export()
+    }
+
     fn place(&mut self, offset: usize, memory: Physical) -> Result<()> {
         let part = offset..offset + memory.len();
         let before = self.mapped.range(..part.end).next_back();

@@ -28,6 +28,34 @@ impl Physical {
     }
 }
 
+#[cfg(target_os = "linux")]
+mod between_processes {
+    use std::os::fd::{BorrowedFd, OwnedFd};
+
+    use super::Physical;
+    use crate::{
+        driver::{Context, descriptor},
+        error::{Error, Result},
+    };
+
+    impl Physical {
+        pub(in crate::memory) fn export(&self) -> Result<OwnedFd> {
+            // SAFETY: the handle is ours.
+            unsafe { descriptor::export(&self.context, self.handle) }
+        }
+
+        /// The driver cannot say how long the memory is, but refuses to map more than there is.
+        pub(in crate::memory) fn import(context: &Context, from: BorrowedFd<'_>, len: usize) -> Result<Self> {
+            let this = Self { handle: descriptor::import(context, from)?, context: context.clone(), len };
+            // SAFETY: the handle is ours.
+            let is_local = unsafe { descriptor::is_local(context, this.handle) }?;
+            let elsewhere =
+                Error::Unsupported { operation: "an import", feature: "memory of the arena's GPU" };
+            is_local.then_some(this).ok_or(elsewhere)
+        }
+    }
+}
+
 impl Drop for Physical {
     fn drop(&mut self) {
         // SAFETY: the handle is ours. If the call fails the context is lost, and the memory with it.

@@ -153,6 +153,11 @@ impl Pool {
         }
     }
 
+    /// Frees what waits behind fences that have passed, for a caller that allocates nothing. Does not block.
+    pub(crate) fn catch_up(&self) {
+        self.supply.collect(Effort::CATCH_UP);
+    }
+
     /// Refuses what no amount of reclaiming could serve.
     #[inline]
     pub(super) fn check(&self, layout: Layout) -> Result<()> {

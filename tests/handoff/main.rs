@@ -18,9 +18,15 @@ mod maps;
 mod ordering;
 mod per_thread;
 mod plans;
+#[cfg(target_os = "linux")]
+mod processes;
+#[cfg(target_os = "linux")]
+mod ram;
 mod refusals;
 mod reuse;
 mod round_trip;
 mod shards;
 #[cfg(feature = "nightly")]
 mod std_collections;
+mod transfers;
+mod views;
