@@ -93,6 +93,15 @@ impl Context {
         Ok(Entered { capture_mode, on_this_thread: PhantomData })
     }
 
+    /// [`Self::enter`] for a query that no capture forbids. It saves four calls if the context is current already.
+    pub(super) fn enter_to_ask(&self) -> Result<Option<Entered<'_>>> {
+        refuse_inherited()?;
+        let mut current = ptr::null_mut();
+        // SAFETY: the out-pointer is to a local.
+        unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
+        (current != self.0.cu_ctx()).then(|| self.enter()).transpose()
+    }
+
     /// The attribute's value, or 0 where the driver does not know it or cannot be asked.
     pub(crate) fn feature(&self, feature: Feature) -> u32 {
         if is_inherited() {

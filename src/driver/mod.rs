@@ -46,9 +46,22 @@ pub(crate) fn is_from_a_capture(error: &Error) -> bool {
     matches!(error, Error::Driver { code, .. } if codes.contains(code))
 }
 
+const REFUSAL: DriverError = DriverError(sys::CUresult::CUDA_ERROR_ILLEGAL_STATE);
+
 /// Has cudarc's next call on `stream` fail, for a fault in a place where it takes no error.
 pub(crate) fn fail_next_call(stream: &CudaStream) {
-    stream.context().record_err::<()>(Err(DriverError(sys::CUresult::CUDA_ERROR_ILLEGAL_STATE)));
+    stream.context().record_err::<()>(Err(REFUSAL));
+}
+
+/// Fails in place of that next call, if [`fail_next_call`] is still waiting for one.
+pub(crate) fn take_refusal(stream: &CudaStream) -> Result<()> {
+    match stream.context().check_err() {
+        Err(REFUSAL) => Err(describe("an earlier use of a buffer, which could not be ordered,", REFUSAL)),
+        other => {
+            stream.context().record_err(other);
+            Ok(())
+        }
+    }
 }
 
 fn check(call: &'static str, status: sys::CUresult) -> Result<()> {

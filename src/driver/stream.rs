@@ -102,7 +102,7 @@ impl<'a> StreamRef<'a> {
 
     /// Whether work queued now would go into a graph, or spoil one, instead of running.
     pub(crate) fn is_capturing(self) -> Result<bool> {
-        let _entered = self.context.enter()?;
+        let _entered = self.context.enter_to_ask()?;
         let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is alive, and the out-pointer is to a local.
         match unsafe { sys::cuStreamIsCapturing(self.raw, &mut status) } {

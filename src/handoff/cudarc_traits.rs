@@ -24,7 +24,7 @@ fn address_on<'a>(
     timeline.begin_on(stream, access).map_or((0, SyncOnDrop::Sync(None)), |guard| (address, guard))
 }
 
-/// An empty slice makes no copy fail, so it is cudarc's next call that does.
+/// An empty slice makes no copy fail, so it is cudarc's next call that does, or our next that serves the CPU.
 fn slice_on<'a, S: Default>(
     timeline: &'a Timeline,
     elements: S,
@@ -150,10 +150,12 @@ unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b mut OnDevice<C>> for La
     }
 }
 
-// SAFETY: as above. Only kernels use a shared array, so there is nothing to order, but a graph must hold it.
+// SAFETY: as above.
 unsafe impl<'a, 'b: 'a, C: DeviceArray> PushKernelArg<&'b Shared<C>> for LaunchArgs<'a> {
     fn arg(&mut self, array: &'b Shared<C>) -> &mut Self {
-        array.loan.parts.iter().for_each(|part| part.timeline.join_any_capture());
+        if array.loan.parts.iter().try_for_each(|part| part.timeline.begin_if_home()).is_err() {
+            array.loan.parts.iter().for_each(|part| driver::fail_next_call(part.timeline.home().cudarc()));
+        }
         self.arg(&array.loan.address)
     }
 }

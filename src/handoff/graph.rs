@@ -50,21 +50,26 @@ impl Graph {
     /// graph and what `work` returned.
     ///
     /// `work` may make and drop buffers with `zeroed`, `uninit` and `try_clone`. One that it keeps is written anew
-    /// by each launch. Another stream joins when a buffer visits it or moves to it, and is joined back at the end.
-    /// Whatever involves the CPU, such as `into_device` or `wait`, is refused, and the capture stays valid.
+    /// by each launch. Any other stream of the context but the default joins the capture when `work` first uses a
+    /// buffer on it, and is joined back at the end. Whatever involves the CPU, such as `into_device` or `wait`, is
+    /// refused on every stream, and the capture stays valid.
     ///
     /// # Safety
     /// At every [`launch`](Self::launch), until the GPU has run it:
     /// - All else that the work uses is alive, such as its kernels' modules, a `CudaSlice`, a kernel heap or memory
-    ///   that was passed by address, and the conditions of the work's own `unsafe` calls hold again.
-    /// - No other thread is in a call with a buffer that the graph writes, nor writing one that it reads.
+    ///   that was passed by address, and the conditions of the work's own `unsafe` calls hold again. A buffer that
+    ///   was given to a launch builder or to `device_ptr` before `work` began counts as passed by address.
+    /// - During the call to `launch`, no held buffer is in another thread's call, in a launch builder that is launched
+    ///   later, or under the guard of `device_ptr`. Drops are exempt, and so are reads of a buffer that the graph
+    ///   only reads.
     ///
     /// A buffer that is made in `work` is not read before the first launch, nor at all if the capture fails.
     ///
     /// # Errors
-    /// Those of `work`, [`Error::Capturing`] if the stream already captures, [`Error::Unsupported`] for the default
-    /// stream, or [`Error::Driver`] if a call spoilt the capture. The capture has then ended, as it has after a
-    /// panic in `work`.
+    /// Those of `work`, [`Error::Capturing`] if the stream or this thread already captures, or
+    /// [`Error::Driver`] if a call spoilt the capture. [`Error::Unsupported`] for the default stream, and with
+    /// cudarc's event tracking off, for a use on a joined stream that is no buffer's home. The capture has then
+    /// ended, as it has after a panic in `work`.
     pub unsafe fn capture<T, E: From<Error>>(
         stream: &Arc<CudaStream>,
         work: impl FnOnce() -> Result<T, E>,

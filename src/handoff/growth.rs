@@ -43,7 +43,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         let pool = alloc.pool();
         require_arena(pool, OPERATION)?;
         let home = reach::home_for(pool, stream, OPERATION)?;
-        home.get().refuse_capture(OPERATION)?;
+        home.refuse_capture(OPERATION)?;
         // The memory of an earlier such buffer can then return before this one needs any.
         home.record_drops();
         pool.catch_up();
@@ -67,7 +67,8 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
     ///
     /// A buffer from [`with_max_len`](Self::with_max_len) maps more memory where it lies. Any other grows in place
     /// if the addresses after it are free. Otherwise it moves to a block of twice its capacity, or of just what
-    /// it needs if that is refused, by a copy on its home stream.
+    /// it needs if that is refused, by a copy on its home stream. In pinned memory CUDA does that copy at
+    /// once, and so the call waits for the buffer's earlier uses.
     ///
     /// # Errors
     /// The buffer stays as it was.
@@ -81,7 +82,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         if needed <= self.capacity() {
             return Ok(());
         }
-        self.timeline().home().get().refuse_capture(OPERATION)?;
+        self.timeline().home().refuse_capture(OPERATION)?;
         let (layout, pool, capacity) = (layout_of::<T>(needed)?, self.loan.pool.clone(), self.capacity());
         if self.loan.apart.is_some() {
             return match self.storage_mut::<Stationary>() {
@@ -126,7 +127,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
             self.truncate(len);
             return Ok(());
         };
-        self.timeline().home().get().refuse_capture("growing a buffer")?;
+        self.timeline().home().refuse_capture("growing a buffer")?;
         self.reserve(additional)?;
         if size_of::<T>() > 0 {
             let end = self.loan.address + self.loan.extent.sent as u64;

@@ -15,7 +15,7 @@ use super::{
     reach,
     remains::Remains,
     staging::{Lanes, MIN_STAGED_BYTES, Transfer},
-    storage::Apart,
+    storage::{Apart, Refill},
 };
 use crate::{
     allocators::{Prefetch, SharedPool, sealed::Sealed},
@@ -24,7 +24,7 @@ use crate::{
         memory::{self, Location},
     },
     error::{Error, Result},
-    memory::{Backing, Listing, MIN_STALE_BYTES, Residence},
+    memory::{Backing, Listing, MIN_STALE_BYTES},
     order::{Access, Timeline},
     pool::PAGE,
 };
@@ -67,7 +67,7 @@ impl<C: Collection> Loan<C> {
             let part = |(stream, bytes)| {
                 let home = reach::home_for(&pool, stream, operation)?;
                 reach::check_address(&pool, &extent, home.context())?;
-                home.get().refuse_capture(operation)?;
+                home.refuse_capture(operation)?;
                 home.record_drops_if_wanted();
                 Ok(Part { bytes, timeline: Timeline::new(home) })
             };
@@ -91,7 +91,7 @@ impl<C: Collection> Loan<C> {
         match loan.send() {
             Ok(()) => {
                 // SAFETY: `send` is done with any window that is large enough to be listed.
-                unsafe { loan.give_up_window(Residence::Resident) };
+                unsafe { loan.give_up_window() };
                 Ok(loan)
             }
             Err(error) => Err(Refused { error, collection: loan.release() }),
@@ -134,7 +134,7 @@ impl<C: Collection> Loan<C> {
         for Part { timeline, .. } in &mut self.parts {
             let timeline = timeline.exclusive();
             if is_small_download {
-                timeline.home().get().refuse_capture(operation)?;
+                timeline.admit_cpu(operation)?;
                 timeline.begin(Access::Write)?;
                 timeline.home().record_drops();
             } else {
@@ -143,8 +143,8 @@ impl<C: Collection> Loan<C> {
             timeline.set_returned();
         }
         self.take_back_window();
-        if let Some(apart) = self.apart.take() {
-            self.refill_from(apart)?;
+        if let Some(Apart { refill, .. }) = self.apart {
+            self.refill_with(refill)?;
         } else if self.backing() == Backing::Device {
             let transfer = self.transfer(self.extent.returned);
             // SAFETY: the download follows every use, and the loan keeps everyone else away from both sides.
@@ -156,7 +156,7 @@ impl<C: Collection> Loan<C> {
     }
 
     /// The bytes go by way of ordinary memory, so that the pool never needs room for them twice.
-    fn refill_from(&mut self, Apart { storage, refill }: Apart<C>) -> Result<()> {
+    fn refill_with(&mut self, refill: Refill<C>) -> Result<()> {
         let (mut bytes, size) = (Vec::<MaybeUninit<u8>>::new(), self.extent.returned);
         let refused =
             |error| Error::System { call: "the global allocator", bytes: size, reason: format!("{error}") };
@@ -166,7 +166,7 @@ impl<C: Collection> Loan<C> {
         unsafe {
             self.pool.staging::<Lanes>().download(transfer, self.parts[0].timeline.home().get())?;
             bytes.set_len(size);
-            drop(storage);
+            self.apart = None;
             let len = self.extent.len;
             refill(self.collection_mut().0, len, &bytes)
         }
@@ -180,7 +180,7 @@ impl<C: Collection> Loan<C> {
             // SAFETY: the block has no other use yet, and is held until the first stream has finished.
             unsafe {
                 if (1..MIN_STALE_BYTES).contains(&transfer.bytes) {
-                    // Such a window stays as it is, so the driver may read it when it likes.
+                    // So small a window is never discarded, so the driver may read it when it likes.
                     first.upload(transfer.device, transfer.host, transfer.bytes)
                 } else {
                     self.pool.staging::<Lanes>().upload(transfer, first)
@@ -267,10 +267,11 @@ impl<C: Collection> Drop for Loan<C> {
         let remains = match self.apart.take() {
             Some(apart) => Remains::Storage(apart.storage),
             None => {
-                // If the GPU never learned of the block, the collection frees it as usual.
-                let Some(collection) = self.collection.take_if(|_| self.extent.layout.size() > 0) else {
-                    return;
-                };
+                let Some(collection) = self.collection.take() else { return };
+                if self.extent.layout.size() == 0 {
+                    // The GPU never learned of the block, so the collection frees it as usual.
+                    return self.parts.iter_mut().for_each(|part| part.timeline.set_shown(false));
+                }
                 // SAFETY: the block and the handle are all that the collection owns, and it is not used again.
                 drop(unsafe { ptr::read(ManuallyDrop::new(collection).handle()) });
                 Remains::Block(self.extent)

@@ -10,7 +10,6 @@ use super::{OnDevice, arrays, graph::Spares, loan::Loan, reach, storage::layout_
 use crate::{
     allocators::CudaAlloc,
     error::Result,
-    memory::Residence,
     order::{Capture, Home, Timeline},
     pool::Pool,
 };
@@ -83,12 +82,12 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
     ) -> Result<Self> {
         let (layout, pool) = (layout_of::<T>(len)?, alloc.pool());
         let home = reach::home_for(pool, stream, operation)?;
-        let (block, timeline) = match Capture::of(home.get())? {
+        let (block, timeline) = match Capture::claim(home.get())? {
             Some(capture) => {
                 (Spares::take(&capture, pool, layout, &home)?, Timeline::made_in(&capture, home))
             }
             None => {
-                home.get().refuse_capture(operation)?;
+                home.refuse_capture(operation)?;
                 (take_block(pool, layout, &home)?, Timeline::new(home))
             }
         };
@@ -100,8 +99,6 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
             Loan::unsent(unsafe { Vec::from_raw_parts_in(start, len, len, alloc) }, extent, timeline);
         loan.set_address(extent.device_address(&loan.pool)?);
         reach::check_address(&loan.pool, &extent, loan.parts[0].timeline.home().context())?;
-        // SAFETY: nothing has been sent from it.
-        unsafe { loan.give_up_window(Residence::Unknown) };
         Ok(Self { loan })
     }
 }

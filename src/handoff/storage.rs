@@ -25,9 +25,11 @@ pub(super) trait Storage: Any + Send + Sync {
 /// A buffer's storage, and the way to put its elements into its collection, which is empty until then.
 pub(super) struct Apart<C> {
     pub(super) storage: Box<dyn Storage>,
-    /// The bytes must be those of that many elements.
-    pub(super) refill: unsafe fn(&mut C, usize, &[MaybeUninit<u8>]) -> Result<()>,
+    pub(super) refill: Refill<C>,
 }
+
+/// The bytes must be those of that many elements.
+pub(super) type Refill<C> = unsafe fn(&mut C, usize, &[MaybeUninit<u8>]) -> Result<()>;
 
 /// The CPU reaches pinned and managed elements in place, which it could not do in a storage.
 pub(super) fn require_arena(pool: &Pool, operation: &'static str) -> Result<()> {

@@ -20,7 +20,7 @@ use crate::{
     driver::stream::StreamRef,
     error::{Error, Result},
     memory::Backing,
-    order::{Access, Timeline},
+    order::{Access, Home, Timeline},
 };
 
 /// What a view needs to know of its array's memory to reach it from the CPU.
@@ -93,7 +93,7 @@ impl Memory<'_> {
         if transfer.bytes >= MIN_STAGED_BYTES || self.in_place(transfer).is_some() {
             timeline.wait(access, operation)?;
         } else {
-            home.refuse_capture(operation)?;
+            timeline.admit_cpu(operation)?;
             timeline.begin(access)?;
         }
         Ok(home)
@@ -138,7 +138,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<allocator_api2::vec::Vec<T, A>> {
     pub fn from_slice(alloc: A, values: &[T], stream: &Arc<CudaStream>) -> Result<Self> {
         const OPERATION: &str = "`OnDevice::from_slice`";
         // Otherwise the graph would keep the memory of a buffer whose upload is refused.
-        StreamRef::with(stream, |home| home.refuse_capture(OPERATION))?;
+        Home::new(stream)?.refuse_capture(OPERATION)?;
         // SAFETY: the upload writes every element, and a failure drops them.
         let mut this = unsafe { Self::make(alloc, values.len(), stream, OPERATION) }?;
         this.upload(values)?;

@@ -217,6 +217,8 @@ impl<'a, T> DeviceViewMut<'a, T> {
         let (from, _guard) = source.device_ptr(source.stream());
         StreamRef::with(source.stream(), |theirs| {
             home.get().follow(theirs)?;
+            // That may have drawn the home into a capture.
+            self.timeline.begin(Access::Write)?;
             // SAFETY: both ranges hold `bytes`, and the source's stream comes before the copy and after it.
             unsafe {
                 match theirs.context() == home.context() {

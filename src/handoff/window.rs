@@ -1,20 +1,20 @@
 //! Lets an arena take the RAM behind a loan's block, which the CPU has no use for until the loan ends.
 
 use super::{collection::Collection, loan::Loan};
-use crate::memory::{Backing, Residence};
+use crate::memory::Backing;
 
 impl<C: Collection> Loan<C> {
     /// Lists the bytes that a download writes again as stale. A map's control bytes are not among them.
     ///
     /// # Safety
     /// If the window is large enough to be listed, no upload of this loan's is still reading it.
-    pub(super) unsafe fn give_up_window(&mut self, residence: Residence) {
+    pub(super) unsafe fn give_up_window(&mut self) {
         if self.pool.backing() == Backing::Device {
             let start = self.extent.base.as_ptr().expose_provenance();
             let window = start..start + self.extent.returned;
             // SAFETY: an arena's window is pageable. The loan ends the listing before it downloads, and before any
             // of the block is freed. If it is forgotten, so is the block.
-            self.stale = self.pool.stale_windows().and_then(|stale| unsafe { stale.add(window, residence) });
+            self.stale = self.pool.stale_windows().and_then(|stale| unsafe { stale.add(window) });
         }
     }
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub(crate) use addresses::reserve_to_fit;
 pub(crate) use mappings::Mappings;
 pub(crate) use peers::Peers;
-pub(crate) use stale::{Listing, MIN_STALE_BYTES, Residence, StaleWindows};
+pub(crate) use stale::{Listing, MIN_STALE_BYTES, StaleWindows};
 
 use crate::{error::Result, os::GRANULE};
 

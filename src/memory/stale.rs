@@ -17,21 +17,9 @@ const BUDGET: usize = 256 << 20;
 /// A smaller window shares too many of its pages with its neighbours to be worth listing.
 pub(crate) const MIN_STALE_BYTES: usize = 16 << 10;
 
-/// Names a listed window. Those of known residents sort first, oldest first.
+/// Names a listed window. The oldest sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Listing {
-    residence: Residence,
-    serial: u64,
-}
-
-/// Whether a window takes RAM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Residence {
-    /// The CPU has just had its elements there.
-    Resident,
-    /// Only if an earlier block left it so. It does not count against the budget, since most never take any.
-    Unknown,
-}
+pub(crate) struct Listing(u64);
 
 #[derive(Default)]
 struct List {
@@ -43,9 +31,7 @@ struct List {
 impl List {
     fn remove(&mut self, listing: Listing) -> Option<Range<usize>> {
         let window = self.windows.remove(&listing)?;
-        if listing.residence == Residence::Resident {
-            self.resident_bytes -= window.len();
-        }
+        self.resident_bytes -= window.len();
         Some(window)
     }
 
@@ -71,23 +57,22 @@ impl StaleWindows {
     /// # Safety
     /// The range is committed, pageable memory. Until the listing is passed to [`Self::withdraw`] or
     /// [`Self::discard`], it stays so and nothing touches it. What it holds now is never needed.
-    pub(crate) unsafe fn add(&self, window: Range<usize>, residence: Residence) -> Option<Listing> {
-        let counted = if residence == Residence::Resident { window.len() } else { 0 };
+    pub(crate) unsafe fn add(&self, window: Range<usize>) -> Option<Listing> {
         if window.len() < MIN_STALE_BYTES {
             return None;
         }
-        if counted > BUDGET {
+        if window.len() > BUDGET {
             // SAFETY: the caller's promise.
             unsafe { os::discard(window.start, window.len()) };
             return None;
         }
         let mut list = self.list();
-        while let Some(oldest) = list.first().filter(|_| list.resident_bytes + counted > BUDGET) {
+        while let Some(oldest) = list.first().filter(|_| list.resident_bytes + window.len() > BUDGET) {
             list.discard(oldest);
         }
-        let listing = Listing { residence, serial: list.next_serial };
+        let listing = Listing(list.next_serial);
         list.next_serial += 1;
-        list.resident_bytes += counted;
+        list.resident_bytes += window.len();
         list.windows.insert(listing, window);
         Some(listing)
     }
@@ -133,9 +118,9 @@ mod tests {
             Self(start..start + len)
         }
 
-        fn add_to(&self, stale: &StaleWindows, residence: Residence) -> Option<Listing> {
+        fn add_to(&self, stale: &StaleWindows) -> Option<Listing> {
             // SAFETY: the tests have one thread, and make no call on `stale` after a window has gone.
-            unsafe { stale.add(self.0.clone(), residence) }
+            unsafe { stale.add(self.0.clone()) }
         }
 
         fn is_kept(&self) -> bool {
@@ -152,11 +137,10 @@ mod tests {
     }
 
     #[test]
-    fn the_oldest_resident_windows_go_when_the_budget_is_spent() {
+    fn the_oldest_windows_go_when_the_budget_is_spent() {
         let (stale, windows) = (StaleWindows::default(), [(); 4].map(|()| Marked::new(BUDGET / 2)));
-        windows[0].add_to(&stale, Residence::Unknown);
-        windows[1..].iter().for_each(|window| _ = window.add_to(&stale, Residence::Resident));
-        assert_eq!(windows.each_ref().map(Marked::is_kept), [true, false, true, true]);
+        windows.iter().for_each(|window| _ = window.add_to(&stale));
+        assert_eq!(windows.each_ref().map(Marked::is_kept), [false, false, true, true]);
         stale.discard_all();
         assert_eq!((windows.each_ref().map(Marked::is_kept), stale.list().resident_bytes), ([false; 4], 0));
     }
@@ -164,7 +148,7 @@ mod tests {
     #[test]
     fn a_window_above_the_budget_goes_at_once_and_alone() {
         let (stale, windows) = (StaleWindows::default(), [BUDGET, 2 * BUDGET].map(Marked::new));
-        let listed = windows.each_ref().map(|window| window.add_to(&stale, Residence::Resident).is_some());
+        let listed = windows.each_ref().map(|window| window.add_to(&stale).is_some());
         assert_eq!((listed, windows.each_ref().map(Marked::is_kept)), ([true, false], [true, false]));
     }
 
@@ -172,7 +156,7 @@ mod tests {
     fn a_withdrawn_window_is_left_alone_and_frees_its_share() {
         let (stale, window) = (StaleWindows::default(), Marked::new(BUDGET));
         for _ in 0..3 {
-            stale.withdraw(window.add_to(&stale, Residence::Resident).unwrap());
+            stale.withdraw(window.add_to(&stale).unwrap());
         }
         stale.discard_all();
         assert!(window.is_kept() && stale.list().resident_bytes == 0);

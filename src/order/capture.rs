@@ -1,4 +1,7 @@
 //! A capture that was begun through this crate, and what it gathers for its graph.
+//!
+//! A call learns of its buffers one at a time. If a later one drew the stream into the capture, the earlier ones
+//! would be captured too, but not held. So on the capturing thread, a stream joins at its first buffer.
 
 use std::{
     any::Any,
@@ -7,6 +10,7 @@ use std::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
+    thread::{self, ThreadId},
 };
 
 use super::{Access, Home, Replayable, lock, replay::Hold, uses::Uses};
@@ -25,6 +29,7 @@ pub(crate) struct Capture {
     /// The driver's number for it.
     id: u64,
     origin: Home,
+    thread: ThreadId,
     /// `None` once it has ended.
     gathered: Mutex<Option<Gathered>>,
     /// The memory of the buffers that were made and dropped in it.
@@ -39,6 +44,10 @@ struct Gathered {
     streams: HashMap<u64, Home>,
     /// The ends of other streams' visits, by their addresses.
     visits: HashMap<usize, Arc<GuardEvent>>,
+    /// The visits that left no event, by the address of the buffer's `Uses` and the stream's number.
+    untracked: HashMap<usize, HashMap<u64, Access>>,
+    /// Why the graph would be wrong.
+    fault: Option<Error>,
 }
 
 impl Capture {
@@ -51,7 +60,7 @@ impl Capture {
                 feature: "a stream other than the default",
             });
         }
-        stream.refuse_capture(OPERATION)?;
+        origin.refuse_capture(OPERATION)?;
         // The memory of a warm-up can then return while the capture goes on, and serve it.
         origin.record_drops();
         let calling = lock(&origin.ledger.calling);
@@ -62,6 +71,7 @@ impl Capture {
         let capture = Arc::new(Self {
             id,
             origin,
+            thread: thread::current().id(),
             gathered: Mutex::new(Some(Gathered::default())),
             spares: OnceLock::new(),
         });
@@ -78,6 +88,39 @@ impl Capture {
         }
         let find = |id| lock(ACTIVE.get()).iter().find(|capture| capture.id == id).cloned();
         Ok(stream.capture_id()?.and_then(find))
+    }
+
+    /// The capture that this thread has begun and not ended.
+    #[inline]
+    pub(super) fn on_this_thread() -> Option<Arc<Self>> {
+        if ACTIVE_COUNT.load(Ordering::SeqCst) == 0 {
+            return None;
+        }
+        let thread = thread::current().id();
+        lock(ACTIVE.get()).iter().find(|capture| capture.thread == thread).cloned()
+    }
+
+    /// [`Self::of`] for a stream that is about to use a buffer. It first joins this thread's capture, if it can.
+    #[inline]
+    pub(crate) fn claim(stream: StreamRef<'_>) -> Result<Option<Arc<Self>>> {
+        if let Some(capture) = Self::on_this_thread() {
+            capture.draw_in(stream)?;
+        }
+        Self::of(stream)
+    }
+
+    fn draw_in(&self, stream: StreamRef<'_>) -> Result<()> {
+        if stream.is_default() || stream.context() != self.origin.context() || stream.is_capturing()? {
+            return Ok(());
+        }
+        let Some(home) = Home::known(stream) else { return stream.follow(self.origin.get()) };
+        home.record_drops();
+        // Otherwise another thread's `trim` could record its event into the graph.
+        let calling = lock(&home.ledger.calling);
+        stream.follow(self.origin.get())?;
+        drop(calling);
+        self.note_stream(&home);
+        Ok(())
     }
 
     pub(super) fn id(&self) -> u64 {
@@ -119,10 +162,42 @@ impl Capture {
         self.gather(|gathered| gathered.visits.insert(Arc::as_ptr(end).addr(), end.clone()));
     }
 
+    /// Notes a visit whose guard can record nothing. Its stream's end must then stand in for the visit's, and we can
+    /// keep only a stream that is some buffer's home.
+    pub(super) fn note_untracked(&self, uses: &Arc<Uses>, guest: StreamRef<'_>, access: Access) {
+        let Some(guest) = Home::known(guest) else {
+            let operation = "a captured use on a stream that is no buffer's home";
+            let fault = Error::Unsupported { operation, feature: "cudarc's event tracking" };
+            return self.gather(|gathered| gathered.fault = Some(fault)).unwrap_or_default();
+        };
+        self.note_stream(&guest);
+        self.gather(|gathered| {
+            let visits = gathered.untracked.entry(Arc::as_ptr(uses).addr()).or_default();
+            let strongest = visits.entry(guest.id()).or_insert(access);
+            *strongest = access.max(*strongest);
+        });
+    }
+
+    /// Puts the later work of `stream` after the untracked visits that conflict with `access`.
+    pub(super) fn follow_untracked(
+        &self,
+        uses: &Arc<Uses>,
+        stream: StreamRef<'_>,
+        access: Access,
+    ) -> Result<()> {
+        let guests = self.gather(|Gathered { untracked, streams, .. }| {
+            let visits = untracked.get(&Arc::as_ptr(uses).addr()).into_iter().flatten();
+            let conflicting = visits.filter(|&(_, &earlier)| earlier.max(access) == Access::Write);
+            conflicting.map(|(id, _)| streams.get(id).unwrap_or(&self.origin).clone()).collect::<Vec<_>>()
+        });
+        let mut others = guests.iter().flatten().filter(|guest| guest.get().handle() != stream.handle());
+        others.try_for_each(|guest| stream.follow(guest.get()))
+    }
+
     /// Joins the other streams back and ends the capture, whatever fails. It must be called once, on the thread
     /// that began it.
     pub(crate) fn end(self: Arc<Self>) -> Result<Replayable> {
-        let Gathered { holds, streams, visits } = lock(&self.gathered).take().unwrap_or_default();
+        let Gathered { holds, streams, visits, fault, .. } = lock(&self.gathered).take().unwrap_or_default();
         let origin = self.origin.get();
         let others = || streams.values().filter(|other| !other.is_out_of_reach()).map(Home::get);
         // A join fails only in a spoilt capture, which the next call reports.
@@ -137,7 +212,7 @@ impl Capture {
         // A buffer that changed its home in the capture did so for the graph alone. This does it for real.
         let met = others().try_for_each(|other| origin.follow(other));
         let met = met.and_then(|()| others().try_for_each(|other| other.follow(origin)));
-        let executable = executable.and_then(|executable| met.map(|()| executable))?;
+        let executable = fault.map_or(executable, Err).and_then(|executable| met.map(|()| executable))?;
         Ok(Replayable { executable, holds: holds.into_values().collect(), capture: self })
     }
 

@@ -16,13 +16,13 @@ use std::{
 
 use cudarc::driver::CudaStream;
 
-use super::{Fence, Mark, lock, uses::UseEnd};
+use super::{Capture, Fence, Mark, lock, uses::UseEnd};
 use crate::{
     driver::{
         self, Context,
         stream::{Stream, StreamRef},
     },
-    error::Result,
+    error::{Error, Result},
     os::PerProcess,
 };
 
@@ -33,6 +33,16 @@ struct Key {
     stream: usize,
     /// Whose per-thread stream it is.
     thread: Option<ThreadId>,
+}
+
+impl Key {
+    fn of(stream: StreamRef<'_>) -> Self {
+        Self {
+            context: stream.context().cudarc().cu_ctx().addr(),
+            stream: stream.handle(),
+            thread: stream.is_per_thread().then(|| thread::current().id()),
+        }
+    }
 }
 
 static LEDGERS: PerProcess<Mutex<HashMap<Key, Weak<Ledger>, hashbrown::DefaultHashBuilder>>> =
@@ -49,7 +59,7 @@ pub(super) struct Ledger {
     has_debts: AtomicBool,
     /// Someone has looked for the memory behind the open mark.
     pub(super) is_wanted: AtomicBool,
-    /// Held while debts are paid, a mark is recorded, or a capture of ours begins or ends.
+    /// Held while debts are paid, a mark is recorded, or the stream begins, joins or ends a capture of ours.
     pub(super) calling: Mutex<()>,
 }
 
@@ -66,11 +76,7 @@ pub(super) type Calling<'a> = MutexGuard<'a, ()>;
 impl Ledger {
     fn of(stream: &Stream) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let key = Key {
-            context: stream.context().cudarc().cu_ctx().addr(),
-            stream: stream.cudarc().cu_stream().addr(),
-            thread: stream.get().is_per_thread().then(|| thread::current().id()),
-        };
+        let key = Key::of(stream.get());
         let mut ledgers = lock(LEDGERS.get());
         let known = ledgers.entry(key).or_default();
         known.upgrade().unwrap_or_else(|| {
@@ -147,6 +153,18 @@ impl Home {
         driver::refuse_inherited()?;
         let stream = Stream::new(stream);
         Ok(Self { ledger: Ledger::of(&stream), stream })
+    }
+
+    /// The stream as a home, if it is one already.
+    pub(super) fn known(stream: StreamRef<'_>) -> Option<Self> {
+        let ledger = lock(LEDGERS.get()).get(&Key::of(stream))?.upgrade()?;
+        Some(Self { stream: ledger.stream.clone(), ledger })
+    }
+
+    /// For calls that cannot be captured. In a capture of this thread's the stream would join it.
+    pub(crate) fn refuse_capture(&self, operation: &'static str) -> Result<()> {
+        self.get().refuse_capture(operation)?;
+        Capture::on_this_thread().map_or(Ok(()), |_| Err(Error::Capturing { operation }))
     }
 
     pub(crate) fn cudarc(&self) -> &Arc<CudaStream> {

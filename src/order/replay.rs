@@ -7,7 +7,7 @@ use super::{
     uses::{Place, Uses},
 };
 use crate::{
-    driver::stream::{Event, Executable},
+    driver::stream::Executable,
     error::{Error, Result},
 };
 
@@ -33,18 +33,20 @@ impl Replayable {
     }
 
     /// # Safety
-    /// Whatever the graph uses beside its buffers is alive, and no other thread is in a call with one of those
-    /// that conflicts with the graph.
+    /// Whatever the graph uses beside its buffers is alive, and no use of one of those that conflicts with the graph
+    /// has begun and not been queued.
     pub(crate) unsafe fn launch(&mut self) -> Result<()> {
         let origin = self.capture.origin();
         if origin.is_out_of_reach() {
             return Err(Error::PerThreadStream);
         }
-        origin.get().refuse_capture(OPERATION)?;
+        origin.refuse_capture(OPERATION)?;
         origin.record_drops_if_wanted();
 
         let (mut homes, mut away) = (Vec::<Home>::new(), Vec::new());
         for hold in &self.holds {
+            // Asked first, so that the launch follows all that the buffer or another graph has queued.
+            let is_sole_owner = Arc::strong_count(&hold.uses) == 1;
             let Some(home) = hold.other_home(origin)? else {
                 hold.uses.settle(origin.get(), hold.access)?;
                 continue;
@@ -54,7 +56,7 @@ impl Replayable {
                 homes.push(home.clone());
             }
             hold.uses.settle(home.get(), hold.access)?;
-            away.push(hold);
+            away.push((hold, is_sole_owner));
         }
         for home in &homes {
             if home.is_out_of_reach() {
@@ -70,7 +72,13 @@ impl Replayable {
 
         if !away.is_empty() {
             let end = origin.get().mark().inspect_err(|_| _ = origin.get().synchronize()).map(Arc::new)?;
-            away.into_iter().for_each(|hold| hold.note_replay(origin, &end));
+            for (hold, is_sole_owner) in away {
+                hold.uses.note_away(origin, end.clone(), hold.access);
+                // A dropped buffer needs its old home no more, so later launches leave that stream alone.
+                if is_sole_owner {
+                    hold.uses.state().home = origin.clone();
+                }
+            }
         }
         Ok(())
     }
@@ -91,14 +99,5 @@ impl Hold {
             }
         };
         Err(Error::CannotReplay { reason })
-    }
-
-    fn note_replay(&self, origin: &Home, end: &Arc<Event>) {
-        self.uses.note_away(origin, end.clone(), self.access);
-        let mut state = self.uses.state();
-        // A dropped buffer needs its old home no more, so later launches leave that stream alone.
-        if state.free.is_some() {
-            state.home = origin.clone();
-        }
     }
 }

@@ -75,7 +75,7 @@ impl Timeline {
     pub(crate) fn begin(&self, access: Access) -> Result<()> {
         // Nothing below need enter a context, and the caller goes on to call cudarc.
         driver::refuse_inherited()?;
-        if let Some(capture) = Capture::of(self.home.get())? {
+        if let Some(capture) = Capture::claim(self.home.get())? {
             capture.note_stream(&self.home);
             return self.begin_in(&capture, self.home.get(), access);
         }
@@ -89,11 +89,17 @@ impl Timeline {
         Ok(())
     }
 
-    /// Has the graph hold the buffer, if the home is in a capture of ours. It touches no stream otherwise.
-    pub(crate) fn join_any_capture(&self) {
-        if let Ok(Some(capture)) = Capture::of(self.home.get()) {
-            capture.note_stream(&self.home);
-            capture.hold(self.uses(), Access::Write);
+    /// Prepares for a kernel that may be launched on the home, or on some other stream. Only a graph can have used the
+    /// buffer anywhere else, so it touches no stream until one has.
+    pub(crate) fn begin_if_home(&self) -> Result<()> {
+        driver::refuse_inherited()?;
+        match Capture::claim(self.home.get())? {
+            Some(capture) => {
+                capture.note_stream(&self.home);
+                capture.hold(self.uses(), Access::Write);
+                Ok(())
+            }
+            None => self.settle(Access::Write),
         }
     }
 
@@ -106,10 +112,15 @@ impl Timeline {
         StreamRef::with(stream, |guest| {
             let home = self.home.get();
             let home_captures = !self.home.is_out_of_reach() && !home.is_default() && home.is_capturing()?;
+            let capture = Capture::claim(guest)?;
             if home_captures {
-                guest.join_capture_of(home, "a use on a stream that cannot join the capture")?;
+                const OPERATION: &str = "a use on a stream that cannot join the capture";
+                if capture.is_none() && Capture::of(home)?.is_some() {
+                    return Err(Error::Capturing { operation: OPERATION });
+                }
+                guest.join_capture_of(home, OPERATION)?;
             }
-            if let Some(capture) = Capture::of(guest)? {
+            if let Some(capture) = capture {
                 if home_captures {
                     capture.note_stream(&self.home);
                 }
@@ -133,7 +144,7 @@ impl Timeline {
 
     /// Blocks until the CPU, or work on a stream of this crate's own, may have this access.
     pub(crate) fn wait(&self, access: Access, operation: &'static str) -> Result<()> {
-        self.home.get().refuse_capture(operation)?;
+        self.admit_cpu(operation)?;
         if let Some(event) = self.completion() {
             return event.get().synchronize();
         }
@@ -142,9 +153,15 @@ impl Timeline {
         self.home.get().synchronize()
     }
 
+    /// Refuses the CPU during a capture, and after a use that could not be ordered and so did nothing.
+    pub(crate) fn admit_cpu(&self, operation: &'static str) -> Result<()> {
+        self.home.refuse_capture(operation)?;
+        driver::take_refusal(self.home.cudarc())
+    }
+
     /// Never blocks.
     pub(crate) fn is_ready(&self) -> Result<bool> {
-        self.home.get().refuse_capture("`is_ready`")?;
+        self.home.refuse_capture("`is_ready`")?;
         if let Some(event) = self.completion() {
             return event.get().has_passed();
         }
@@ -156,7 +173,7 @@ impl Timeline {
 
     /// An event that passes when every use so far is done. Until the next use, waits look at nothing else.
     pub(crate) fn complete(&mut self, operation: &'static str) -> Result<Arc<Event>> {
-        self.home.get().refuse_capture(operation)?;
+        self.home.refuse_capture(operation)?;
         if let Some(event) = self.completion() {
             return Ok(event);
         }
@@ -182,11 +199,12 @@ impl Timeline {
     pub(crate) fn move_to(&mut self, next: Home) -> Result<()> {
         const OPERATION: &str = "`move_to`";
         let (from, to) = (self.home.get(), next.get());
-        if let Some(capture) = Capture::of(from)?.filter(|_| !self.home.is_out_of_reach()) {
+        if let Some(capture) = Capture::claim(from)?.filter(|_| !self.home.is_out_of_reach()) {
+            Capture::claim(to)?;
             to.join_capture_of(from, OPERATION)?;
             [&self.home, &next].into_iter().for_each(|stream| capture.note_stream(stream));
         } else {
-            let is_captured = Capture::of(to)?.is_some();
+            let is_captured = Capture::claim(to)?.is_some();
             if !is_captured {
                 to.refuse_capture(OPERATION)?;
             }
@@ -250,6 +268,7 @@ impl Timeline {
         let uses = self.uses();
         uses.touch();
         capture.hold(uses, access);
+        capture.follow_untracked(uses, stream, access)?;
         uses.settle_in(capture.id(), stream, access)
     }
 
@@ -262,8 +281,8 @@ impl Timeline {
     ) -> Result<SyncOnDrop<'a>> {
         self.uses().state().made_in = Weak::new();
         self.begin_in(capture, guest, access)?;
-        // With event tracking off, the program has undertaken to order its streams itself.
         if !GuardEvent::works_on(stream) {
+            capture.note_untracked(self.uses(), guest, access);
             return Ok(NO_GUARD);
         }
         let end =

@@ -140,7 +140,7 @@ impl Pool {
     pub(crate) unsafe fn deallocate_after(&self, block: NonNull<u8>, layout: Layout, fence: Arc<dyn Fence>) {
         if layout.size() != 0 && !self.is_inherited() {
             self.count(-(layout.size() as isize));
-            self.supply.deferred.push(block.addr().get(), &fence);
+            self.supply.deferred.push(block.addr().get(), fence);
         }
     }
 

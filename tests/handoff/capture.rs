@@ -5,7 +5,7 @@ use std::{sync::Arc, thread};
 use cuda_allocator::{
     Error, IntoDevice, OnDevice,
     collections::Vec,
-    cudarc::driver::{CudaGraph, CudaStream, sys},
+    cudarc::driver::{CudaGraph, CudaStream, result, sys},
 };
 
 use crate::rig::{Rig, assert_all, filled, on_device, zeroed};
@@ -180,4 +180,19 @@ fn a_stream_that_cannot_join_the_homes_capture_never_reads_stale_data() {
     gate.open();
     stream.end_capture(GRAPH_FLAGS).unwrap();
     assert_all(&default.clone_dtoh(&xs).unwrap(), 2);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_copy_that_could_not_be_ordered_is_reported_before_the_cpu_sees_the_elements() {
+    let rig = Rig::new();
+    let (stream, default) = (&rig.streams[0], rig.context().default_stream());
+    let (mut xs, twos) = (on_device(&rig.pinned, 100, 1, stream), on_device(&rig.arena, 100, 2, &default));
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    let copied = default.memcpy_dtoh(&twos, &mut xs);
+    // cudarc's own `end_capture` would report the fault.
+    // SAFETY: the stream captures, and the graph is never used.
+    unsafe { result::graph::destroy(result::stream::end_capture(stream.cu_stream()).unwrap()) }.unwrap();
+    assert!(copied.is_err() || xs.wait().is_err());
+    assert_all(xs.wait().unwrap(), 1);
 }

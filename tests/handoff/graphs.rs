@@ -71,9 +71,13 @@ fn a_dropped_buffer_lasts_until_its_graphs_have_gone_and_run() {
             let early = [(); 3].map(|()| on_device(alloc, LEN, 9, home));
 
             let gate = rig.gate(stream);
+            let t = std::time::Instant::now(); // DEBUG
             second.launch().unwrap();
+            println!("launch {:?}", t.elapsed()); // DEBUG
             drop(second);
+            println!("drop {:?}", t.elapsed()); // DEBUG
             let late = [(); 3].map(|()| zeroed(alloc, LEN, other));
+            println!("zeroed {:?}", t.elapsed()); // DEBUG
             gate.open();
             assert_all(&output.into_host().unwrap(), 3);
             early.into_iter().for_each(|xs| assert_all(&xs.into_host().unwrap(), 9));

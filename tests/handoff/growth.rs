@@ -1,7 +1,7 @@
 //! A vector changes its length while the GPU has it.
 
 use cuda_allocator::{
-    CudaAlloc, DeviceArenaAlloc, Error, OnDevice, collections::Vec, cudarc::driver::DevicePtr,
+    Backing, CudaAlloc, DeviceArenaAlloc, Error, OnDevice, collections::Vec, cudarc::driver::DevicePtr,
 };
 
 use crate::{
@@ -33,8 +33,12 @@ fn growth_keeps_what_queued_work_writes_and_zeroes_the_rest() {
             let twos = on_device(&rig.arena, from, 2, other);
             let gate = rig.gate(other);
             other.memcpy_dtod(&twos, &mut xs).unwrap();
-            xs.resize(to).unwrap();
-            gate.open();
+            if alloc.backing() == Backing::Pinned {
+                gate.open_during(|| xs.resize(to).unwrap());
+            } else {
+                xs.resize(to).unwrap();
+                gate.open();
+            }
             assert!(xs.capacity() >= to);
             let xs = xs.into_host().unwrap();
             assert_all(&xs[..from], 2);

@@ -13,6 +13,7 @@ mod dropping;
 mod giving_back;
 mod graphs;
 mod growth;
+mod joining;
 mod linked;
 mod maps;
 mod ordering;

@@ -71,7 +71,7 @@ fn home_for(pool: &Pool, stream: &Arc<CudaStream>, operation: &'static str) -> R
     if pool.device().gpu(operation)?.feature(Feature::PosixFileDescriptorHandles) == 0 {
         return Err(Error::Unsupported { operation, feature: "file descriptors for device memory" });
     }
-    home.get().refuse_capture(operation)?;
+    home.refuse_capture(operation)?;
     // These buffers take nothing from the pool, so a loop of them makes no other call that frees the earlier ones.
     home.record_drops();
     pool.catch_up();

@@ -5,6 +5,7 @@
 
 mod disposal;
 mod pieces;
+mod recent;
 mod stash;
 
 use std::{
@@ -17,13 +18,14 @@ use std::{
 
 use disposal::Disposal;
 use pieces::{Located, Piece, Pieces};
+use recent::Recent;
 pub(crate) use stash::Stash;
 
 use super::{
     placement::Shape,
     stock::Stock,
     sync::{
-        Mutex,
+        Mutex, MutexGuard,
         atomic::{AtomicBool, Ordering::SeqCst},
         lock,
     },
@@ -65,6 +67,18 @@ struct State {
     waiting: Waiting,
     /// Each one's batch is in `waiting`.
     pieces: Pieces,
+    /// Only `push` and `reuse` see any block here.
+    recent: Recent,
+}
+
+impl State {
+    /// Moves all but the latest `kept` of the recent blocks into their batches.
+    fn file(&mut self, kept: usize, stock: &Stock) {
+        // `join` takes a share in the fence, so this is not the last.
+        for (block, fence) in self.recent.drain_down_to(kept) {
+            self.pieces.add(block, self.waiting.join(&fence), stock);
+        }
+    }
 }
 
 /// Fences are asked and dropped with no lock held. The lock here comes before all of the stock's.
@@ -88,12 +102,12 @@ impl Deferred {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        lock(&self.state).pieces.bytes()
+        self.state().pieces.bytes()
     }
 
     /// The bytes behind events that have not been seen to pass. Of the others, nothing is known.
     pub(super) fn recorded_bytes(&self) -> usize {
-        let State { waiting, pieces } = &*lock(&self.state);
+        let State { waiting, pieces, .. } = &*self.state();
         let unrecorded = waiting.unrecorded().flat_map(|entry| pieces.of(entry.batch));
         pieces.bytes() - unrecorded.map(|piece| piece.len).sum::<usize>()
     }
@@ -105,23 +119,23 @@ impl Deferred {
 
     /// The waiting blocks, and what `read` gives while none comes or goes.
     pub(super) fn blocks_and<T>(&self, read: impl FnOnce() -> T) -> (Vec<Range<usize>>, T) {
-        let state = lock(&self.state);
+        let state = self.state();
         (state.pieces.all().map(Piece::addresses).collect(), read())
     }
 
     /// Keeps the block at `address` until `fence` has passed.
-    pub(super) fn push(&self, address: usize, fence: &Arc<dyn Fence>) {
+    pub(super) fn push(&self, address: usize, fence: Arc<dyn Fence>) {
         let Some(block) = Located::at(address, &self.stock) else { return };
         let mut state = lock(&self.state);
-        let batch = state.waiting.join(fence);
-        state.pieces.add(block, batch, &self.stock);
+        state.recent.add(block, fence, &self.stock);
+        state.file(recent::CAPACITY, &self.stock);
         self.note_emptiness(&state);
     }
 
     /// Drops `owner`, which then refunds that many bytes to the limit, once `fence` has passed.
     pub(super) fn dispose_after(&self, owner: Box<dyn Send>, refund: usize, fence: Arc<dyn Fence>) {
         let disposal: Arc<dyn Fence> = Arc::new(Disposal::new(owner, fence, refund, self.refunds.clone()));
-        let mut state = lock(&self.state);
+        let mut state = self.state();
         state.waiting.join(&disposal);
         self.note_emptiness(&state);
     }
@@ -132,11 +146,19 @@ impl Deferred {
             return None;
         }
         // Declared first, so that the fences are dropped after the lock is released.
-        let (mut ended, queue) = (Vec::new(), Queue::Stream(stream));
+        let (mut ended, mut unused, queue) = (Vec::new(), None, Queue::Stream(stream));
         let mut state = lock(&self.state);
-        if let Some(exact) = state.pieces.exact(queue, shape) {
+        let recent = state.recent.best_fit(stream, shape);
+        let is_exact = recent.is_some_and(|fit| fit.len == shape.size);
+        if let Some(exact) = (!is_exact).then(|| state.pieces.exact(queue, shape)).flatten() {
             return Some(self.take(&mut state, slice::from_ref(&exact), shape, &mut ended));
         }
+        if let Some(fit) = recent {
+            let address = state.recent.take(fit, shape.size, &self.stock, &mut unused);
+            self.note_emptiness(&state);
+            return Some(address);
+        }
+        state.file(0, &self.stock);
         let found = state.pieces.find(queue, shape, |batch| batch.queue == queue)?;
         Some(self.take(&mut state, &found, shape, &mut ended))
     }
@@ -151,7 +173,7 @@ impl Deferred {
     /// The same for a pool that cannot grow. If need be, it records events on the other streams.
     pub(super) fn lend_any(&self, stream: u64, shape: Shape) -> Option<(usize, Lenders)> {
         self.lend(stream, shape, usize::MAX).or_else(|| {
-            let unrecorded: Vec<_> = lock(&self.state).waiting.unrecorded().cloned().collect();
+            let unrecorded: Vec<_> = self.state().waiting.unrecorded().cloned().collect();
             // A fence that fails lends nothing, and the wait for it that comes next reports why.
             unrecorded.iter().for_each(|entry| drop(entry.fence.record()));
             self.lend(stream, shape, usize::MAX)
@@ -160,8 +182,8 @@ impl Deferred {
 
     fn lend(&self, stream: u64, shape: Shape, queues: usize) -> Option<(usize, Lenders)> {
         let (mut ended, own) = (Vec::new(), Queue::Stream(stream));
-        let mut state = lock(&self.state);
-        let State { waiting, pieces } = &*state;
+        let mut state = self.state();
+        let State { waiting, pieces, .. } = &*state;
         let may_take =
             |batch: Batch| batch.queue == own || waiting.fence(batch).is_some_and(|it| it.is_recorded());
         let find = |front: &Entry| pieces.find(front.batch.queue, shape, may_take);
@@ -173,7 +195,7 @@ impl Deferred {
 
     /// Batches that are left with no block go to `ended`.
     fn take(&self, state: &mut State, found: &[Piece], shape: Shape, ended: &mut Vec<Entry>) -> usize {
-        let State { waiting, pieces } = state;
+        let State { waiting, pieces, .. } = state;
         let address = pieces.take(found, shape.size, &self.stock);
         let emptied = found.iter().filter(|piece| pieces.of(piece.batch).next().is_none());
         ended.extend(emptied.filter_map(|piece| waiting.remove(piece.batch)));
@@ -184,7 +206,7 @@ impl Deferred {
     /// Frees blocks whose fences have passed, and says whether there was one. It asks each stream only as far as
     /// its first that has not. A fence that fails goes to `report`.
     pub(super) fn collect(&self, effort: Effort, report: impl Fn(Error)) -> bool {
-        let (fronts, mut allowance) = (lock(&self.state).waiting.next_turns(effort.queues), effort.blocks);
+        let (fronts, mut allowance) = (self.state().waiting.next_turns(effort.queues), effort.blocks);
         for front in fronts {
             let mut next = Some(front);
             while let Some(front) =
@@ -198,18 +220,18 @@ impl Deferred {
 
     /// The ticket that the next batch will get.
     pub(super) fn next_ticket(&self) -> Ticket {
-        lock(&self.state).waiting.next_ticket()
+        self.state().waiting.next_ticket()
     }
 
     pub(super) fn has_batch_before(&self, ticket: Ticket) -> bool {
-        lock(&self.state).waiting.fronts(0..ticket).next().is_some()
+        self.state().waiting.fronts(0..ticket).next().is_some()
     }
 
     /// Waits for whichever fence before `ticket` passes first, and frees its blocks. It is an error if there are
     /// only fences that fail.
     pub(super) fn wait_for_one(&self, ticket: Ticket) -> Result<()> {
         loop {
-            let fronts: Vec<_> = lock(&self.state).waiting.fronts(0..ticket).cloned().collect();
+            let fronts: Vec<_> = self.state().waiting.fronts(0..ticket).cloned().collect();
             let (mut passed, mut pending, mut outcome) = (Vec::new(), Vec::new(), Ok(()));
             for front in &fronts {
                 match front.fence.record().and_then(|()| front.fence.has_passed()) {
@@ -235,7 +257,7 @@ impl Deferred {
     /// Waits for every block that is waiting now. Those that come later cannot keep it going.
     pub(super) fn wait_for_all(&self, report: impl Fn(Error)) {
         let (mut from, ticket) = (0, self.next_ticket());
-        let oldest = |from| lock(&self.state).waiting.fronts(from..ticket).next().cloned();
+        let oldest = |from| self.state().waiting.fronts(from..ticket).next().cloned();
         while let Some(front) = oldest(from) {
             front.fence.wait().map_or_else(&report, |()| self.settle_all(&front));
             from = front.batch.ticket + 1;
@@ -244,7 +266,7 @@ impl Deferred {
 
     /// Forgets every fence, and leaves the blocks taken.
     pub(super) fn abandon(&self) {
-        let _fences = mem::take(&mut *lock(&self.state));
+        let _fences = mem::take(&mut *self.state());
     }
 
     fn settle_all(&self, passed: &Entry) {
@@ -253,8 +275,8 @@ impl Deferred {
 
     /// Frees the blocks behind a fence that has passed, as far as `allowance` goes. Gives the next of its queue.
     fn settle(&self, passed: &Entry, allowance: &mut usize) -> Option<Entry> {
-        let mut state = lock(&self.state);
-        let State { waiting, pieces } = &mut *state;
+        let mut state = self.state();
+        let State { waiting, pieces, .. } = &mut *state;
         loop {
             *allowance = allowance.checked_sub(1)?;
             let Some(&piece) = pieces.of(passed.batch).next() else { break };
@@ -268,7 +290,14 @@ impl Deferred {
         next
     }
 
+    /// The state, with every block in its batch.
+    fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = lock(&self.state);
+        state.file(0, &self.stock);
+        state
+    }
+
     fn note_emptiness(&self, state: &State) {
-        self.is_empty.store(state.waiting.is_empty(), SeqCst);
+        self.is_empty.store(state.waiting.is_empty() && state.recent.is_empty(), SeqCst);
     }
 }

@@ -47,6 +47,47 @@ impl Located {
     pub(super) fn len(&self) -> usize {
         self.addresses.len()
     }
+
+    /// Whether a block of this shape can be had from its start.
+    pub(super) fn holds(&self, shape: Shape, is_run: bool) -> bool {
+        let is_long_enough = if is_run { self.len() >= shape.size } else { self.len() == shape.size };
+        is_long_enough
+            && self.first_page.is_some() == is_run
+            && self.addresses.start.is_multiple_of(shape.align)
+    }
+
+    pub(super) fn address(&self) -> usize {
+        self.addresses.start
+    }
+
+    /// Whether the two are runs that can be made one, in either order.
+    pub(super) fn touches(&self, other: &Self) -> bool {
+        let precedes = |low: &Self, high: &Self| {
+            low.addresses.end == high.addresses.start
+                && low.first_page.is_some_and(|first| high.first_page == Some(first + low.len() / PAGE))
+        };
+        precedes(self, other) || precedes(other, self)
+    }
+
+    /// Makes one run of it and another that it [touches](Self::touches).
+    pub(super) fn join(&mut self, other: &Self, stock: &Stock) {
+        let (start, len) = (self.address().min(other.address()), self.len() + other.len());
+        *self = Self { addresses: start..start + len, first_page: self.first_page.min(other.first_page) };
+        self.recut(len, stock);
+    }
+
+    /// Makes a run of its first `size` bytes, and keeps the rest.
+    pub(super) fn cut_off(&mut self, size: usize, stock: &Stock) {
+        self.recut(size, stock);
+        self.addresses.start += size;
+        self.first_page = self.first_page.map(|first| first + size / PAGE);
+    }
+
+    fn recut(&self, size: usize, stock: &Stock) {
+        if let Some(first) = self.first_page {
+            stock.central().recut(first..first + self.len() / PAGE, size / PAGE);
+        }
+    }
 }
 
 /// Sorts a queue's slots and its runs apart, the shortest first, and then the oldest.

@@ -38,6 +38,6 @@ impl Pool {
     /// The stash is this pool's, and only work before the fence uses its blocks.
     pub(crate) unsafe fn free_stash_after(&self, Stash(pieces): Stash, fence: Arc<dyn Fence>) {
         self.count(-(pieces.bytes() as isize));
-        pieces.all().for_each(|piece| self.supply.deferred.push(piece.address, &fence));
+        pieces.all().for_each(|piece| self.supply.deferred.push(piece.address, fence.clone()));
     }
 }
