@@ -155,6 +155,15 @@ impl<'a> StreamRef<'a> {
         self.wait_for(other.mark()?.get())
     }
 
+    /// [`Self::follow`] for all the streams of `context`. It can spoil a capture there, and blocks before CUDA 12.5.
+    pub(crate) fn follow_all_of(self, context: &Context) -> Result<()> {
+        match Event::after_all_of(context) {
+            Ok(Some(event)) => self.wait_for(event.get()),
+            // A failure that matters comes again here.
+            _ => context.synchronize(),
+        }
+    }
+
     /// [`Self::follow`] for an `other` that captures. Where this stream cannot join that capture, it is refused
     /// without a call that would spoil it.
     pub(crate) fn join_capture_of(self, other: StreamRef<'_>, operation: &'static str) -> Result<()> {

@@ -106,7 +106,7 @@ impl Ledger {
         self.stream.get().is_default() || (is_abandoned && self.key.thread.is_none())
     }
 
-    /// Whether paying the debts would block the CPU.
+    /// Whether paying the debts could spoil a capture, or block the CPU.
     pub(super) fn owes_a_wait_for_a_context(&self) -> bool {
         lock(&self.open).debts.iter().any(|debt| matches!(debt, UseEnd::Context(_)))
     }

@@ -56,7 +56,7 @@ impl UseEnd {
     }
 
     pub(super) fn hold_back(&self, stream: StreamRef<'_>) -> Result<()> {
-        self.event().map_or_else(Context::synchronize, |event| stream.wait_for(event))
+        self.event().map_or_else(|context| stream.follow_all_of(context), |event| stream.wait_for(event))
     }
 
     fn has_passed(&self) -> Result<bool> {

@@ -1,12 +1,12 @@
 //! Events: points in a stream's work that the CPU or another stream can wait for.
 
-use std::ptr;
+use std::{ptr, sync::OnceLock};
 
 use cudarc::driver::sys;
 
 use super::finished;
 use crate::{
-    driver::{Context, call, is_inherited},
+    driver::{Context, call, check, is_inherited, library},
     error::Result,
 };
 
@@ -51,6 +51,21 @@ impl Event {
     /// A thread that waits for this one sleeps, where it would spin.
     pub(crate) fn for_sleepers(context: &Context) -> Result<Self> {
         Self::with_flags(context, sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32)
+    }
+
+    /// One that passes when the work so far on all the context's streams is done. `None` before CUDA 12.5.
+    pub(super) fn after_all_of(context: &Context) -> Result<Option<Self>> {
+        type Record = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys::CUresult;
+        static RECORD: OnceLock<Option<Record>> = OnceLock::new();
+        let _entered = context.enter()?;
+        // SAFETY: that is the function's type. cudarc's older bindings lack it.
+        let Some(record) = RECORD.get_or_init(|| unsafe { library::symbol("cuCtxRecordEvent") }) else {
+            return Ok(None);
+        };
+        let event = Self::new(context)?;
+        // SAFETY: both are alive, and the event is the context's.
+        check("cuCtxRecordEvent", unsafe { record(context.cudarc().cu_ctx(), event.raw) })?;
+        Ok(Some(event))
     }
 
     fn with_flags(context: &Context, flags: u32) -> Result<Self> {
