@@ -156,6 +156,11 @@ errors! {
     #[non_exhaustive]
     CannotImport { bytes: usize, cause: Box<Error> },
 
+    /// A tensor or a buffer cannot cross by DLPack.
+    #[error("the DLPack exchange is refused: {reason}")]
+    #[non_exhaustive]
+    Dlpack { reason: String },
+
     /// Two lengths that must agree do not.
     #[error("the source has {source_len} elements and the destination {destination_len}; make them equal")]
     #[non_exhaustive]

@@ -43,6 +43,8 @@ pub use handoff::{
     Completion, DeviceArray, DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey, DeviceView,
     DeviceViewMut, Graph, IntoDevice, OnDevice, Refused, Shards, Shared, ZeroCopyAlloc,
 };
+#[cfg(feature = "dlpack")]
+pub use handoff::{DlpackElement, DlpackTensor};
 pub use heap::{ClassStats, HeapStats, Jagged, KernelHeap, KernelVector, RawHeap};
 pub use memory::Backing;
 pub use plan::{LaunchPlan, LaunchPlanBuilder};

@@ -65,6 +65,25 @@ impl<'a> StreamRef<'a> {
         Ok(Self { context, raw: stream.cu_stream() })
     }
 
+    /// Another library's stream.
+    ///
+    /// # Safety
+    /// `handle` names a stream for as long as the result is used.
+    #[cfg(feature = "dlpack")]
+    pub(crate) unsafe fn foreign(context: &'a Context, handle: usize) -> Self {
+        Self { context, raw: ptr::with_exposed_provenance_mut(handle) }
+    }
+
+    /// Whether a [`Self::foreign`] stream belongs to the context that it was named with.
+    #[cfg(feature = "dlpack")]
+    pub(crate) fn is_in_its_context(self) -> Result<bool> {
+        let _entered = self.context.enter()?;
+        let mut owner = ptr::null_mut();
+        // SAFETY: the stream is alive, and the out-pointer is to a local.
+        unsafe { call!(cuStreamGetCtx(self.raw, &mut owner)) }?;
+        Ok(owner == self.context.cudarc().cu_ctx())
+    }
+
     pub(super) fn raw(self) -> sys::CUstream {
         self.raw
     }

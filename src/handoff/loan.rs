@@ -116,6 +116,7 @@ impl<C: Collection> Loan<C> {
     pub(super) fn move_part(&mut self, index: usize, stream: &Arc<CudaStream>) -> Result<()> {
         let next = reach::home_for(&self.pool, stream, "`move_to`")?;
         reach::check_address(&self.pool, &self.extent, next.context())?;
+        self.apart.iter().try_for_each(|apart| apart.storage.check_home(&self.pool, &next))?;
         let timeline = self.parts[index].timeline.exclusive();
         let changes_context = timeline.home().context() != next.context();
         timeline.move_to(next)?;

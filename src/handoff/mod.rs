@@ -6,6 +6,8 @@ mod collection;
 mod completion;
 mod copies;
 mod cudarc_traits;
+#[cfg(feature = "dlpack")]
+mod dlpack;
 mod graph;
 mod growth;
 mod loan;
@@ -28,6 +30,8 @@ mod window;
 
 pub use collection::{DeviceArray, IntoDevice, Refused, ZeroCopyAlloc};
 pub use completion::Completion;
+#[cfg(feature = "dlpack")]
+pub use dlpack::{DlpackElement, DlpackTensor};
 pub use graph::Graph;
 pub(crate) use map::empty_map;
 pub use map::{DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey};

@@ -10,7 +10,7 @@ use crate::{
     allocators::CudaAlloc,
     error::{Error, Result},
     memory::{Backing, Peers},
-    order::Timeline,
+    order::{Home, Timeline},
     pool::Pool,
 };
 
@@ -20,6 +20,11 @@ use crate::{
 pub(super) trait Storage: Any + Send + Sync {
     /// How many bytes dropping it refunds to the pool's limit.
     fn charged(&self) -> usize;
+
+    /// Refuses a home that the pool admits, if it cannot reach this memory.
+    fn check_home(&self, _pool: &Pool, _home: &Home) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A buffer's storage, and the way to put its elements into its collection, which is empty until then.

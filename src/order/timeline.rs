@@ -142,6 +142,13 @@ impl Timeline {
         })
     }
 
+    /// Notes that any stream of `context` may write the buffer from now until it is dropped. The caller makes no
+    /// other use of it.
+    #[cfg(feature = "dlpack")]
+    pub(crate) fn open_to(&mut self, context: &driver::Context) -> Result<()> {
+        self.uses().enlist(context, Guest::Untracked, 0, Access::Write).map(drop)
+    }
+
     /// Blocks until the CPU, or work on a stream of this crate's own, may have this access.
     pub(crate) fn wait(&self, access: Access, operation: &'static str) -> Result<()> {
         self.admit_cpu(operation)?;

@@ -1,0 +1,23 @@
+//! The exchange by DLPack, with a library that these tests play. `frameworks.py` has real ones.
+
+#[macro_use]
+#[path = "../handoff/rig.rs"]
+#[allow(dead_code, reason = "the handoff's tests use the rest")]
+mod rig;
+
+mod export;
+mod headers;
+mod import;
+mod library;
+
+use std::fmt::Debug;
+
+use cuda_allocator::Error;
+
+const LEN: usize = 1 << 16;
+
+#[track_caller]
+fn assert_refused<T: Debug>(outcome: Result<T, impl Into<Error>>, cause: &str) {
+    let error = outcome.map_err(Into::into).unwrap_err();
+    assert!(matches!(&error, Error::Dlpack { reason, .. } if reason.contains(cause)), "{error}");
+}
