@@ -114,7 +114,9 @@ impl Capture {
             return Ok(());
         }
         let Some(home) = Home::known(stream) else { return stream.follow(self.origin.get()) };
-        home.record_drops();
+        if !home.ledger.owes_a_wait_for_a_context() {
+            home.record_drops();
+        }
         // Otherwise another thread's `trim` could record its event into the graph.
         let calling = lock(&home.ledger.calling);
         stream.follow(self.origin.get())?;

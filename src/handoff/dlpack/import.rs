@@ -137,7 +137,7 @@ fn home_for(pool: &Pool, view: &TensorRef<'_>, stream: &Arc<CudaStream>) -> Resu
     }
     let home = reach::home_for(pool, stream, OPERATION)?;
     refuse_peer(pool, &home)?;
-    home.get().refuse_capture(OPERATION)?;
+    home.refuse_capture(OPERATION)?;
     Ok(home)
 }
 

@@ -232,7 +232,8 @@ impl Model {
                 // Half the frees share the stream's last fence, as they do until it is recorded.
                 let last = self.busy.iter().rfind(|(_, fence)| fence.stream.id == stream.id);
                 let open = last.map(|(_, fence)| fence.clone()).filter(|fence| !fence.is_recorded());
-                let new = || if range.len() % 2 == 0 { stream.fence() } else { stream.unrecorded_fence() };
+                let new =
+                    || if range.len().is_multiple_of(2) { stream.fence() } else { stream.unrecorded_fence() };
                 let fence = open.unwrap_or_else(new);
                 self.busy.push((range, fence.clone()));
                 self.rig.free_after(live.block, fence);
