@@ -51,4 +51,5 @@ struct ViewPromises;
 
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../../docs/handoff.md"), include_str!("../../docs/launch-plans.md"))]
+#[doc = concat!(include_str!("../../docs/buffers.md"), include_str!("../../docs/graphs.md"))]
 struct Manual;

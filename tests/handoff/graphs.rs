@@ -54,7 +54,7 @@ fn buffers_made_in_a_capture_share_memory_that_returns_with_the_graph() {
 fn a_dropped_buffer_lasts_until_its_graphs_have_gone_and_run() {
     let rig = Rig::new();
     let [stream, other, _] = &rig.streams;
-    with_each!(alloc in rig {
+    with_each!(alloc in rig.[arena, managed, pinned] {
         for home in [stream, other] {
             let (input, mut output) = (on_device(alloc, LEN, 3, home), on_device(&rig.arena, LEN, 0, stream));
             let [first, mut second] = [(); 2].map(|()| {
