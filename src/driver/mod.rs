@@ -53,10 +53,14 @@ pub(crate) fn fail_next_call(stream: &CudaStream) {
     stream.context().record_err::<()>(Err(REFUSAL));
 }
 
+pub(crate) fn refusal() -> Error {
+    describe("an earlier use of a buffer, which could not be ordered,", REFUSAL)
+}
+
 /// Fails in place of that next call, if [`fail_next_call`] is still waiting for one.
 pub(crate) fn take_refusal(stream: &CudaStream) -> Result<()> {
     match stream.context().check_err() {
-        Err(REFUSAL) => Err(describe("an earlier use of a buffer, which could not be ordered,", REFUSAL)),
+        Err(REFUSAL) => Err(refusal()),
         other => {
             stream.context().record_err(other);
             Ok(())

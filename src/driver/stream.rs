@@ -188,11 +188,7 @@ impl<'a> StreamRef<'a> {
     pub(crate) fn join_capture_of(self, other: StreamRef<'_>, operation: &'static str) -> Result<()> {
         let capture = other.capture_id()?;
         let is_free = !self.is_default() && (!self.is_capturing()? || self.capture_id()? == capture);
-        if capture.is_some() && is_free && self.context == other.context {
-            self.follow(other)
-        } else {
-            Err(Error::Capturing { operation })
-        }
+        if capture.is_some() && is_free { self.follow(other) } else { Err(Error::Capturing { operation }) }
     }
 
     /// # Safety

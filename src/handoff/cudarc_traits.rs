@@ -33,6 +33,9 @@ fn slice_on<'a, S: Default>(
 ) -> (S, SyncOnDrop<'a>) {
     timeline.begin_on(stream, access).map(|guard| (elements, guard)).unwrap_or_else(|_| {
         driver::fail_next_call(stream);
+        if access == Access::Write {
+            timeline.note_missed_write();
+        }
         (S::default(), SyncOnDrop::Sync(None))
     })
 }

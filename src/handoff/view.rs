@@ -216,12 +216,11 @@ impl<'a, T> DeviceViewMut<'a, T> {
         // cudarc orders a `CudaSlice` only within one `CudaContext`, so its own stream stands in.
         let (from, _guard) = source.device_ptr(source.stream());
         StreamRef::with(source.stream(), |theirs| {
-            home.get().follow(theirs)?;
-            // That may have drawn the home into a capture.
-            self.timeline.begin(Access::Write)?;
+            // CUDA cannot capture a peer copy.
+            let is_captured = self.timeline.follow(theirs)?;
             // SAFETY: both ranges hold `bytes`, and the source's stream comes before the copy and after it.
             unsafe {
-                match theirs.context() == home.context() {
+                match is_captured || theirs.context() == home.context() {
                     true => home.get().copy(self.span.address, from, bytes),
                     false => home.get().copy_from_peer(self.span.address, from, theirs.context(), bytes),
                 }

@@ -80,10 +80,15 @@ impl Capture {
         Ok(capture)
     }
 
+    #[inline]
+    pub(super) fn is_any_active() -> bool {
+        ACTIVE_COUNT.load(Ordering::SeqCst) != 0
+    }
+
     /// The capture that `stream` is in, if it is one of ours and not spoilt.
     #[inline]
     pub(crate) fn of(stream: StreamRef<'_>) -> Result<Option<Arc<Self>>> {
-        if ACTIVE_COUNT.load(Ordering::SeqCst) == 0 {
+        if !Self::is_any_active() {
             return Ok(None);
         }
         let find = |id| lock(ACTIVE.get()).iter().find(|capture| capture.id == id).cloned();
@@ -93,7 +98,7 @@ impl Capture {
     /// The capture that this thread has begun and not ended.
     #[inline]
     pub(super) fn on_this_thread() -> Option<Arc<Self>> {
-        if ACTIVE_COUNT.load(Ordering::SeqCst) == 0 {
+        if !Self::is_any_active() {
             return None;
         }
         let thread = thread::current().id();
@@ -114,9 +119,7 @@ impl Capture {
             return Ok(());
         }
         let Some(home) = Home::known(stream) else { return stream.follow(self.origin.get()) };
-        if !home.ledger.owes_a_wait_for_a_context() {
-            home.record_drops();
-        }
+        home.record_drops();
         // Otherwise another thread's `trim` could record its event into the graph.
         let calling = lock(&home.ledger.calling);
         stream.follow(self.origin.get())?;
@@ -144,6 +147,10 @@ impl Capture {
             let hold = hold.or_insert_with(|| Hold { uses: uses.clone(), access });
             hold.access = hold.access.max(access);
         });
+    }
+
+    pub(super) fn holds(&self, uses: &Arc<Uses>) -> bool {
+        self.gather(|gathered| gathered.holds.contains_key(&Arc::as_ptr(uses).addr())).unwrap_or(false)
     }
 
     /// Takes the hold off a buffer and runs `then`, unless the capture has ended.

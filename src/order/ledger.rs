@@ -218,7 +218,8 @@ impl Home {
     /// Gives the drops so far their event. Only a call that the user makes on this stream may do so.
     pub(crate) fn record_drops(&self) {
         let open = lock(&self.ledger.open).mark.upgrade();
-        if let Some(mark) = open.filter(|_| !self.is_out_of_reach()) {
+        let could_spoil = || Capture::is_any_active() && self.ledger.owes_a_wait_for_a_context();
+        if let Some(mark) = open.filter(|_| !self.is_out_of_reach() && !could_spoil()) {
             // The pool meets any failure again when it needs the blocks, and reports it then.
             let _ = mark.record();
         }

@@ -48,14 +48,14 @@ impl Replayable {
             // Asked first, so that the launch follows all that the buffer or another graph has queued.
             let is_sole_owner = Arc::strong_count(&hold.uses) == 1;
             let Some(home) = hold.other_home(origin)? else {
-                hold.uses.settle(origin.get(), hold.access)?;
+                hold.uses.settle(origin, hold.access)?;
                 continue;
             };
             if homes.iter().all(|known| known.id() != home.id()) {
                 home.get().refuse_capture(OPERATION)?;
                 homes.push(home.clone());
             }
-            hold.uses.settle(home.get(), hold.access)?;
+            hold.uses.settle(&home, hold.access)?;
             away.push((hold, is_sole_owner));
         }
         for home in &homes {

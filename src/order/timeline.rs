@@ -24,6 +24,16 @@ use crate::{
 };
 
 const NO_GUARD: SyncOnDrop<'static> = SyncOnDrop::Sync(None);
+const CANNOT_JOIN: &str = "a use on a stream that cannot join the capture";
+
+/// Puts the later work of `stream` after that of `capturing`, in its capture. A capture of ours takes only the
+/// streams that [`Capture::claim`] has drawn in, since it must join them all back.
+fn join(stream: StreamRef<'_>, capturing: StreamRef<'_>, operation: &'static str) -> Result<()> {
+    if Capture::of(capturing)?.is_some() && Capture::claim(stream)?.is_none() {
+        return Err(Error::Capturing { operation });
+    }
+    stream.join_capture_of(capturing, operation)
+}
 
 /// Its callers keep to Rust's rule: no guard of a conflicting use is alive, unless they have called
 /// [`Self::split`].
@@ -79,6 +89,7 @@ impl Timeline {
             capture.note_stream(&self.home);
             return self.begin_in(&capture, self.home.get(), access);
         }
+        self.refuse_if_captured()?;
         self.home.record_drops_if_wanted();
         self.settle(access)?;
         if self.home.is_out_of_reach() {
@@ -93,14 +104,28 @@ impl Timeline {
     /// buffer anywhere else, so it touches no stream until one has.
     pub(crate) fn begin_if_home(&self) -> Result<()> {
         driver::refuse_inherited()?;
-        match Capture::claim(self.home.get())? {
-            Some(capture) => {
-                capture.note_stream(&self.home);
-                capture.hold(self.uses(), Access::Write);
-                Ok(())
-            }
-            None => self.settle(Access::Write),
+        let joined = Capture::of(self.home.get())?;
+        // A later argument may yet draw the kernel's stream into this thread's capture.
+        for capture in joined.iter().chain(&Capture::on_this_thread()) {
+            capture.hold(self.uses(), Access::Write);
         }
+        match joined {
+            Some(capture) => capture.note_stream(&self.home),
+            None => self.settle(Access::Write)?,
+        }
+        Ok(())
+    }
+
+    /// Puts the home's later work after that of `source` so far. Says whether that is in a capture.
+    pub(crate) fn follow(&self, source: StreamRef<'_>) -> Result<bool> {
+        let (home, is_captured) = (self.home.get(), source.is_capturing()?);
+        if is_captured {
+            join(home, source, CANNOT_JOIN)?;
+        } else {
+            home.refuse_capture(CANNOT_JOIN)?;
+            home.follow(source)?;
+        }
+        Ok(is_captured)
     }
 
     /// Prepares any stream for work that the caller queues before the guard drops.
@@ -114,11 +139,7 @@ impl Timeline {
             let home_captures = !self.home.is_out_of_reach() && !home.is_default() && home.is_capturing()?;
             let capture = Capture::claim(guest)?;
             if home_captures {
-                const OPERATION: &str = "a use on a stream that cannot join the capture";
-                if capture.is_none() && Capture::of(home)?.is_some() {
-                    return Err(Error::Capturing { operation: OPERATION });
-                }
-                guest.join_capture_of(home, OPERATION)?;
+                join(guest, home, CANNOT_JOIN)?;
             }
             if let Some(capture) = capture {
                 if home_captures {
@@ -130,6 +151,7 @@ impl Timeline {
                 // The home waits for earlier visitors on the CPU, which orders the guest too.
                 return self.begin(access).map(|()| NO_GUARD);
             }
+            self.refuse_if_captured()?;
             self.home.record_drops_if_wanted();
             self.settle(access)?;
             self.uses().touch();
@@ -163,7 +185,18 @@ impl Timeline {
     /// Refuses the CPU during a capture, and after a use that could not be ordered and so did nothing.
     pub(crate) fn admit_cpu(&self, operation: &'static str) -> Result<()> {
         self.home.refuse_capture(operation)?;
-        driver::take_refusal(self.home.cudarc())
+        let pending = driver::take_refusal(self.home.cudarc());
+        match self.uses.get() {
+            Some(uses) if uses.has_missed_a_write.swap(false, Ordering::Relaxed) => Err(driver::refusal()),
+            _ => pending,
+        }
+    }
+
+    /// Has the next [`Self::admit_cpu`] fail. Any thread's call of cudarc's can take the error that was left there.
+    pub(crate) fn note_missed_write(&self) {
+        if !driver::is_inherited() {
+            self.uses().has_missed_a_write.store(true, Ordering::Relaxed);
+        }
     }
 
     /// Never blocks.
@@ -180,7 +213,7 @@ impl Timeline {
 
     /// An event that passes when every use so far is done. Until the next use, waits look at nothing else.
     pub(crate) fn complete(&mut self, operation: &'static str) -> Result<Arc<Event>> {
-        self.home.refuse_capture(operation)?;
+        self.admit_cpu(operation)?;
         if let Some(event) = self.completion() {
             return Ok(event);
         }
@@ -207,8 +240,9 @@ impl Timeline {
         const OPERATION: &str = "`move_to`";
         let (from, to) = (self.home.get(), next.get());
         if let Some(capture) = Capture::claim(from)?.filter(|_| !self.home.is_out_of_reach()) {
-            Capture::claim(to)?;
-            to.join_capture_of(from, OPERATION)?;
+            join(to, from, OPERATION)?;
+            // The streams meet for real only as the capture ends, so the memory must not be freed before that.
+            capture.hold(self.uses(), Access::Read);
             [&self.home, &next].into_iter().for_each(|stream| capture.note_stream(stream));
         } else {
             let is_captured = Capture::claim(to)?.is_some();
@@ -268,7 +302,18 @@ impl Timeline {
         if self.home.is_out_of_reach() {
             self.home.context().synchronize()?;
         }
-        self.uses.get().map_or(Ok(()), |uses| uses.settle(self.home.get(), access))
+        self.uses.get().map_or(Ok(()), |uses| uses.settle(&self.home, access))
+    }
+
+    /// Work that ran now would overtake what this thread has captured with the buffer.
+    #[inline]
+    fn refuse_if_captured(&self) -> Result<()> {
+        match (self.uses.get(), Capture::on_this_thread()) {
+            (Some(uses), Some(capture)) if capture.holds(uses) => {
+                Err(Error::Capturing { operation: CANNOT_JOIN })
+            }
+            _ => Ok(()),
+        }
     }
 
     fn begin_in(&self, capture: &Capture, stream: StreamRef<'_>, access: Access) -> Result<()> {

@@ -120,6 +120,8 @@ pub(super) struct Uses {
     visitors: Link,
     /// Several views can write, so a guard may be alive during any call. Nothing then counts as waited for.
     pub(super) is_split: AtomicBool,
+    /// A copy into the buffer did nothing, and the CPU has yet to be told.
+    pub(super) has_missed_a_write: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -133,7 +135,8 @@ impl Uses {
             made_in: Weak::new(),
             free: None,
         };
-        Self { visitors: Link::new(), is_split: AtomicBool::new(false), state: Mutex::new(state) }
+        let (visitors, is_split, has_missed_a_write) = Default::default();
+        Self { visitors, is_split, has_missed_a_write, state: Mutex::new(state) }
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
@@ -193,9 +196,12 @@ impl Uses {
     }
 
     /// Puts the home's later work after the uses that conflict with `access`.
-    pub(super) fn settle(&self, home: StreamRef<'_>, access: Access) -> Result<()> {
-        // A capture may not wait for an event from outside it.
-        let wait = |end: &UseEnd| if home.is_capturing()? { end.wait() } else { end.hold_back(home) };
+    pub(super) fn settle(&self, home: &Home, access: Access) -> Result<()> {
+        // Another thread's stream cannot be made to wait, nor may a capture wait for an event from outside it.
+        let wait = |end: &UseEnd| match home.is_out_of_reach() || home.get().is_capturing()? {
+            true => end.wait(),
+            false => end.hold_back(home.get()),
+        };
         for visitor in self.running(access) {
             wait(&visitor.end)?;
             if !self.is_split.load(Ordering::Relaxed) {

@@ -5,7 +5,7 @@ use std::{sync::Arc, thread};
 use cuda_allocator::{
     Error, IntoDevice, OnDevice,
     collections::Vec,
-    cudarc::driver::{CudaGraph, CudaStream, result, sys},
+    cudarc::driver::{CudaGraph, CudaStream, sys},
 };
 
 use crate::rig::{Rig, assert_all, filled, on_device, zeroed};
@@ -189,10 +189,26 @@ fn a_copy_that_could_not_be_ordered_is_reported_before_the_cpu_sees_the_elements
     let (stream, default) = (&rig.streams[0], rig.context().default_stream());
     let (mut xs, twos) = (on_device(&rig.pinned, 100, 1, stream), on_device(&rig.arena, 100, 2, &default));
     stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
-    let copied = default.memcpy_dtoh(&twos, &mut xs);
-    // cudarc's own `end_capture` would report the fault.
-    // SAFETY: the stream captures, and the graph is never used.
-    unsafe { result::graph::destroy(result::stream::end_capture(stream.cu_stream()).unwrap()) }.unwrap();
-    assert!(copied.is_err() || xs.wait().is_err());
+    let _ = default.memcpy_dtoh(&twos, &mut xs);
+    // Any other call of cudarc's, on any thread, can take the report.
+    let _ = rig.context().check_err();
+    stream.end_capture(GRAPH_FLAGS).unwrap();
+    assert!(matches!(xs.wait(), Err(Error::Driver { .. })));
     assert_all(xs.wait().unwrap(), 1);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_stream_of_another_context_joins_for_a_copy() {
+    let rig = Rig::new();
+    let (stream, other) = (&rig.streams[0], rig.other_device());
+    let away = other.context().unwrap().new_stream().unwrap();
+    let (mut xs, mut copy) = (on_device(&rig.arena, 100, 1, stream), on_device(&rig.pinned, 100, 0, &away));
+    let graph = capture(stream, || {
+        rig.kernels.add(stream, &mut xs, 100, 1);
+        copy.copy_from(&xs).unwrap();
+    });
+    graph.launch().unwrap();
+    stream.synchronize().unwrap();
+    assert_all(copy.wait().unwrap(), 2);
 }

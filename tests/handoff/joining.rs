@@ -1,6 +1,9 @@
 //! Streams join a `Graph`'s capture, and every buffer of a captured call is held and ordered.
 
-use cuda_allocator::{Device, Error, Graph, IntoDevice, cudarc::driver::PushKernelArg};
+use cuda_allocator::{
+    Device, Error, Graph, IntoDevice,
+    cudarc::driver::{DevicePtr, PushKernelArg, sys::CUstreamCaptureStatus},
+};
 
 use crate::{
     graphs::graph,
@@ -76,15 +79,12 @@ fn a_kernel_on_a_shared_array_follows_a_launch() {
     let [first, second, _] = &rig.streams;
     let shared = filled(&rig.pinned, 100, 1).share(&rig.streams[..2]).unwrap();
     let mut seen = on_device(&rig.arena, 100, 0, second);
-    // SAFETY: the arguments match the kernels, and only one stream uses the elements.
-    let (mut step, _) = graph(first, || unsafe {
-        second
-            .launch_builder(rig.kernels.get("add"))
-            .arg(&shared)
-            .arg(&100usize)
-            .arg(&1u32)
-            .launch(GRID)
-            .unwrap()
+    let (mut step, ()) = graph(first, || {
+        let mut add = first.launch_builder(rig.kernels.get("add"));
+        // SAFETY: the arguments match the kernel, and only one stream uses the elements.
+        unsafe { add.arg(&shared).arg(&100usize).arg(&1u32).launch(GRID) }.unwrap();
+        let status = second.capture_status().unwrap();
+        assert_eq!(status, CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
     });
     let gate = rig.gate(first);
     step.launch().unwrap();
@@ -105,4 +105,71 @@ fn an_empty_buffer_that_was_shown_and_dropped_stops_no_launch() {
     empty.wait().unwrap();
     drop(empty);
     assert_eq!(step.launch(), Ok(()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_shared_array_is_held_when_a_later_argument_draws_its_stream_in() {
+    let rig = Rig::new();
+    let [first, second, origin] = &rig.streams;
+    let shared = filled(&rig.pinned, 100, 1).share(&rig.streams[..2]).unwrap();
+    let mut seen = on_device(&rig.arena, 100, 0, second);
+    let (mut step, ()) = graph(origin, || {
+        let mut copy = second.launch_builder(rig.kernels.get("copy_source_first"));
+        // SAFETY: the arguments match the kernel.
+        unsafe { copy.arg(&shared).arg(&mut seen).arg(&100usize).launch(GRID) }.unwrap();
+    });
+    drop(shared);
+    rig.pinned.trim();
+    let _bystander = on_device(&rig.pinned, 100, 9, first);
+    step.launch().unwrap();
+    assert_all(&seen.into_host().unwrap(), 1);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_stream_that_cannot_join_is_refused_a_captured_buffer_and_the_capture_stays_valid() {
+    let rig = Rig::new();
+    let (stream, default) = (&rig.streams[0], &rig.context().default_stream());
+    let other = rig.other_device();
+    let away = other.context().unwrap().new_stream().unwrap();
+    let (mut xs, mut zeroes) = (on_device(&rig.arena, 100, 1, default), zeroed(&rig.arena, 100, default));
+    let (mut twos, mut theirs) =
+        (on_device(&rig.arena, 100, 2, stream), on_device(&rig.pinned, 100, 3, &away));
+    let (mut step, ()) = graph(stream, || {
+        stream.memcpy_dtod(&twos, &mut xs).unwrap();
+        let errors = [
+            xs.copy_from(&zeroes).unwrap_err(),
+            twos.copy_from(&theirs).unwrap_err(),
+            theirs.copy_from(&twos).unwrap_err(),
+            twos.move_to(default).unwrap_err(),
+        ];
+        assert!(errors.iter().all(|error| matches!(error, Error::Capturing { .. })), "{errors:?}");
+        assert!(zeroes.copy_from(&xs).is_err());
+    });
+    assert_all(&xs.to_vec().unwrap(), 1);
+    step.launch().unwrap();
+    assert_all(&xs.to_vec().unwrap(), 2);
+    assert_all(&zeroes.to_vec().unwrap(), 0);
+    assert_all(&theirs.to_vec().unwrap(), 3);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_buffer_that_is_moved_and_dropped_in_a_capture_is_kept_for_its_earlier_work() {
+    let rig = Rig::new();
+    let [stream, other, _] = &rig.streams;
+    let (mut xs, mut copy) = (on_device(&rig.arena, 100, 1, stream), on_device(&rig.arena, 100, 0, stream));
+    let address = xs.device_ptr(stream).0;
+    let gate = rig.gate(stream);
+    copy.copy_from(&xs).unwrap();
+    let (_step, ()) = graph(stream, || {
+        xs.move_to(other).unwrap();
+        drop(xs);
+        assert_eq!(rig.arena.stats().waiting, 0);
+    });
+    let next = zeroed(&rig.arena, 100, other);
+    assert_ne!(next.device_ptr(other).0, address);
+    gate.open();
+    assert_all(&copy.into_host().unwrap(), 1);
 }

@@ -30,6 +30,10 @@ extern "C" __global__ void copy(u32* to, const u32* from, u64 n) {
   for (auto i : grid_stride(n)) to[i] = from[i];
 }
 
+extern "C" __global__ void copy_source_first(const u32* from, u32* to, u64 n) {
+  for (auto i : grid_stride(n)) to[i] = from[i];
+}
+
 // Adds to every `step`-th element from `first`.
 extern "C" __global__ void add_interleaved(u32* xs, u64 n, u64 first, u64 step, u32 amount) {
   for (auto i : grid_stride(n)) {

@@ -152,7 +152,7 @@ impl<C: DeviceArray<Element: DlpackElement> + Send + 'static> OnDevice<C> {
     unsafe fn order_for(&mut self, consumer: Consumer, context: &Context) -> Result<()> {
         let (home, is_on_host) =
             (self.timeline().home().clone(), self.loan.pool.backing() != Backing::Device);
-        home.refuse_capture(OPERATION)?;
+        self.timeline().admit_cpu(OPERATION)?;
         if self.timeline().is_held() {
             return Err(refusal("a graph holds the buffer; drop the graph, or export a copy"));
         }
