@@ -45,6 +45,7 @@ impl Feature {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[repr(transparent)]
 pub(crate) struct Context(ManuallyDrop<Arc<CudaContext>>);
 
 impl Context {
@@ -70,6 +71,13 @@ impl Context {
     pub(crate) fn new(context: Arc<CudaContext>) -> Self {
         process::claim();
         Self(ManuallyDrop::new(context))
+    }
+
+    /// [`Self::new`] with no share of its own, which would cost two atomic operations.
+    pub(super) fn borrowed(context: &Arc<CudaContext>) -> &Self {
+        process::claim();
+        // SAFETY: both wrappers are transparent, and nothing is dropped through a shared reference.
+        unsafe { &*ptr::from_ref(context).cast() }
     }
 
     pub(crate) fn cudarc(&self) -> &Arc<CudaContext> {

@@ -8,7 +8,7 @@ use std::{
 
 use cudarc::driver::{CudaStream, sys};
 
-use super::{Context, call, check, is_inherited, library};
+use super::{Context, call, check, is_inherited, library, process};
 use crate::error::{Error, Result};
 
 mod event;
@@ -25,10 +25,6 @@ pub(crate) use occupancy::{
 
 /// It is a macro in `cuda.h`, which cudarc's bindings leave out.
 const CU_STREAM_PER_THREAD: usize = 2;
-
-fn context_of(stream: &CudaStream) -> Context {
-    Context::new(stream.context().clone())
-}
 
 /// Whether a query's work is done.
 fn finished(call: &'static str, status: sys::CUresult) -> Result<bool> {
@@ -48,7 +44,7 @@ pub(crate) struct StreamRef<'a> {
 impl<'a> StreamRef<'a> {
     /// Runs `action` on a stream of cudarc's.
     pub(crate) fn with<T>(stream: &CudaStream, action: impl FnOnce(StreamRef<'_>) -> T) -> T {
-        action(StreamRef { context: &context_of(stream), raw: stream.cu_stream() })
+        action(StreamRef { context: Context::borrowed(stream.context()), raw: stream.cu_stream() })
     }
 
     /// The context's default stream.
@@ -247,12 +243,12 @@ impl<'a> StreamRef<'a> {
 #[derive(Clone, Debug)]
 pub(crate) struct Stream {
     stream: ManuallyDrop<Arc<CudaStream>>,
-    context: Context,
 }
 
 impl Stream {
     pub(crate) fn new(stream: &Arc<CudaStream>) -> Self {
-        Self { stream: ManuallyDrop::new(stream.clone()), context: context_of(stream) }
+        process::claim();
+        Self { stream: ManuallyDrop::new(stream.clone()) }
     }
 
     pub(crate) fn cudarc(&self) -> &Arc<CudaStream> {
@@ -260,11 +256,11 @@ impl Stream {
     }
 
     pub(crate) fn context(&self) -> &Context {
-        &self.context
+        Context::borrowed(self.stream.context())
     }
 
     pub(crate) fn get(&self) -> StreamRef<'_> {
-        StreamRef { context: &self.context, raw: self.stream.cu_stream() }
+        StreamRef { context: self.context(), raw: self.stream.cu_stream() }
     }
 }
 
@@ -276,7 +272,8 @@ impl Drop for Stream {
         // SAFETY: the field is not used again.
         if let Some(last) = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.stream) }) {
             // cudarc binds the stream's context to destroy it; leaving puts the thread's own back.
-            let _entered = self.context.enter();
+            let context = Context::new(last.context().clone());
+            let _entered = context.enter();
             drop(last);
         }
     }

@@ -283,6 +283,6 @@ impl<C: Collection> Drop for Loan<C> {
             return mem::forget((remains, mem::take(&mut self.parts)));
         }
         // SAFETY: the memory was this loan's alone, and these timelines have all its uses.
-        unsafe { remains.free_after(self.pool.clone(), self.parts.drain(..).map(|part| part.timeline)) };
+        unsafe { remains.free_after(&self.pool, self.parts.drain(..).map(|part| part.timeline)) };
     }
 }

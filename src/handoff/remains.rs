@@ -23,11 +23,12 @@ impl Remains {
     /// The memory is the pool's or charged to it, and has no use but those of the timelines.
     pub(super) unsafe fn free_after(
         self,
-        pool: Arc<SharedPool>,
+        pool: &Arc<SharedPool>,
         mut timelines: impl ExactSizeIterator<Item = Timeline>,
     ) {
         if timelines.len() > 1 {
-            let gathering = Arc::new(Gathering { remains: Some(self), pool, marks: Mutex::default() });
+            let gathering =
+                Arc::new(Gathering { remains: Some(self), pool: pool.clone(), marks: Mutex::default() });
             for timeline in timelines {
                 let gathering = gathering.clone();
                 timeline.end(move |mark| {
@@ -38,11 +39,16 @@ impl Remains {
             if let Self::Block(Extent { base, layout, .. }) = self {
                 // SAFETY: the caller's promise, and the timeline knows of no use outside the capture.
                 let give =
-                    |capture: &_| unsafe { Spares::give(capture, &pool, base, layout, timeline.home()) };
+                    |capture: &_| unsafe { Spares::give(capture, pool, base, layout, timeline.home()) };
                 if timeline.leave_capture(give).is_some() {
                     return;
                 }
             }
+            if let Some(mark) = timeline.end_of_lone_home() {
+                // SAFETY: the caller's promise.
+                return unsafe { self.free(pool, mark) };
+            }
+            let pool = pool.clone();
             // SAFETY: the caller's promise.
             timeline.end(move |mark| unsafe { self.free(&pool, mark) });
         }

@@ -5,6 +5,7 @@
 //! making the stream wait for them, and records one event for all the drops since the last.
 
 use std::{
+    cell::RefCell,
     collections::HashMap,
     mem, ptr,
     sync::{
@@ -75,8 +76,21 @@ pub(super) type Calling<'a> = MutexGuard<'a, ()>;
 
 impl Ledger {
     fn of(stream: &Stream) -> Arc<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        thread_local! {
+            /// Keeps threads that have a stream each from meeting at the lock of all ledgers.
+            static LATEST: RefCell<Weak<Ledger>> = const { RefCell::new(Weak::new()) };
+        }
         let key = Key::of(stream.get());
+        let latest = LATEST.try_with(|latest| latest.borrow().upgrade()).ok().flatten();
+        latest.filter(|latest| latest.key == key).unwrap_or_else(|| {
+            let ledger = Self::find_or_make(key, stream);
+            let _ = LATEST.try_with(|latest| latest.replace(Arc::downgrade(&ledger)));
+            ledger
+        })
+    }
+
+    fn find_or_make(key: Key, stream: &Stream) -> Arc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let mut ledgers = lock(LEDGERS.get());
         let known = ledgers.entry(key).or_default();
         known.upgrade().unwrap_or_else(|| {

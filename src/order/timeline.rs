@@ -274,13 +274,15 @@ impl Timeline {
         capture.release(uses, reuse)
     }
 
+    /// The fence that [`Self::end`] would give at once, if only the home has used the buffer.
+    pub(crate) fn end_of_lone_home(&self) -> Option<Arc<Mark>> {
+        self.uses.get().is_none().then(|| self.home.fence())
+    }
+
     /// Calls `free` with a fence after every use, now or when the last graph that holds the buffer has gone. It
     /// calls nothing on any stream.
     pub(crate) fn end(self, free: impl FnOnce(Arc<Mark>) + Send + 'static) {
-        match self.uses.get() {
-            None => free(self.home.fence()),
-            Some(uses) => uses.state().free = Some(Box::new(free)),
-        }
+        self.uses().state().free = Some(Box::new(free));
     }
 
     fn uses(&self) -> &Arc<Uses> {
