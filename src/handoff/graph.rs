@@ -81,7 +81,8 @@ impl Graph {
         Ok((Self(graph?), value))
     }
 
-    /// Queues the work on the graph's stream, after the conflicting uses of its buffers. Does not wait.
+    /// Queues the work on the graph's stream, after the conflicting uses of its buffers. Does not wait,
+    /// unless the work has a copy from pinned to pinned memory, which CUDA does at once.
     ///
     /// It is quickest when that stream is the home of all the buffers. Otherwise it also follows all the work so
     /// far on their homes.

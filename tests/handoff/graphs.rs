@@ -54,15 +54,16 @@ fn buffers_made_in_a_capture_share_memory_that_returns_with_the_graph() {
 fn a_dropped_buffer_lasts_until_its_graphs_have_gone_and_run() {
     let rig = Rig::new();
     let [stream, other, _] = &rig.streams;
-    with_each!(alloc in rig.[arena, managed, pinned] {
+    with_each!(alloc in rig {
         for home in [stream, other] {
             let (input, mut output) = (on_device(alloc, LEN, 3, home), on_device(&rig.arena, LEN, 0, stream));
             let [first, mut second] = [(); 2].map(|()| {
                 graph(stream, || {
                     let mut temporary = zeroed(alloc, LEN, stream);
-                    temporary.copy_from(&input).unwrap();
+                    // By way of the arena, since a launch waits for a copy from pinned to pinned memory.
+                    output.copy_from(&input).unwrap();
+                    temporary.copy_from(&output).unwrap();
                     output.copy_from(&temporary).unwrap();
-                    drop(temporary);
                 })
                 .0
             });
@@ -71,13 +72,9 @@ fn a_dropped_buffer_lasts_until_its_graphs_have_gone_and_run() {
             let early = [(); 3].map(|()| on_device(alloc, LEN, 9, home));
 
             let gate = rig.gate(stream);
-            let t = std::time::Instant::now(); // DEBUG
             second.launch().unwrap();
-            println!("launch {:?}", t.elapsed()); // DEBUG
             drop(second);
-            println!("drop {:?}", t.elapsed()); // DEBUG
             let late = [(); 3].map(|()| zeroed(alloc, LEN, other));
-            println!("zeroed {:?}", t.elapsed()); // DEBUG
             gate.open();
             assert_all(&output.into_host().unwrap(), 3);
             early.into_iter().for_each(|xs| assert_all(&xs.into_host().unwrap(), 9));
