@@ -1,6 +1,6 @@
 //! The per-thread stream is another stream on every thread, and a buffer can change threads.
 
-use std::thread;
+use std::{sync::mpsc, thread};
 
 use cuda_allocator::{Error, PinnedAlloc};
 
@@ -44,8 +44,20 @@ fn another_threads_uses_are_ordered_both_ways() {
     let gate = rig.gate(stream);
     xs.copy_from(&twos).unwrap();
     assert!(matches!(on_another_thread(|| xs.is_ready()), Err(Error::PerThreadStream { .. })));
-    gate.open_during(|| on_another_thread(|| kernels.add(stream, &mut xs, LEN, 1)));
-    assert_all(xs.wait().unwrap(), 3);
+    let ((give, take), (finish, finished)) = (mpsc::channel(), mpsc::channel::<()>());
+    let mut xs = thread::scope(|scope| {
+        scope.spawn(move || {
+            kernels.add(stream, &mut xs, LEN, 1);
+            give.send(xs).unwrap();
+            let _ = finished.recv();
+            // The driver can hang when a thread ends with work on its stream.
+            stream.synchronize().unwrap();
+        });
+        let mut xs = gate.open_during(|| take.recv().unwrap());
+        assert_all(xs.wait().unwrap(), 3);
+        drop(finish);
+        xs
+    });
 
     let gate = rig.gate(stream);
     kernels.add(stream, &mut xs, LEN, 1);
