@@ -75,7 +75,10 @@ impl Pool {
             return Ok(pointer(layout.align()));
         }
         self.check(layout)?;
-        self.supply.collect(Effort::GLANCE);
+        self.supply.collect(match taker {
+            Taker::Stream(stream, _) => Effort::glance_for(stream),
+            _ => Effort::GLANCE,
+        });
         let (stock, shape) = (&*self.stock, Shape::of(layout));
         let close_at_hand = self.with_cache(|mut own| {
             let block = match shape.class {

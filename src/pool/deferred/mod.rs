@@ -51,15 +51,23 @@ pub(crate) type Lenders = Vec<Arc<dyn Fence>>;
 pub(super) struct Effort {
     queues: usize,
     blocks: usize,
+    /// The stream whose fences are left alone.
+    skipped: Option<u64>,
 }
 
 impl Effort {
     /// For every request that misses the thread's cache.
-    pub(super) const GLANCE: Self = Self { queues: 1, blocks: 64 };
+    pub(super) const GLANCE: Self = Self { queues: 1, blocks: 64, skipped: None };
     /// Before the pool grows. It is repeated while it frees blocks and the request does not fit.
-    pub(super) const SEARCH: Self = Self { queues: 256, blocks: 256 };
+    pub(super) const SEARCH: Self = Self { queues: 256, blocks: 256, skipped: None };
     /// For figures that are reported. No block is freed twice, so the frees have paid for this.
-    pub(super) const CATCH_UP: Self = Self { queues: 256, blocks: usize::MAX };
+    pub(super) const CATCH_UP: Self = Self { queues: 256, blocks: usize::MAX, skipped: None };
+
+    /// [`Self::GLANCE`] for a request on `stream`. That stream can take its blocks as they are, and to free them
+    /// would cost it an event and its next requests a miss.
+    pub(super) fn glance_for(stream: u64) -> Self {
+        Self { skipped: Some(stream), ..Self::GLANCE }
+    }
 }
 
 #[derive(Default)]
@@ -207,7 +215,8 @@ impl Deferred {
     /// its first that has not. A fence that fails goes to `report`.
     pub(super) fn collect(&self, effort: Effort, report: impl Fn(Error)) -> bool {
         let (fronts, mut allowance) = (self.state().waiting.next_turns(effort.queues), effort.blocks);
-        for front in fronts {
+        for front in fronts.into_iter().filter(|it| Some(it.batch.queue) != effort.skipped.map(Queue::Stream))
+        {
             let mut next = Some(front);
             while let Some(front) =
                 next.filter(|it| allowance > 0 && it.fence.has_passed().map_err(&report) == Ok(true))

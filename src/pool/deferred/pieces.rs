@@ -51,9 +51,11 @@ impl Located {
     /// Whether a block of this shape can be had from its start.
     pub(super) fn holds(&self, shape: Shape, is_run: bool) -> bool {
         let is_long_enough = if is_run { self.len() >= shape.size } else { self.len() == shape.size };
-        is_long_enough
-            && self.first_page.is_some() == is_run
-            && self.addresses.start.is_multiple_of(shape.align)
+        is_long_enough && self.is_run() == is_run && self.addresses.start & (shape.align - 1) == 0
+    }
+
+    pub(super) fn is_run(&self) -> bool {
+        self.first_page.is_some()
     }
 
     pub(super) fn address(&self) -> usize {

@@ -39,8 +39,9 @@ impl Recent {
 
     /// The fence is kept, so no share that is dropped here is its last.
     pub(super) fn add(&mut self, mut block: Located, fence: Arc<dyn Fence>, stock: &Stock) {
-        while let Some(index) =
-            self.0.iter().rposition(|it| it.block.touches(&block) && Arc::ptr_eq(&it.fence, &fence))
+        while block.is_run()
+            && let Some(index) =
+                self.0.iter().rposition(|it| it.block.touches(&block) && Arc::ptr_eq(&it.fence, &fence))
         {
             block.join(&self.0.remove(index).block, stock);
         }
@@ -50,11 +51,18 @@ impl Recent {
     /// The stream's shortest block that holds `shape`, and of those the latest, which is the likeliest to be in the
     /// GPU's cache.
     pub(super) fn best_fit(&self, stream: u64, shape: Shape) -> Option<Fit> {
-        let is_run = shape.slab_class().is_none();
-        let latest_first = self.0.iter().enumerate().rev();
-        let fitting =
-            latest_first.filter(|(_, it)| it.block.holds(shape, is_run) && it.stream == Some(stream));
-        fitting.map(|(index, it)| Fit { index, len: it.block.len() }).min_by_key(|fit| fit.len)
+        let (is_run, mut best) = (shape.slab_class().is_none(), None::<Fit>);
+        for (index, it) in self.0.iter().enumerate().rev() {
+            let len = it.block.len();
+            let is_better = (shape.size..best.map_or(usize::MAX, |best| best.len)).contains(&len);
+            if is_better && it.block.holds(shape, is_run) && it.stream == Some(stream) {
+                best = Some(Fit { index, len });
+                if len == shape.size {
+                    break;
+                }
+            }
+        }
+        best
     }
 
     /// Takes `size` bytes from the block's start, and gives their address. If that was all of it, its fence goes to
