@@ -173,3 +173,33 @@ fn a_buffer_that_is_moved_and_dropped_in_a_capture_is_kept_for_its_earlier_work(
     gate.open();
     assert_all(&copy.into_host().unwrap(), 1);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_move_between_two_joined_streams_is_ordered_in_the_graph() {
+    let rig = Rig::new();
+    let [origin, from, to] = &rig.streams;
+    let mut xs = on_device(&rig.arena, LEN, 1, from);
+    let (mut step, ()) = graph(origin, || {
+        (0..4).for_each(|_| rig.kernels.add(from, &mut xs, LEN, 1));
+        from.memset_zeros(&mut xs).unwrap();
+        xs.move_to(to).unwrap();
+        rig.kernels.add(to, &mut xs, 100, 5);
+    });
+    step.launch().unwrap();
+    assert_all(&xs.slice(..100).unwrap().to_vec().unwrap(), 5);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_move_in_a_capture_also_follows_the_work_from_before_it() {
+    let rig = Rig::new();
+    let [origin, second, third] = &rig.streams;
+    for (from, to) in [(origin, second), (second, third), (&rig.context().default_stream(), origin)] {
+        let mut xs = on_device(&rig.arena, 100, 1, from);
+        let gate = rig.gate(from);
+        rig.kernels.add(from, &mut xs, 100, 1);
+        let (_never_launched, ()) = graph(origin, || xs.move_to(to).unwrap());
+        assert_all(&gate.open_during(|| xs.to_vec().unwrap()), 2);
+    }
+}

@@ -2,11 +2,11 @@
 
 use std::{sync::mpsc, thread};
 
-use cuda_allocator::{Error, PinnedAlloc};
+use cuda_allocator::{Error, PinnedAlloc, cudarc::driver::PushKernelArg};
 
 use crate::{
     graphs::graph,
-    rig::{Rig, assert_all, filled, on_device, zeroed},
+    rig::{GRID, Rig, assert_all, filled, on_device, zeroed},
 };
 
 const LEN: usize = 1 << 20;
@@ -44,17 +44,21 @@ fn another_threads_uses_are_ordered_both_ways() {
     let gate = rig.gate(stream);
     xs.copy_from(&twos).unwrap();
     assert!(matches!(on_another_thread(|| xs.is_ready()), Err(Error::PerThreadStream { .. })));
-    let ((give, take), (finish, finished)) = (mpsc::channel(), mpsc::channel::<()>());
+    let (rig, (give, take), (finish, finished)) = (&rig, mpsc::channel(), mpsc::channel::<()>());
     let mut xs = thread::scope(|scope| {
         scope.spawn(move || {
-            kernels.add(stream, &mut xs, LEN, 1);
-            give.send(xs).unwrap();
+            let mut add = stream.launch_builder(kernels.get("add"));
+            add.arg(&mut xs).arg(&LEN).arg(&1u32);
+            let second_gate = rig.gate(stream);
+            // SAFETY: the arguments match the kernel.
+            unsafe { add.launch(GRID) }.unwrap();
+            give.send((xs, second_gate)).unwrap();
             let _ = finished.recv();
             // The driver can hang when a thread ends with work on its stream.
             stream.synchronize().unwrap();
         });
-        let mut xs = gate.open_during(|| take.recv().unwrap());
-        assert_all(xs.wait().unwrap(), 3);
+        let (mut xs, second_gate) = gate.open_during(|| take.recv().unwrap());
+        second_gate.open_during(|| assert_all(xs.wait().unwrap(), 3));
         drop(finish);
         xs
     });
