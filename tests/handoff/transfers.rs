@@ -143,3 +143,16 @@ fn wrong_lengths_and_captures_are_refused() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_small_vector_comes_back_after_a_write_on_another_stream() {
+    let rig = Rig::new();
+    let [home, writer, _] = &rig.streams;
+    let mut xs = on_device(&rig.arena, 100, 1, home);
+    // The first download makes the staging, which could wait for the gate.
+    assert_all(&xs.to_vec().unwrap(), 1);
+    let gate = rig.gate(writer);
+    writer.memset_zeros(&mut xs).unwrap();
+    assert_all(&gate.open_during(|| xs.into_host().unwrap()), 0);
+}
