@@ -51,8 +51,8 @@ impl Graph {
     ///
     /// `work` may make and drop buffers with `zeroed`, `uninit` and `try_clone`. One that it keeps is written anew
     /// by each launch. Any other stream of the context but the default joins the capture when `work` first uses a
-    /// buffer on it, and is joined back at the end. This crate's calls that involve the CPU, such as `into_device`
-    /// or `wait`, are refused on every stream, and the capture stays valid.
+    /// buffer on it, other than a [`Shared`](crate::Shared), and is joined back at the end. This crate's calls that
+    /// involve the CPU, such as `into_device` or `wait`, are refused on every stream, and the capture stays valid.
     ///
     /// # Safety
     /// At every [`launch`](Self::launch), until the GPU has run it:

@@ -203,6 +203,9 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         let mut moved = unsafe { Self::make(alloc, capacity, self.stream(), operation) }?;
         moved.truncate(self.len());
         moved.copy_from(self)?;
+        if self.timeline().take_missed_write() {
+            moved.timeline().note_missed_write();
+        }
         mem::swap(self, &mut moved);
         Ok(())
     }

@@ -89,7 +89,6 @@ impl Timeline {
             capture.note_stream(&self.home);
             return self.begin_in(&capture, self.home.get(), access);
         }
-        self.refuse_if_captured()?;
         self.home.record_drops_if_wanted();
         self.settle(access)?;
         if self.home.is_out_of_reach() {
@@ -97,7 +96,8 @@ impl Timeline {
             self.uses().enlist(self.home.context(), Guest::Untracked, 0, access)?;
         }
         self.uses.get().inspect(|uses| uses.touch());
-        Ok(())
+        // Last, because a refused launch still runs if another thread takes its error.
+        self.refuse_if_captured()
     }
 
     /// Prepares for a kernel that may be launched on the home, or on some other stream. Only a graph can have used the
@@ -186,10 +186,11 @@ impl Timeline {
     pub(crate) fn admit_cpu(&self, operation: &'static str) -> Result<()> {
         self.home.refuse_capture(operation)?;
         let pending = driver::take_refusal(self.home.cudarc());
-        match self.uses.get() {
-            Some(uses) if uses.has_missed_a_write.swap(false, Ordering::Relaxed) => Err(driver::refusal()),
-            _ => pending,
-        }
+        if self.take_missed_write() { Err(driver::refusal()) } else { pending }
+    }
+
+    pub(crate) fn take_missed_write(&self) -> bool {
+        self.uses.get().is_some_and(|uses| uses.has_missed_a_write.swap(false, Ordering::Relaxed))
     }
 
     /// Has the next [`Self::admit_cpu`] fail. Any thread's call of cudarc's can take the error that was left there.

@@ -76,7 +76,7 @@ impl Pool {
         }
         self.check(layout)?;
         self.supply.collect(match taker {
-            Taker::Stream(stream, _) => Effort::glance_for(stream),
+            Taker::Stream(stream, _) => self.supply.deferred.glance_for(stream),
             _ => Effort::GLANCE,
         });
         let (stock, shape) = (&*self.stock, Shape::of(layout));

@@ -193,6 +193,8 @@ fn a_copy_that_could_not_be_ordered_is_reported_before_the_cpu_sees_the_elements
     // Any other call of cudarc's, on any thread, can take the report.
     let _ = rig.context().check_err();
     stream.end_capture(GRAPH_FLAGS).unwrap();
+    // This moves it to another block.
+    xs.reserve(1 << 20).unwrap();
     assert!(matches!(xs.wait(), Err(Error::Driver { .. })));
     assert_all(xs.wait().unwrap(), 1);
 }

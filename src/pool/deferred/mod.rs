@@ -62,12 +62,6 @@ impl Effort {
     pub(super) const SEARCH: Self = Self { queues: 256, blocks: 256, skipped: None };
     /// For figures that are reported. No block is freed twice, so the frees have paid for this.
     pub(super) const CATCH_UP: Self = Self { queues: 256, blocks: usize::MAX, skipped: None };
-
-    /// [`Self::GLANCE`] for a request on `stream`. That stream can take its blocks as they are, and to free them
-    /// would cost it an event and its next requests a miss.
-    pub(super) fn glance_for(stream: u64) -> Self {
-        Self { skipped: Some(stream), ..Self::GLANCE }
-    }
 }
 
 #[derive(Default)]
@@ -209,6 +203,14 @@ impl Deferred {
         ended.extend(emptied.filter_map(|piece| waiting.remove(piece.batch)));
         self.note_emptiness(state);
         address
+    }
+
+    /// [`Effort::GLANCE`] for a request on `stream`. That stream can take its blocks as they are, and to free them
+    /// would cost it an event and its next requests a miss. It can take nothing of a disposal, though.
+    pub(super) fn glance_for(&self, stream: u64) -> Effort {
+        // Each disposal has a share in it.
+        let has_disposals = Arc::strong_count(&self.refunds) > 1;
+        Effort { skipped: (!has_disposals).then_some(stream), ..Effort::GLANCE }
     }
 
     /// Frees blocks whose fences have passed, and says whether there was one. It asks each stream only as far as

@@ -253,6 +253,23 @@ fn what_waits_behind_a_failed_fence_is_never_dropped() {
 }
 
 #[test]
+fn a_streams_miss_leaves_its_own_blocks_waiting_but_drops_what_it_could_never_take() {
+    let (rig, stream, owner) = (Rig::new(Regions::Ranges, 64 * MIB), Stream::new(1), Arc::new(()));
+    rig.free(rig.take(32 * MIB).unwrap());
+    let block = rig.take(100).unwrap();
+    let address = block.address;
+    rig.free_after(block, stream.fence());
+    stream.advance(1);
+    rig.take_on(2 * MIB, &stream).unwrap();
+    assert_eq!(rig.pool.supply.deferred.blocks_and(|| ()).0[0].start, address);
+
+    rig.pool.drop_after(Box::new(owner.clone()), 0, stream.fence());
+    stream.advance(2);
+    rig.take_on(2 * MIB, &stream).unwrap();
+    assert_eq!(Arc::strong_count(&owner), 1);
+}
+
+#[test]
 fn a_stash_serves_only_its_owner_and_returns_whole() {
     let (rig, stream, mut stash) = (Rig::new(Regions::Ranges, 64 * MIB), Stream::new(1), Stash::default());
     let blocks = [3 * MIB + 1, 100].map(|size| rig.take(size).unwrap());
