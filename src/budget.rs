@@ -180,7 +180,7 @@ impl Budget {
         Error::NotEnoughMemory { requested, free, memory: self.description }
     }
 
-    #[cfg(any(all(test, not(loom)), fuzzing))]
+    #[cfg(any(all(test, not(pool_loom)), fuzzing))]
     pub(crate) fn held(&self) -> usize {
         let accounts = lock(&self.ledger.accounts);
         accounts.taken + accounts.promised

@@ -86,7 +86,7 @@ impl fmt::Debug for SharedPool {
     }
 }
 
-#[cfg(all(test, not(loom)))]
+#[cfg(all(test, not(pool_loom)))]
 mod tests {
     use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 

@@ -14,7 +14,7 @@
 
 #![forbid(unsafe_code)]
 
-#[cfg(any(all(test, not(loom)), fuzzing))]
+#[cfg(any(all(test, not(pool_loom)), fuzzing))]
 pub(crate) mod model;
 mod runs;
 

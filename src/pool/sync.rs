@@ -1,19 +1,19 @@
 //! The synchronisation that the pool uses, which loom replaces to explore its interleavings.
 
-#[cfg(not(loom))]
+#[cfg(not(pool_loom))]
 pub(super) use std::sync::{Mutex, MutexGuard, atomic};
 use std::{
     hint,
     sync::{PoisonError, TryLockError},
 };
 
-#[cfg(loom)]
+#[cfg(pool_loom)]
 pub(super) use loom::{
     cell::UnsafeCell,
     sync::{Mutex, MutexGuard, atomic},
     thread::yield_now,
 };
-#[cfg(not(loom))]
+#[cfg(not(pool_loom))]
 pub(super) use std::thread::yield_now;
 
 /// Ignores poisoning, because allocator methods must not unwind.
@@ -43,7 +43,7 @@ impl<T> BriefLock<T> {
 
     #[inline]
     pub(super) fn lock(&self) -> MutexGuard<'_, T> {
-        if cfg!(loom) { lock(&self.0) } else { try_lock(&self.0).unwrap_or_else(|| self.wait()) }
+        if cfg!(pool_loom) { lock(&self.0) } else { try_lock(&self.0).unwrap_or_else(|| self.wait()) }
     }
 
     /// The pauses grow, since each try takes the lock's cache line from its holder.
@@ -60,10 +60,10 @@ impl<T> BriefLock<T> {
 }
 
 /// std's cell, with the interface of loom's.
-#[cfg(not(loom))]
+#[cfg(not(pool_loom))]
 pub(super) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
-#[cfg(not(loom))]
+#[cfg(not(pool_loom))]
 impl<T> UnsafeCell<T> {
     pub(super) fn new(value: T) -> Self {
         Self(std::cell::UnsafeCell::new(value))
@@ -78,9 +78,9 @@ impl<T> UnsafeCell<T> {
 /// A thread-local that needs no initialising at run time.
 macro_rules! per_thread {
     ($(#[$doc:meta])* static $name:ident: $type:ty = $value:expr;) => {
-        #[cfg(not(loom))]
+        #[cfg(not(pool_loom))]
         std::thread_local!($(#[$doc])* static $name: $type = const { $value });
-        #[cfg(loom)]
+        #[cfg(pool_loom)]
         loom::thread_local!(static $name: $type = $value);
     };
 }

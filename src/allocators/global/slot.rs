@@ -138,7 +138,7 @@ fn unless_interrupted<T>(driver_calls: impl FnOnce() -> Result<T>) -> Result<T> 
     result
 }
 
-#[cfg(all(test, target_os = "linux", not(loom)))]
+#[cfg(all(test, target_os = "linux", not(pool_loom)))]
 mod tests {
     use super::*;
     use crate::allocators::PinnedAlloc;

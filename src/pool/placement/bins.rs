@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::class::{CLASSES, Class, QUANTUM};
 
 /// The most blocks in a bin.
-const MAX_BLOCKS: usize = if cfg!(loom) { 2 } else { 128 };
+const MAX_BLOCKS: usize = if cfg!(pool_loom) { 2 } else { 128 };
 /// The most bytes in a bin.
 const MAX_BYTES: usize = 2 << 20;
 /// The bytes of capacity that one miss earns.

@@ -128,7 +128,7 @@ fn find_or_add(pool: PoolId, stock: &Arc<Stock>) {
     let _ = OWNED.try_with(find);
 }
 
-#[cfg(all(test, not(loom)))]
+#[cfg(all(test, not(pool_loom)))]
 pub(in crate::pool) fn caches_owned() -> usize {
     OWNED.with_borrow(Vec::len)
 }

@@ -146,7 +146,7 @@ impl Rig {
             limit,
             budget: Budget::private(1 << 50),
             restraint: Restraint::Headroom,
-            system_fence: !cfg!(loom),
+            system_fence: !cfg!(pool_loom),
         };
         change(&mut config);
         Self { pool: Arc::new(Pool::new(config)), script }
