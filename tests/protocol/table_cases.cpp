@@ -23,7 +23,7 @@ static void agrees_with_std() {
   u64 failures = 0;
   for (u32 step = 0; step < 20000; step++) {
     K key = from_number<K>(random() % 200);
-    V value = from_number<V>(random()), found;
+    V value = from_number<V>(random()), found{};
     REQUIRE(table.get(key, found) == model.count(key) && table.contains(key) == model.count(key));
     if (model.count(key)) REQUIRE(found == model[key] && u64(table.find(key)) % alignof(V) == 0);
     // The table fills and drains in turn.
