@@ -23,9 +23,20 @@ fn grid(threads: usize) -> LaunchConfig {
     }
 }
 
+/// How the timed kernels' threads share the rows.
+#[derive(Clone, Copy)]
+pub enum Spread {
+    ThreadPerRow,
+    /// The grid just fills the GPU, and each thread loops.
+    Loops,
+    /// The same, and a warp's lanes wait for each other after each row.
+    SyncedLoops,
+}
+
 /// A table with keys of `N` words, and the rows for it.
 pub struct Bench<const N: usize> {
     pub table: OnDevice<KernelTable<[u64; N], u64, DeviceArenaAlloc>>,
+    pub spread: Spread,
     keys: Buffer<[u64; N]>,
     values: Buffer<u64>,
     multiprocessors: u32,
@@ -35,11 +46,17 @@ pub struct Bench<const N: usize> {
 }
 
 impl<const N: usize> Bench<N> {
-    pub fn new(device: &Device) -> Result<Self> {
+    pub fn new(device: &Device, spread: Spread) -> Result<Self> {
         let (arena, stream) = (DeviceArenaAlloc::new(device)?, device.default_stream()?);
         let options = CompileOptions::new().flag(format!("-DKEY_WORDS={N}"));
+        let options = match spread {
+            Spread::ThreadPerRow => options,
+            Spread::Loops => options.flag("-DIN_LOOPS"),
+            Spread::SyncedLoops => options.flag("-DIN_SYNCED_LOOPS"),
+        };
         Ok(Self {
             table: OnDevice::with_capacity(arena.clone(), 0, &stream)?,
+            spread,
             keys: OnDevice::zeroed(arena.clone(), 0, &stream)?,
             values: OnDevice::zeroed(arena.clone(), 0, &stream)?,
             module: compile_with(device, include_str!("kernels.cu"), &options)?,
@@ -69,17 +86,20 @@ impl<const N: usize> Bench<N> {
 
     /// The milliseconds that a kernel takes over the rows.
     pub fn time(&mut self, name: &str) -> Result<f32> {
-        self.time_with(name, grid(self.keys.len()))
+        match self.spread {
+            Spread::Loops | Spread::SyncedLoops => self.time_resident(name, 256),
+            Spread::ThreadPerRow => self.time_with(name, grid(self.keys.len())),
+        }
     }
 
-    /// The same with as many blocks of 1,024 threads as the GPU holds at once.
-    pub fn time_resident(&mut self, name: &str) -> Result<f32> {
+    /// The same with as many blocks of that many threads as the GPU holds at once.
+    pub fn time_resident(&mut self, name: &str, threads: u32) -> Result<f32> {
         let kernel = self.module.load_function(name)?;
         let blocks =
-            self.multiprocessors * kernel.occupancy_max_active_blocks_per_multiprocessor(1024, 0, None)?;
+            self.multiprocessors * kernel.occupancy_max_active_blocks_per_multiprocessor(threads, 0, None)?;
         self.time_with(
             name,
-            LaunchConfig { grid_dim: (blocks, 1, 1), block_dim: (1024, 1, 1), shared_mem_bytes: 0 },
+            LaunchConfig { grid_dim: (blocks, 1, 1), block_dim: (threads, 1, 1), shared_mem_bytes: 0 },
         )
     }
 

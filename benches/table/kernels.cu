@@ -1,4 +1,4 @@
-// The table's workloads. A thread takes one row of device arrays.
+// The table's workloads. Their rows are in device arrays.
 #include <cuda_allocator.cuh>
 #include <cuda_allocator/subtotals.cuh>
 #include <cuda_allocator/table.cuh>
@@ -16,6 +16,22 @@ using Table = cuda_allocator::Table<Key, u64>;
 
 __device__ u64 row() { return blockIdx.x * u64{blockDim.x} + threadIdx.x; }
 
+// A thread takes one row, or in a loop its share of them. `Spread` in bench.rs chooses.
+template <class Work>
+__device__ void for_own_rows(u64 rows, Work work) {
+#if defined(IN_LOOPS)
+  for (u64 at : cuda_allocator::grid_stride(rows)) work(at);
+#elif defined(IN_SYNCED_LOOPS)
+  for (u64 at : cuda_allocator::grid_stride(rows)) {
+    unsigned lanes = __activemask();
+    work(at);
+    __syncwarp(lanes);
+  }
+#else
+  if (row() < rows) work(row());
+#endif
+}
+
 // One to one.
 __device__ u64 scrambled(u64 number) {
   number = (number ^ number >> 33) * 0xff51afd7ed558ccd;
@@ -31,22 +47,24 @@ extern "C" __global__ void generate(Key* keys, u64* values, u64 rows, u64 first,
 }
 
 extern "C" __global__ void insert(Table table, const Key* keys, u64* values, u64 rows) {
-  if (row() < rows) table.insert(keys[row()], values[row()]);
+  for_own_rows(rows, [&](u64 at) { table.insert(keys[at], values[at]); });
 }
 
 extern "C" __global__ void find(Table table, const Key* keys, u64* values, u64 rows) {
-  if (row() >= rows) return;
-  const u64* value = table.find(keys[row()]);
-  values[row()] = value ? *value : 0;
+  for_own_rows(rows, [&](u64 at) {
+    const u64* value = table.find(keys[at]);
+    values[at] = value ? *value : 0;
+  });
 }
 
 extern "C" __global__ void erase(Table table, const Key* keys, u64* values, u64 rows) {
-  if (row() < rows) values[row()] = table.erase(keys[row()]);
+  for_own_rows(rows, [&](u64 at) { values[at] = table.erase(keys[at]); });
 }
 
 extern "C" __global__ void tally(Table table, const Key* keys, u64*, u64 rows) {
-  if (row() >= rows) return;
-  if (u64* count = table.find_or_insert(keys[row()])) atomicAdd(count, 1ull);
+  for_own_rows(rows, [&](u64 at) {
+    if (u64* count = table.find_or_insert(keys[at])) atomicAdd(count, 1ull);
+  });
 }
 
 // As `tally`, for a grid that just fills the GPU.

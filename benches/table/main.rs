@@ -6,7 +6,7 @@ mod support;
 
 use std::time::Instant;
 
-use bench::Bench;
+use bench::{Bench, Spread};
 use cuda_allocator::Device;
 use support::{Result, timing::medians};
 
@@ -51,8 +51,13 @@ fn pairs<const N: usize>(bench: &mut Bench<N>, pairs: usize, percent: usize, is_
         let ([insert, erase], first) = turn_over(bench)?;
         hits_and_misses(bench, first, pairs).map(|[hits, misses]| [insert, erase, hits, misses])
     })?;
-    let name =
-        format!("{pairs} pairs, {} B keys, {percent}% full{}", 8 * N, if is_aged { ", aged" } else { "" });
+    let aged = if is_aged { ", aged" } else { "" };
+    let in_loops = match bench.spread {
+        Spread::ThreadPerRow => "",
+        Spread::Loops => ", loops",
+        Spread::SyncedLoops => ", synced",
+    };
+    let name = format!("{pairs} pairs, {} B keys, {percent}% full{aged}{in_loops}", 8 * N);
     println!("{name:<48}{insert:>9.3}{hits:>9.3}{misses:>9.3}{erase:>9.3}");
     Ok(())
 }
@@ -65,7 +70,7 @@ fn counting<const N: usize>(bench: &mut Bench<N>, rows: usize, keys: usize, slot
         let plain = bench.time("tally")?;
         bench.require_sums(rows, rows)?;
         bench.table.clear()?;
-        let in_blocks = bench.time_resident("tally_in_blocks")?;
+        let in_blocks = bench.time_resident("tally_in_blocks", 1024)?;
         bench.require_sums(rows, rows).map(|()| [plain, in_blocks])
     })?;
     let name = format!("{rows} rows, {keys} keys of {} B, {slots} slots", 8 * N);
@@ -91,7 +96,8 @@ fn growth(bench: &mut Bench<1>, pairs: usize) -> Result<()> {
 
 fn main() -> Result<()> {
     let device = Device::cuda(0)?;
-    let (mut narrow, mut wide) = (Bench::<1>::new(&device)?, Bench::<2>::new(&device)?);
+    let mut narrow = Bench::<1>::new(&device, Spread::ThreadPerRow)?;
+    let mut wide = Bench::<2>::new(&device, Spread::ThreadPerRow)?;
     let heading = format!("{}, times in ms", device.context().ok_or("no context")?.name()?);
     println!("{heading:<48}{:>9}{:>9}{:>9}{:>9}", "insert", "hits", "misses", "erase");
     for (count, percent) in [(10 * MILLION, 50), (10 * MILLION, 80), (100 * MILLION, 50), (1000, 50)] {
@@ -101,12 +107,16 @@ fn main() -> Result<()> {
         pairs(&mut narrow, 10 * MILLION, percent, true)?;
     }
     pairs(&mut wide, 10 * MILLION, 50, false)?;
+    for spread in [Spread::Loops, Spread::SyncedLoops] {
+        pairs(&mut Bench::<1>::new(&device, spread)?, 10 * MILLION, 50, false)?;
+    }
 
     println!("\n{:<57}{:>9}{:>18}", "counting", "by row", "with subtotals");
     for (keys, slots) in [(1000, 2000), (1000, 20 * MILLION), (10 * MILLION, 20 * MILLION)] {
         counting(&mut narrow, 100 * MILLION, keys, slots)?;
         counting(&mut wide, 100 * MILLION, keys, slots)?;
     }
+    counting(&mut narrow, 100 * MILLION, 10, 2000)?;
     counting(&mut narrow, MILLION, 1, 2000)?;
     growth(&mut narrow, 10 * MILLION)
 }

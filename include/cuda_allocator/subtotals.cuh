@@ -17,17 +17,16 @@ namespace cuda_allocator {
 // Every thread of the block calls `start` and later `finish`, once each and at the same place, as for `__syncthreads`.
 // In between, no thread may erase a key that the block adds to.
 //
-// Have about twice as many cells as there are common keys. Each takes a key rounded up to 8 bytes, a value and four
-// bytes, of a block's 48 KiB.
+// Have about twice as many cells as there are common keys. Their number is rounded down to a multiple of four. Each
+// takes a key rounded up to 8 bytes, a value and four bytes, of a block's 48 KiB.
 template <class K, class V, unsigned CELL_COUNT>
 class Subtotals {
-  static_assert(CELL_COUNT > 0);
   using u32 = detail::u32;
   using Entry = detail::buckets::Entry<K, 0>;
 
  public:
   CUDA_ALLOCATOR_FN void start() {
-    for (u32 cell = thread(); cell < CELL_COUNT; cell += threads()) tags_[cell] = EMPTY_CELL;
+    for (u32 cell = thread(); cell < USED_CELLS; cell += threads()) tags_[cell] = EMPTY_CELL;
     __syncthreads();
   }
 
@@ -36,14 +35,47 @@ class Subtotals {
   // added nowhere. `total` can lie in shared memory or in global memory.
   template <class Combine>
   CUDA_ALLOCATOR_FN bool add(Table<K, V> table, K key, V amount, Combine combine, V initial = V()) {
+    u32 lanes = detail::active_lanes();
+    bool is_added = add_alone(table, key, amount, combine, initial);
+    // Lanes that part in the table's loops would take all their later rows apart. They merge only if they wait at one
+    // instruction, and ptxas 13.0 gives them one only if the caller's loop has no second wait.
+    detail::converge(lanes);
+    return is_added;
+  }
+
+  // Waits for the block's threads, and adds each subtotal to the table.
+  template <class Combine>
+  CUDA_ALLOCATOR_FN void finish(Table<K, V> table, Combine combine) {
+    __syncthreads();
+    for (u32 cell = thread(); cell < USED_CELLS; cell += threads()) {
+      if (tags_[cell] == EMPTY_CELL) continue;
+      alignas(K) char bytes[sizeof(K)];  // K need have no default constructor
+      K& key = *reinterpret_cast<K*>(bytes);
+      Entry::read_key(key_in(cell), key);
+      if (V* total = table.find(key)) combine(total, *subtotal(cell));
+    }
+  }
+
+ private:
+  // A cell's tag is one of the first two, or else its key's hash with the third. A search gives up at a busy cell, so
+  // nobody waits, and no key gets two.
+  static constexpr u32 EMPTY_CELL = 0, BUSY_CELL = 1, HAS_KEY = 2;
+  // One load reads the tags of a group. A warp is as slow as its longest search, which is then seldom a second load.
+  static constexpr u32 GROUP_CELLS = 4, GROUP_COUNT = CELL_COUNT / GROUP_CELLS, USED_CELLS = GROUP_COUNT * GROUP_CELLS;
+  static constexpr u32 MOST_GROUPS_SEARCHED = 4, WORDS_IN_KEY = Entry::WORDS_IN_KEY;
+  static_assert(GROUP_COUNT > 0, "there are at least four cells");
+
+  struct Sighting {
+    u32 cell, tag;
+  };
+
+  template <class Combine>
+  CUDA_ALLOCATOR_FN bool add_alone(Table<K, V> table, K key, V amount, Combine& combine, V initial) {
     Entry entry(key);
     detail::u64 hash = 0;
     for (u32 word = 0; word < WORDS_IN_KEY; word++) hash = detail::hashing::mix(hash ^ entry.words[word]);
-    u32 tag = u32(hash) | HAS_KEY, cell = detail::buckets::Probe::scaled(hash >> 32, CELL_COUNT), seen;
-#pragma unroll 1
-    for (u32 probes = 1; (seen = tag_of(cell)) != tag && seen >= HAS_KEY && probes < MOST_PROBES; probes++) {
-      cell = cell + 1 < CELL_COUNT ? cell + 1 : 0;
-    }
+    u32 tag = u32(hash) | HAS_KEY;
+    auto [cell, seen] = search(detail::buckets::Probe::scaled(hash >> 32, GROUP_COUNT), tag);
     if (seen == tag && has_key(cell, entry)) return combine(subtotal(cell), amount), true;
 
     // Only a key that is in the table gets a cell, so `finish` needs no room.
@@ -51,57 +83,61 @@ class Subtotals {
     if (!total) return false;
     if (seen != EMPTY_CELL || atomicCAS(&tags_[cell], EMPTY_CELL, BUSY_CELL) != EMPTY_CELL)
       return combine(total, amount), true;
-    for (u32 word = 0; word < WORDS_IN_KEY; word++) keys_[cell][word] = entry.words[word];
+    for (u32 word = 0; word < WORDS_IN_KEY; word++) key_in(cell)[word] = entry.words[word];
     memcpy(subtotal(cell), &amount, sizeof(V));
     set_tag(cell, tag);
     return true;
   }
 
-  // Waits for the block's threads, and adds each subtotal to the table.
-  template <class Combine>
-  CUDA_ALLOCATOR_FN void finish(Table<K, V> table, Combine combine) {
-    __syncthreads();
-    for (u32 cell = thread(); cell < CELL_COUNT; cell += threads()) {
-      if (tags_[cell] == EMPTY_CELL) continue;
-      alignas(K) char bytes[sizeof(K)];  // K need have no default constructor
-      K& key = *reinterpret_cast<K*>(bytes);
-      Entry::read_key(keys_[cell], key);
-      if (V* total = table.find(key)) combine(total, *subtotal(cell));
+  // The first cell from `group` on that has this tag or no key, or else the last one that it looked at.
+  CUDA_ALLOCATOR_FN Sighting search(u32 group, u32 tag) const {
+    auto ends_search = [tag](u32 seen) -> bool { return seen == tag || seen < HAS_KEY; };
+    Sighting sighting;
+#pragma unroll
+    for (u32 searched = 0; searched < MOST_GROUPS_SEARCHED; searched++) {
+      u32 first = group * GROUP_CELLS, tags[GROUP_CELLS];
+      read_tags(first, tags);
+      // Backwards and to the end, so that it needs no branch.
+      sighting = {first + GROUP_CELLS - 1, tags[GROUP_CELLS - 1]};
+      for (u32 place = GROUP_CELLS - 1; place--;) {
+        if (ends_search(tags[place])) sighting = {first + place, tags[place]};
+      }
+      if (ends_search(sighting.tag)) break;
+      group = group + 1 < GROUP_COUNT ? group + 1 : 0;
     }
+    return sighting;
   }
-
- private:
-  // A cell's tag is one of the first two, or else its key's hash with the third. A search gives up at a busy cell, so nobody
-  // waits, and no key gets two.
-  static constexpr u32 EMPTY_CELL = 0, BUSY_CELL = 1, HAS_KEY = 2;
-  static constexpr u32 MOST_PROBES = 16, WORDS_IN_KEY = Entry::WORDS_IN_KEY;
 
   static CUDA_ALLOCATOR_FN u32 threads() { return blockDim.x * blockDim.y * blockDim.z; }
   static CUDA_ALLOCATOR_FN u32 thread() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
 
-  CUDA_ALLOCATOR_FN V* subtotal(u32 cell) { return reinterpret_cast<V*>(subtotals_[cell]); }
+  // Most keys get the first cell of a group. Those lie side by side, and so in all the banks of shared memory.
+  static CUDA_ALLOCATOR_FN u32 position(u32 cell) { return cell % GROUP_CELLS * GROUP_COUNT + cell / GROUP_CELLS; }
+  CUDA_ALLOCATOR_FN detail::u64* key_in(u32 cell) { return keys_[position(cell)]; }
+  CUDA_ALLOCATOR_FN V* subtotal(u32 cell) { return reinterpret_cast<V*>(subtotals_[position(cell)]); }
 
-  CUDA_ALLOCATOR_FN bool has_key(u32 cell, const Entry& entry) const {
+  CUDA_ALLOCATOR_FN bool has_key(u32 cell, const Entry& entry) {
     detail::u64 difference = 0;
-    for (u32 word = 0; word < WORDS_IN_KEY; word++) difference |= keys_[cell][word] ^ entry.words[word];
+    for (u32 word = 0; word < WORDS_IN_KEY; word++) difference |= key_in(cell)[word] ^ entry.words[word];
     return !difference;
   }
 
   // Whoever sees a key's tag also sees its cell's key and first amount.
-  CUDA_ALLOCATOR_FN u32 tag_of(u32 cell) const {
-    u32 tag;
-    asm volatile("ld.acquire.cta.shared.b32 %0, [%1];" : "=r"(tag) : "r"(tag_address(cell)) : "memory");
-    return tag;
+  CUDA_ALLOCATOR_FN void read_tags(u32 first, u32 (&tags)[GROUP_CELLS]) const {
+    asm volatile("ld.acquire.cta.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tags[0]), "=r"(tags[1]), "=r"(tags[2]), "=r"(tags[3])
+                 : "r"(tag_address(first))
+                 : "memory");
   }
   CUDA_ALLOCATOR_FN void set_tag(u32 cell, u32 tag) {
     asm volatile("st.release.cta.shared.b32 [%0], %1;" ::"r"(tag_address(cell)), "r"(tag) : "memory");
   }
   CUDA_ALLOCATOR_FN u32 tag_address(u32 cell) const { return u32(__cvta_generic_to_shared(&tags_[cell])); }
 
-  detail::u64 keys_[CELL_COUNT][WORDS_IN_KEY];
+  alignas(GROUP_CELLS * sizeof(u32)) u32 tags_[USED_CELLS];
+  detail::u64 keys_[USED_CELLS][WORDS_IN_KEY];
   // As bytes, since a `__shared__` variable can have no constructor.
-  alignas(V) char subtotals_[CELL_COUNT][sizeof(V)];
-  u32 tags_[CELL_COUNT];
+  alignas(V) char subtotals_[USED_CELLS][sizeof(V)];
 };
 
 }  // namespace cuda_allocator

@@ -175,6 +175,21 @@ extern "C" __global__ void add_up_12(Table<Array<u32, 3>, Array<u64, 2>> table, 
   add_up<Array<u32, 3>, 7>(table, keys, refused, len);
 }
 
+// For full warps and more keys than cells. It counts the calls that a lane came out of without the rest of its warp.
+extern "C" __global__ void count_partings(Table<u64, u64> table, u64* partings, u32 keys) {
+  __shared__ Subtotals<u64, u64, 64> subtotals;
+  auto add = [](u64* total, u64 amount) { atomicAdd(total, amount); };
+  u64 own = 0;
+  subtotals.start();
+#pragma unroll 1
+  for (u32 round = 0; round < keys; round++) {
+    subtotals.add(table, (threadIdx.x + round) % keys, 1, add);
+    own += __activemask() != ~0u;
+  }
+  subtotals.finish(table, add);
+  atomicAdd(partings, own);
+}
+
 // Waits until a kernel on another stream has inserted the key `1 - side`, for about a second at most, and inserts 2 +
 // side if it has. Before that it dawdles, so that work which is not ordered after it overtakes it.
 extern "C" __global__ void greet(Table<u64, u64> table, u64 side) {

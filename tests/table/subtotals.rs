@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use cuda_allocator::{OnDevice, Result, cudarc::driver::PushKernelArg};
+use cuda_allocator::{
+    OnDevice, Result,
+    cudarc::driver::{LaunchConfig, PushKernelArg},
+};
 
 use crate::rig::*;
 
@@ -50,5 +53,21 @@ fn totals_are_right_with_fewer_keys_than_cells_and_with_more() -> Result<()> {
 fn a_full_table_refuses_rows_at_once_and_loses_no_subtotal() -> Result<()> {
     let rig = Rig::new()?;
     assert!(refusals::<u32>(&rig, 700, 100)? > 0 && refusals::<[u32; 3]>(&rig, 700, 100)? > 0);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn lanes_that_add_together_return_together() -> Result<()> {
+    let (rig, keys) = (Rig::new()?, 200u32);
+    let (mut table, kernel) = (rig.table::<u64, u64>(keys as usize)?, rig.kernel("count_partings"));
+    let mut partings = OnDevice::from_slice(&rig.arena, &[0u64], &rig.stream)?;
+    let full_warps = LaunchConfig { grid_dim: (16, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
+    let mut launch = rig.stream.launch_builder(&kernel);
+    // SAFETY: the arguments match the kernel's.
+    unsafe { launch.arg(&mut table).arg(&mut partings).arg(&keys).launch(full_warps) }?;
+    assert_eq!(partings.to_vec()?, [0]);
+    let table = table.into_host()?;
+    assert!((0..keys.into()).all(|key| table.get(&key) == Some(&(16 * 256))));
     Ok(())
 }
