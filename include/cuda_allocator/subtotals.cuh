@@ -15,7 +15,8 @@ namespace cuda_allocator {
 //   subtotals.finish(table, add);
 //
 // Every thread of the block calls `start` and later `finish`, once each and at the same place, as for `__syncthreads`.
-// In between, no thread may erase a key that the block adds to.
+// One thread can return from `finish` while others still add to the table. So from `start` until a later barrier or the
+// kernel's end, the totals are incomplete, and no thread may erase a key that the block adds to.
 //
 // Have about twice as many cells as there are common keys. Their number is rounded down to a multiple of four. Each
 // takes a key rounded up to 8 bytes, a value and four bytes, of a block's 48 KiB.
