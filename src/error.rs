@@ -266,11 +266,11 @@ errors! {
     #[non_exhaustive]
     TableDamaged,
 
-    /// NVRTC, the run-time compiler, is not installed. `major` is the version to install: the driver's,
-    /// if there is one.
+    /// NVRTC, the run-time compiler, is not installed, or is too new for the driver. `major` is the version
+    /// to install: the driver's, if there is one.
     #[error(
-        "NVRTC was not found; install version {major} (`apt install cuda-nvrtc-{major}-0` from NVIDIA's \
-         repository, or conda's `cuda-nvrtc={major}`) and put its folder on the library path"
+        "no NVRTC of version {major} or earlier was found; install one (`apt install cuda-nvrtc-{major}-0` from \
+         NVIDIA's repository, or conda's `cuda-nvrtc={major}`) and put its folder on the library path"
     )]
     #[non_exhaustive]
     NoCompiler { major: u32 },

@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 /// An `nvrtcResult`. cudarc's enum of that name lacks the values that an NVRTC newer than its bindings can return.
 type Status = u32;
 type Strings = *const *const c_char;
+type Version = unsafe extern "C" fn(*mut i32, *mut i32) -> Status;
 type Create =
     unsafe extern "C" fn(*mut nvrtcProgram, *const c_char, *const c_char, i32, Strings, Strings) -> Status;
 
@@ -27,6 +28,8 @@ struct Output(
 );
 
 struct Nvrtc {
+    /// As 1000 × major + 10 × minor, like the driver's.
+    version: u32,
     count_architectures: unsafe extern "C" fn(*mut i32) -> Status,
     list_architectures: unsafe extern "C" fn(*mut i32) -> Status,
     create: Create,
@@ -41,12 +44,17 @@ struct Nvrtc {
 impl Nvrtc {
     fn open(name: &str) -> Option<Self> {
         let library = library::open_first(&[name])?;
-        // SAFETY: the fields have the types in `nvrtc.h`, and live no longer than the library.
+        // SAFETY: the fields have the types in `nvrtc.h`, and live no longer than the library. The
+        // out-pointers are to locals.
         unsafe {
             let output = |name: &str| {
                 Some(Output(*library.get(format!("{name}Size").as_str()).ok()?, *library.get(name).ok()?))
             };
+            let ask_version = library.get::<Version>("nvrtcVersion").ok()?;
+            let (mut major, mut minor) = (0, 0);
+            check(ask_version(&mut major, &mut minor)).ok()?;
             Some(Self {
+                version: (1000 * major + 10 * minor) as u32,
                 count_architectures: *library.get("nvrtcGetNumSupportedArchs").ok()?,
                 list_architectures: *library.get("nvrtcGetSupportedArchs").ok()?,
                 create: *library.get("nvrtcCreateProgram").ok()?,
@@ -61,23 +69,39 @@ impl Nvrtc {
     }
 }
 
-/// The names to try, given the major versions of the driver and of cudarc's bindings.
-fn library_names(driver: u32, bindings: u32) -> Vec<String> {
+/// The major versions of NVRTC that the crate is known to work with.
+const OLDEST_KNOWN: u32 = 12;
+const NEWEST_KNOWN: u32 = 13;
+
+/// The names to try, for major versions up to `newest`. The unversioned name comes last, because the loader
+/// would answer a versioned name with the library that it has opened under that one.
+fn library_names(newest: u32) -> impl Iterator<Item = String> {
     let name = |major| {
         if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") }
     };
-    // A driver cannot load what a later major version makes, so an older driver's own comes first.
-    let preferred = (driver < bindings).then(|| name(driver));
-    let unversioned = cfg!(unix).then(|| "libnvrtc.so".to_owned());
-    preferred.into_iter().chain(unversioned).chain([bindings, driver, 12].map(name)).collect()
+    (OLDEST_KNOWN..=newest).map(name).chain(cfg!(unix).then(|| "libnvrtc.so".to_owned()))
 }
 
+/// Orders NVRTC's versions by how well they suit CUDA `wanted`. The same major version knows the most GPUs.
+/// Within it, the driver loads machine code from a later minor version, but not PTX.
+fn suitability(version: u32, wanted: u32) -> impl Ord {
+    (version / 1000 <= wanted / 1000, version / 1000, version <= wanted, version)
+}
+
+/// Picks by the version that each library reports, since `libnvrtc.so` can be any.
 fn load() -> Result<&'static Nvrtc> {
     static NVRTC: OnceLock<Result<Nvrtc>> = OnceLock::new();
     let nvrtc = NVRTC.get_or_init(|| {
-        let major = library::version().ok().filter(|&version| version > 0).unwrap_or(CUDA_VERSION) / 1000;
-        let names = library_names(major, CUDA_VERSION / 1000);
-        names.iter().find_map(|name| Nvrtc::open(name)).ok_or(Error::NoCompiler { major })
+        let driver = library::version().ok().filter(|&version| version > 0);
+        let wanted = driver.unwrap_or(CUDA_VERSION);
+        let major = wanted / 1000;
+        // A driver cannot load what a later major version makes. Without one, the image is for another machine.
+        let newest = if driver.is_some() { major } else { major.max(NEWEST_KNOWN) };
+        library_names(newest)
+            .filter_map(|name| Nvrtc::open(&name))
+            .filter(|nvrtc| driver.is_none() || nvrtc.version / 1000 <= major)
+            .max_by_key(|nvrtc| suitability(nvrtc.version, wanted))
+            .ok_or(Error::NoCompiler { major })
     });
     nvrtc.as_ref().map_err(Error::clone)
 }
@@ -181,15 +205,4 @@ pub(crate) fn compile(source: &str, headers: &[(&str, &str)], options: &[String]
         return Err(Error::Compile { log });
     }
     Ok(image)
-}
-
-#[cfg(all(test, unix))]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_drivers_own_version_is_tried_and_comes_first_if_it_is_older() {
-        assert_eq!(library_names(12, 13)[..3], ["libnvrtc.so.12", "libnvrtc.so", "libnvrtc.so.13"]);
-        assert_eq!(library_names(13, 12)[..3], ["libnvrtc.so", "libnvrtc.so.12", "libnvrtc.so.13"]);
-    }
 }

@@ -1,10 +1,12 @@
-// An NVRTC that compiles nothing. The source is a number, which is the status that compiling it returns.
+// An NVRTC of version MAJOR.MINOR that compiles nothing. The source is a number, which is the status that compiling it
+// returns. For any other source, the status is the version.
 #include <stdlib.h>
 
+int nvrtcVersion(int* major, int* minor) { return *major = MAJOR, *minor = MINOR, 0; }
 int nvrtcGetNumSupportedArchs(int* count) { return *count = 1, 0; }
 int nvrtcGetSupportedArchs(int* architectures) { return *architectures = 90, 0; }
 int nvrtcCreateProgram(long* program, const char* source) { return *program = atol(source), 0; }
-int nvrtcCompileProgram(long program) { return (int)program; }
+int nvrtcCompileProgram(long program) { return program ? (int)program : 1000 * MAJOR + 10 * MINOR; }
 int nvrtcDestroyProgram(long* program) { return 0; }
 
 #define EMPTY_OUTPUT(name)                                              \
