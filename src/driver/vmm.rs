@@ -18,19 +18,44 @@ fn location(context: &Context) -> sys::CUmemLocation {
     unsafe { mem::transmute([kind, context.cudarc().cu_device()]) }
 }
 
-/// Memory that can be exported, and that network cards can reach, where the device allows. Libraries such as
-/// NCCL need both to register a buffer, and neither can be added later.
-fn properties(context: &Context) -> sys::CUmemAllocationProp {
+/// What memory can do besides serving kernels. Libraries such as NCCL need both abilities to register a buffer,
+/// and neither can be added later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Abilities {
+    /// It can be exported as a file descriptor.
+    pub(crate) export: bool,
+    /// Network cards can reach it.
+    pub(crate) rdma: bool,
+}
+
+impl Abilities {
+    /// Those that the device claims. A driver can still refuse memory that has them, as some do under WSL2.
+    pub(crate) fn advertised(context: &Context) -> Self {
+        Self {
+            export: context.feature(Feature::PosixFileDescriptorHandles) != 0,
+            rdma: context.feature(Feature::RdmaWithVirtualMemory) != 0,
+        }
+    }
+
+    /// Every smaller set of these abilities, from the most useful to the empty one.
+    pub(crate) fn fallbacks(self) -> impl Iterator<Item = Self> + Clone {
+        [(true, false), (false, true), (false, false)]
+            .into_iter()
+            .map(|(export, rdma)| Self { export, rdma })
+            .filter(move |&fewer| fewer != self && fewer.export <= self.export && fewer.rdma <= self.rdma)
+    }
+}
+
+fn properties(context: &Context, abilities: Abilities) -> sys::CUmemAllocationProp {
     // SAFETY: zero is a member of each of the struct's enums, and valid for its other fields.
     let mut properties: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = location(context);
-    if context.feature(Feature::PosixFileDescriptorHandles) != 0 {
+    if abilities.export {
         properties.requestedHandleTypes =
             sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     }
-    properties.allocFlags.gpuDirectRDMACapable =
-        (context.feature(Feature::RdmaWithVirtualMemory) != 0).into();
+    properties.allocFlags.gpuDirectRDMACapable = abilities.rdma.into();
     properties
 }
 
@@ -38,17 +63,23 @@ fn properties(context: &Context) -> sys::CUmemAllocationProp {
 pub(crate) fn granularity(context: &Context) -> Result<usize> {
     let _entered = context.enter()?;
     let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    let mut bytes = 0;
-    // SAFETY: both pointers are to live values.
-    unsafe { call!(cuMemGetAllocationGranularity(&mut bytes, &properties(context), minimum)) }?;
-    Ok(bytes)
+    let ask = |abilities| {
+        let mut bytes = 0;
+        // SAFETY: both pointers are to live values.
+        unsafe {
+            call!(cuMemGetAllocationGranularity(&mut bytes, &properties(context, abilities), minimum))
+        }?;
+        Ok(bytes)
+    };
+    let advertised = Abilities::advertised(context);
+    advertised.fallbacks().fold(ask(advertised), |answer, fewer| answer.or_else(|_| ask(fewer)))
 }
 
-pub(crate) fn create(context: &Context, len: usize) -> Result<Handle> {
+pub(crate) fn create(context: &Context, len: usize, abilities: Abilities) -> Result<Handle> {
     let _entered = context.enter()?;
     let mut handle = 0;
     // SAFETY: both pointers are to live values.
-    unsafe { call!(cuMemCreate(&mut handle, len, &properties(context), 0)) }?;
+    unsafe { call!(cuMemCreate(&mut handle, len, &properties(context, abilities), 0)) }?;
     Ok(handle)
 }
 

@@ -1,10 +1,13 @@
 //! A range of device addresses, and the physical memory that is mapped in it. Arenas and kernel heaps share it.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
 
 use super::{Peers, physical::Physical};
 use crate::{
-    driver::{Context, vmm},
+    driver::{
+        Context,
+        vmm::{self, Abilities},
+    },
     error::Result,
 };
 
@@ -43,7 +46,52 @@ impl Mappings {
 
     /// Backs unused offsets with new memory, as one mapping. A failure changes nothing.
     pub(crate) fn map(&mut self, part: Range<usize>) -> Result<()> {
-        self.place(part.start, Physical::new(self.peers.owner(), part.len())?)
+        let wanted = self.peers.abilities()?;
+        self.map_first_of(part, wanted, wanted.fallbacks())
+    }
+
+    /// [`Self::map`] for memory that will be [exported](Self::export).
+    #[cfg(target_os = "linux")]
+    pub(crate) fn map_exportable(&mut self, part: Range<usize>) -> Result<()> {
+        let wanted = Abilities { export: true, ..self.peers.abilities()? };
+        self.map_first_of(part, wanted, wanted.fallbacks().filter(|fewer| fewer.export))
+    }
+
+    /// Maps memory that has the `wanted` abilities, or else the first of `fallbacks` that the driver accepts.
+    /// The error is that of the last, which the abilities had the least part in.
+    fn map_first_of(
+        &mut self,
+        part: Range<usize>,
+        wanted: Abilities,
+        fallbacks: impl Iterator<Item = Abilities> + Clone,
+    ) -> Result<()> {
+        let mut may_repeat = true;
+        loop {
+            let (mut outcome, mut abilities) = (self.map_with(&part, wanted), wanted);
+            let mut was_short = false;
+            for fewer in fallbacks.clone() {
+                let Err(refusal) = &outcome else { break };
+                was_short |= refusal.is_out_of_memory();
+                (outcome, abilities) = (self.map_with(&part, fewer), fewer);
+            }
+            outcome?;
+            if !was_short {
+                if abilities != wanted {
+                    self.peers.keep_to(abilities);
+                }
+                return Ok(());
+            }
+            // A lack of memory passes, so it is not remembered. It may even have passed between two of the tries,
+            // so they are repeated once.
+            // SAFETY: the part was mapped just now, and nobody has seen it.
+            if !mem::take(&mut may_repeat) || unsafe { self.unmap(part.start) }.is_err() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn map_with(&mut self, part: &Range<usize>, abilities: Abilities) -> Result<()> {
+        self.place(part.start, Physical::new(self.peers.owner(), part.len(), abilities)?)
     }
 
     /// [`Self::map`] with memory that has been exported.

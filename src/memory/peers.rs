@@ -10,7 +10,10 @@ use std::{
 
 use super::physical::Physical;
 use crate::{
-    driver::{self, Context, vmm},
+    driver::{
+        self, Context,
+        vmm::{self, Abilities},
+    },
     error::{Error, Result},
 };
 
@@ -27,6 +30,8 @@ struct State {
     granted: Vec<Context>,
     /// The length of each mapping, by its address.
     mappings: BTreeMap<u64, usize>,
+    /// What the driver accepted for the owner and its peers, once it has refused what the device advertises.
+    accepted: Option<Abilities>,
 }
 
 impl Peers {
@@ -36,6 +41,18 @@ impl Peers {
 
     pub(super) fn owner(&self) -> &Context {
         &self.owner
+    }
+
+    /// The abilities to ask for in new memory.
+    pub(super) fn abilities(&self) -> Result<Abilities> {
+        Ok(self.state()?.accepted.unwrap_or_else(|| Abilities::advertised(&self.owner)))
+    }
+
+    /// Spares later mappings the tries that the driver has refused.
+    pub(super) fn keep_to(&self, accepted: Abilities) {
+        if let Ok(mut state) = self.state() {
+            state.accepted = Some(accepted);
+        }
     }
 
     /// Whether the GPU of `guest` has been granted access. That is never taken back.

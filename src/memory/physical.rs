@@ -15,8 +15,8 @@ pub(super) struct Physical {
 
 impl Physical {
     /// `len` is a multiple of [`vmm::granularity`].
-    pub(super) fn new(context: &Context, len: usize) -> Result<Self> {
-        Ok(Self { handle: vmm::create(context, len)?, context: context.clone(), len })
+    pub(super) fn new(context: &Context, len: usize, abilities: vmm::Abilities) -> Result<Self> {
+        Ok(Self { handle: vmm::create(context, len, abilities)?, context: context.clone(), len })
     }
 
     pub(super) fn handle(&self) -> vmm::Handle {

@@ -103,7 +103,7 @@ impl<T: AnyBitPattern + NoUninit, A: CudaAlloc> OnDevice<Vec<T, A>> {
         let (pool, bytes) = (alloc.pool(), layout_of::<T>(len)?.size());
         let (home, size) = (home_for(pool, stream, OPERATION)?, allocation_for(bytes));
         let mut storage = Exportable::reserve(pool, bytes, Some(pool.charge(size)?), OPERATION)?;
-        storage.mappings.map(0..size)?;
+        storage.mappings.map_exportable(0..size)?;
         let address = storage.mappings.base();
         // SAFETY: it is an arena, the memory is mapped and new, and all of it is zeroed before any other use.
         unsafe {

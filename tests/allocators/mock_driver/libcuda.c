@@ -35,12 +35,27 @@ struct {
   uint64_t argument[2];     // The first of the latest launch.
 } controls = {.version = 13000, .gpus = 1};
 
+// The test's side of this is `Refusal`. It refuses memory for an ability that the device advertises.
+enum { EXPORT = 1, RDMA = 2 };
+enum Step { ASKING, CREATING, MAPPING_IT, OPENING };
+struct {
+  size_t abilities;  // Memory that has any of these is refused.
+  size_t step;       // At which call.
+  size_t status;     // With what.
+  size_t count;      // How often so far.
+  size_t latest;     // The abilities of the latest memory that a GPU was given access to.
+} refusal;
+
+#define REFUSE(at, has) \
+  if (refusal.step == (at) && (refusal.abilities & (has))) return ++refusal.count, refusal.status
+
 static struct Resource {
   enum Kind kind;
   uintptr_t start;
   size_t len;
   unsigned users;  // Of a mapping: a bit for each GPU that has access.
   int is_moving;   // Of managed memory: a prefetch has not been waited for.
+  int abilities;   // Of a handle, and of its mapping.
 } resources[2048];
 static struct Resource* const end = resources + sizeof resources / sizeof *resources;
 
@@ -219,8 +234,19 @@ int cuMemFree_v2(uintptr_t start) {
   return release(overlapping(MANAGED, start, 1) ? MANAGED : ALLOCATED, start);
 }
 
-int cuMemGetAllocationGranularity(size_t* bytes, const void* properties, int option) {
+struct Properties {
+  int type, handle_types, location[2];
+  void* windows_only;
+  unsigned char compression, is_for_rdma;
+};
+
+static int abilities_of(const struct Properties* it) {
+  return (it->handle_types ? EXPORT : 0) | (it->is_for_rdma ? RDMA : 0);
+}
+
+int cuMemGetAllocationGranularity(size_t* bytes, const struct Properties* properties, int option) {
   TAKING;
+  REFUSE(ASKING, abilities_of(properties));
   ANSWER(bytes, GRANULE);
 }
 
@@ -235,11 +261,13 @@ int cuMemAddressFree(uintptr_t start, size_t len) {
   return SUCCESS;
 }
 
-int cuMemCreate(uintptr_t* handle, size_t len, const void* properties, uint64_t flags) {
+int cuMemCreate(uintptr_t* handle, size_t len, const struct Properties* properties, uint64_t flags) {
   TAKING;
+  REFUSE(CREATING, abilities_of(properties));
   assert(len % GRANULE == 0);
   if (len > free_on_card()) return OUT_OF_MEMORY;
-  return allocate(HANDLE, handle, len, PROT_NONE, 0);
+  if (allocate(HANDLE, handle, len, PROT_NONE, 0) != SUCCESS) return OUT_OF_MEMORY;
+  ANSWER(&overlapping(HANDLE, *handle, 1)->abilities, abilities_of(properties));
 }
 
 int cuMemRelease(uintptr_t handle) {
@@ -251,8 +279,11 @@ int cuMemMap(uintptr_t start, size_t len, size_t offset, uintptr_t handle, uint6
   TAKING;
   struct Resource* range = overlapping(ADDRESSES, start, 1);
   assert(range && start % GRANULE == 0 && start + len <= range->start + range->len);
-  assert(overlapping(HANDLE, handle, 1)->len == len);
-  return hold(MAPPING, start, len);
+  struct Resource* memory = overlapping(HANDLE, handle, 1);
+  assert(memory->len == len);
+  REFUSE(MAPPING_IT, memory->abilities);
+  hold(MAPPING, start, len);
+  ANSWER(&overlapping(MAPPING, start, 1)->abilities, memory->abilities);
 }
 
 struct Access {
@@ -263,6 +294,8 @@ int cuMemSetAccess(uintptr_t start, size_t len, const struct Access* access, siz
   TAKING;
   struct Resource* mapping = overlapping(MAPPING, start, 1);
   assert(mapping && mapping->len == len && count == 1 && access->gpu != 2 && access->flags == READ_WRITE);
+  REFUSE(OPENING, mapping->abilities);
+  refusal.latest = mapping->abilities;
   mapping->users |= 1u << access->gpu;
   return SUCCESS;
 }

@@ -1,5 +1,6 @@
 //! The sources that call the driver, against a mock of it that checks each call and fails on cue.
 
+mod abilities;
 mod captures;
 mod fork;
 mod heap;

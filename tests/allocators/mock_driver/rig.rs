@@ -38,6 +38,16 @@ pub struct Controls {
     pub argument: Cell<[u64; 2]>,
 }
 
+/// The mock's `refusal`, where each field is explained.
+#[repr(C)]
+pub struct Refusal {
+    pub abilities: Cell<usize>,
+    pub step: Cell<usize>,
+    pub status: Cell<usize>,
+    pub count: Cell<usize>,
+    pub latest: Cell<usize>,
+}
+
 /// The mock's `work`, where each field is explained.
 #[repr(C)]
 pub struct Work {
@@ -61,6 +71,11 @@ impl Mock {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a valid mode.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result().unwrap();
+    }
+
+    pub fn refusal(&self) -> &Refusal {
+        // SAFETY: that is the variable's type, and only this thread calls the mock.
+        unsafe { &**self.0.get::<*const Refusal>("refusal").unwrap() }
     }
 
     pub fn work(&self) -> &Work {
