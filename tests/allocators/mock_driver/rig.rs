@@ -55,6 +55,8 @@ pub struct Work {
     pub handles: AtomicUsize,
     pub multiprocessors: AtomicUsize,
     pub stall: AtomicUsize,
+    pub uploads: AtomicUsize,
+    pub report: AtomicUsize,
 }
 
 pub struct Mock(Library);

@@ -16,6 +16,8 @@ struct {
   _Atomic size_t handles;          // Streams, events and modules that are alive.
   _Atomic size_t multiprocessors;  // Of the context. With none, the driver refuses to say.
   _Atomic size_t stall;            // While it is not 0, a blocking upload sets it to 2 and does not return.
+  _Atomic size_t uploads;          // Blocking ones, so far.
+  _Atomic size_t report;           // The last word of the latest upload that could be a module's link to a heap.
 } work;
 
 // `-finstrument-functions` has every other function call these, so none can be left out of the count.
@@ -108,6 +110,8 @@ int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t len, uintptr_t str
 }
 
 int cuMemcpyHtoD_v2(uintptr_t to, const void* from, size_t len) {
+  ++work.uploads;
+  if (len == LINK_BYTES) work.report = ((const uint64_t*)from)[LINK_BYTES / 8 - 1];
   if (work.stall) work.stall = 2;
   while (work.stall) usleep(1000);
   return SUCCESS;
