@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ManagedAlloc, SharedPool};
+use super::{ManagedAlloc, PinnedAlloc, SharedPool};
 use crate::{
     budget::{Budget, Ram, Restraint},
     device::Device,
@@ -58,6 +58,7 @@ pub struct Builder<A> {
     preferred_location: Option<Location>,
     read_mostly: bool,
     prefetch: Prefetch,
+    has_one_address: bool,
 }
 
 impl<A> Builder<A> {
@@ -73,6 +74,7 @@ impl<A> Builder<A> {
             preferred_location: None,
             read_mostly: false,
             prefetch: Prefetch::default(),
+            has_one_address: false,
         }
     }
 
@@ -163,7 +165,7 @@ impl<A> Builder<A> {
     fn source(&self) -> Source {
         let capabilities = self.device.capabilities();
         match (self.device.gpu("a pool").ok(), self.kind) {
-            (Some(context), Kind::PinnedAlloc) => Source::pinned(context, capabilities),
+            (Some(context), Kind::PinnedAlloc) => Source::pinned(context, capabilities, self.has_one_address),
             (Some(context), Kind::ManagedAlloc) => {
                 let advice = self.preferred_location.map(Advice::Prefer).into_iter();
                 Source::managed(
@@ -175,6 +177,26 @@ impl<A> Builder<A> {
             (None, Kind::DeviceArenaAlloc) => Source::host_ranges(),
             (None, _) => Source::host_segments(),
         }
+    }
+}
+
+impl Builder<PinnedAlloc> {
+    /// Has collections point into the memory as the driver knows it, and not into a second view that it takes for
+    /// ordinary memory. That is for foreign code which needs a pointer to be pinned, and orders its own copies.
+    ///
+    /// ```
+    /// use cuda_allocator::{Device, PinnedAlloc};
+    ///
+    /// // SAFETY: the program waits for the stream after each copy of a plain slice.
+    /// let pinned = unsafe { PinnedAlloc::builder(&Device::auto()).one_address() }.build()?;
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    /// A copy to or from a plain slice of the pool, by cudarc or anything on it, returns while it still runs. Until
+    /// its stream has finished it, the program neither frees nor writes those elements, nor reads any that it writes.
+    pub unsafe fn one_address(self) -> Self {
+        Self { has_one_address: true, ..self }
     }
 }
 

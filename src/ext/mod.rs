@@ -1,4 +1,5 @@
-//! Extension traits: the allocators' methods for generic code, and fast, fallible ways to fill a `Vec`.
+//! Extension traits: the allocators' methods for generic code, fast and fallible ways to fill a `Vec`, and lending
+//! pinned memory to cudarc.
 //!
 //! They are apart from the crate's root so that a program imports their methods only by choice.
 //!
@@ -14,9 +15,11 @@
 
 mod alloc;
 mod read;
+mod slice;
 mod vec;
 
 pub use alloc::AllocExt;
 
 pub use read::ReadExt;
+pub use slice::{PinnedSlice, SliceExt};
 pub use vec::{IteratorExt, VecExt};

@@ -9,7 +9,7 @@ use crate::{
     device::{Capabilities, Device},
     driver::{Context, memory::pinned_device_address},
     error::{Error, Result},
-    memory::Backing,
+    memory::{Backing, drivers_view},
     order::Home,
     pool::Pool,
 };
@@ -83,11 +83,11 @@ pub(super) fn check_addresses(
 }
 
 fn check_region(pool: &Pool, address: usize, context: &Context) -> Result<()> {
-    let is_guest = pool.device().context() != Some(context.cudarc());
+    let (start, is_guest) =
+        (ptr::without_provenance(address), pool.device().context() != Some(context.cudarc()));
     if is_guest
-        && pool.backing() == Backing::Pinned
-        && pinned_device_address(context, address)?
-            != pool.device_address(ptr::without_provenance(address))?
+        && let Some(view) = drivers_view(start, 1)
+        && pinned_device_address(context, view.addr())? != pool.device_address(start)?
     {
         let device = context.cudarc().ordinal();
         return Err(Error::CannotShare { device, reason: "it maps the memory at another address" });

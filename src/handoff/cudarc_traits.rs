@@ -1,6 +1,6 @@
 //! cudarc's traits, so that its launches, copies and libraries take this crate's buffers as they are.
 
-use std::sync::Arc;
+use std::{ptr, sync::Arc};
 
 use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, LaunchArgs, PushKernelArg, SyncOnDrop,
@@ -9,6 +9,7 @@ use cudarc::driver::{
 use super::{DeviceArray, DeviceView, DeviceViewMut, IntoDevice, OnDevice, Shared, ZeroCopyAlloc};
 use crate::{
     driver,
+    memory::drivers_view,
     order::{Access, Timeline},
 };
 
@@ -71,7 +72,13 @@ impl<C: DeviceArray> DevicePtrMut<C::Element> for OnDevice<C> {
     }
 }
 
-/// The safe way to give cudarc's `memcpy_htod` and `memcpy_dtoh` pinned or managed memory.
+/// Where the driver copies these elements at full speed.
+fn as_the_driver_knows<T>(elements: *mut [T]) -> *mut [T] {
+    let view = drivers_view(elements.cast(), elements.len() * size_of::<T>());
+    view.map_or(elements, |view| ptr::slice_from_raw_parts_mut(view.cast(), elements.len()))
+}
+
+/// cudarc's `memcpy_htod` and `memcpy_dtoh` copy a pinned buffer at full speed, and do not wait for the copy.
 impl<C: DeviceArray<Allocator: ZeroCopyAlloc>> HostSlice<C::Element> for OnDevice<C> {
     fn len(&self) -> usize {
         self.len()
@@ -81,7 +88,9 @@ impl<C: DeviceArray<Allocator: ZeroCopyAlloc>> HostSlice<C::Element> for OnDevic
         &'a self,
         stream: &'a CudaStream,
     ) -> (&'a [C::Element], SyncOnDrop<'a>) {
-        slice_on(self.timeline(), self.loan.collection().elements(), stream, Access::Read)
+        let elements = ptr::from_ref(self.loan.collection().elements()).cast_mut();
+        // SAFETY: they are the borrowed elements, in either view.
+        slice_on(self.timeline(), unsafe { &*as_the_driver_knows(elements) }, stream, Access::Read)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
@@ -89,7 +98,9 @@ impl<C: DeviceArray<Allocator: ZeroCopyAlloc>> HostSlice<C::Element> for OnDevic
         stream: &'a CudaStream,
     ) -> (&'a mut [C::Element], SyncOnDrop<'a>) {
         let (collection, parts) = self.loan.collection_mut();
-        slice_on(parts[0].timeline.exclusive(), collection.elements_mut(), stream, Access::Write)
+        // SAFETY: they are the borrowed elements, in either view.
+        let elements = unsafe { &mut *as_the_driver_knows(collection.elements_mut()) };
+        slice_on(parts[0].timeline.exclusive(), elements, stream, Access::Write)
     }
 }
 

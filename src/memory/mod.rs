@@ -16,6 +16,7 @@ use std::sync::Arc;
 pub(crate) use addresses::reserve_to_fit;
 pub(crate) use mappings::Mappings;
 pub(crate) use peers::Peers;
+pub(crate) use pinned::drivers_view;
 pub(crate) use stale::{Listing, MIN_STALE_BYTES, StaleWindows};
 
 use crate::{error::Result, os::GRANULE};
@@ -42,7 +43,7 @@ pub(crate) struct Region {
     /// Where the GPU sees it.
     pub(crate) device: u64,
     pub(crate) len: usize,
-    /// The address that the driver knows it by, which lies lower if it had to be aligned.
+    /// The address that the driver knows it by: a view of its own, or a lower one if it had to be aligned.
     pub(crate) allocation: u64,
 }
 

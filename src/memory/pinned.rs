@@ -1,21 +1,30 @@
 //! Page-locked RAM.
+//!
+//! cudarc, and every framework on it, takes a plain slice for pageable memory, and returns while the driver still copies
+//! a pinned one. So each region is mapped twice. Collections point into the *CPU's view*, which the driver does not know
+//! and so copies as it does any memory. Buffers and kernels use the *driver's view*, which is registered.
 
-use std::{ptr, sync::Arc, thread};
+use std::{
+    collections::BTreeMap,
+    ptr,
+    sync::{Arc, PoisonError, RwLock},
+    thread,
+};
 
 use super::{Backing, Region, Source, Supplier, Terrain, allocate_aligned, window::WindowSegments};
 use crate::{
     device::Capabilities,
     driver::{Context, memory},
     error::{Error, Result},
-    os::GRANULE,
+    os::{self, GRANULE, PerProcess},
 };
 
 impl Source {
-    /// The best source of pinned memory that the device has.
-    pub(crate) fn pinned(context: &Context, capabilities: Capabilities) -> Self {
+    /// The best source of pinned memory that the device has. With `has_one_view`, the CPU uses the driver's.
+    pub(crate) fn pinned(context: &Context, capabilities: Capabilities, has_one_view: bool) -> Self {
         let context = context.clone();
         let terrain = Terrain::Segments(match capabilities.host_register {
-            true => Arc::new(Registered(context)),
+            true => Arc::new(Registered { context, has_one_view }),
             false => Arc::new(DriverPinned(context)),
         });
         Self {
@@ -29,25 +38,75 @@ impl Source {
     }
 }
 
-/// Huge pages, registered where they lie. They pin faster than the driver's, and read faster too.
-struct Registered(Context);
+/// The length and the driver's view of every pinned region of every pool, by the CPU's view.
+static VIEWS: PerProcess<RwLock<BTreeMap<usize, (usize, usize)>>> = PerProcess::new();
 
-// SAFETY: the regions are those of `WindowSegments`.
+fn list(region: Region, drivers_view: usize) -> Region {
+    VIEWS
+        .get()
+        .write()
+        .unwrap_or_else(PoisonError::into_inner)
+        .insert(region.host, (region.len, drivers_view));
+    region
+}
+
+/// Takes a region off the list before `release` frees its addresses for reuse, and puts it back after a failure.
+fn unlist(region: &Region, release: impl FnOnce() -> Result<()>) -> Result<()> {
+    let listed = VIEWS.get().write().unwrap_or_else(PoisonError::into_inner).remove(&region.host);
+    release().inspect_err(|_| _ = listed.map(|(_, drivers_view)| list(*region, drivers_view)))
+}
+
+/// The driver's view of `bytes` at `start`, if they lie in a pinned pool. It is valid for as long as they are.
+pub(crate) fn drivers_view(start: *const u8, bytes: usize) -> Option<*mut u8> {
+    // Exposed, because the compiler must allow for accesses through the other view.
+    let start = start.expose_provenance();
+    let views = VIEWS.get().read().unwrap_or_else(PoisonError::into_inner);
+    let (host, &(len, view)) = views.range(..=start).next_back()?;
+    let offset = start - host;
+    (offset < len && bytes <= len - offset).then(|| ptr::with_exposed_provenance_mut(view + offset))
+}
+
+/// Huge pages, registered where they lie. They pin faster than the driver's, and read faster too.
+struct Registered {
+    context: Context,
+    has_one_view: bool,
+}
+
+impl Registered {
+    /// # Safety
+    /// The region is one that `acquire` has mapped, the driver does not know it, and nothing will use it.
+    unsafe fn unmap(&self, region: &Region) -> Result<()> {
+        // SAFETY: it was mapped by the same choice, and the caller is done with it.
+        unsafe {
+            if self.has_one_view {
+                return WindowSegments.release(region);
+            }
+            os::unmap_twice([region.host, region.allocation as usize], region.len);
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: each region is one of `WindowSegments`, or a view of new memory, which `map_twice` aligns.
 unsafe impl Supplier for Registered {
     unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
-        let refused = |cause| Error::PinRefused { bytes: len, cause: Box::new(cause) };
-        // SAFETY: the mapping is new and ours. It goes only once the driver has let go of it.
+        let in_views =
+            |[host, drivers]: [usize; 2]| Region { allocation: drivers as u64, ..Region::at(host, len) };
+        // SAFETY: the mappings are new and ours. They go only once the driver has let go of its view.
         unsafe {
-            let region = WindowSegments.acquire(offset, len).map_err(refused)?;
-            #[cfg(target_os = "linux")]
-            crate::os::keep_from_children(region.host, len);
-            fault_in(&region);
-            if let Err(error) = memory::register(&self.0, region.host, len) {
-                WindowSegments.release(&region)?;
-                return Err(error);
+            let mapped = match self.has_one_view {
+                true => WindowSegments.acquire(offset, len),
+                false => os::map_twice(len).map(in_views),
+            };
+            let region = mapped.map_err(|cause| Error::PinRefused { bytes: len, cause: Box::new(cause) })?;
+            let drivers = region.allocation as usize;
+            [region.host, drivers].into_iter().for_each(|view| os::keep_from_children(view, len));
+            fault_in(drivers, len);
+            if let Err(error) = memory::register(&self.context, drivers, len) {
+                return self.unmap(&region).and(Err(error));
             }
-            match memory::pinned_device_address(&self.0, region.host) {
-                Ok(device) => Ok(Region { device, ..region }),
+            match memory::pinned_device_address(&self.context, drivers) {
+                Ok(device) => Ok(list(Region { device, ..region }, drivers)),
                 Err(error) => self.release(&region).and(Err(error)),
             }
         }
@@ -55,43 +114,44 @@ unsafe impl Supplier for Registered {
 
     unsafe fn release(&self, region: &Region) -> Result<()> {
         // SAFETY: `acquire` mapped and registered it, and the caller is done with it.
-        unsafe {
-            memory::unregister(&self.0, region.host)?;
-            WindowSegments.release(region)
-        }
+        unlist(region, || unsafe {
+            memory::unregister(&self.context, region.allocation as usize)?;
+            self.unmap(region)
+        })
     }
 }
 
-/// Touches every page, on several threads if there are many. Most of the time of pinning goes to
-/// the system zeroing pages, which the driver would have it do on one thread.
+/// Gives every granule its RAM, on several threads if there are many. Most of the time of pinning goes to the system
+/// zeroing pages, which the driver would have it do on one thread.
 ///
 /// # Safety
-/// The region is writable and holds nothing.
-unsafe fn fault_in(region: &Region) {
-    const MIN_SHARE: usize = 16 << 20;
-    const MAX_THREADS: usize = 8;
+/// The range is whole granules that are writable and hold nothing.
+unsafe fn fault_in(start: usize, len: usize) {
+    const MIN_SHARE: usize = 8 << 20;
+    const MAX_THREADS: usize = 16;
     const SMALLEST_PAGE: usize = 4096;
-    if region.len < 2 * MIN_SHARE {
-        return;
-    }
+    // SAFETY: it is called only with addresses in the range, each on one thread.
+    let touch = |address: usize| unsafe { ptr::with_exposed_provenance_mut::<u8>(address).write_volatile(0) };
     let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-    let share = (region.len / threads).max(MIN_SHARE).next_multiple_of(GRANULE);
-    let touch = |start: usize| {
-        for offset in (start..region.len.min(start + share)).step_by(SMALLEST_PAGE) {
-            // SAFETY: the byte is in the region, and in no other thread's share.
-            unsafe { ptr::with_exposed_provenance_mut::<u8>(region.host + offset).write_volatile(0) };
+    let share = (len / threads).max(MIN_SHARE).next_multiple_of(GRANULE);
+    let fill = |offset: usize| {
+        for granule in (start + offset..start + len.min(offset + share)).step_by(GRANULE) {
+            touch(granule);
+            if !os::make_huge_page(granule) {
+                (granule..granule + GRANULE).step_by(SMALLEST_PAGE).for_each(touch);
+            }
         }
     };
     thread::scope(|scope| {
-        for start in (share..region.len).step_by(share) {
+        for offset in (share..len).step_by(share) {
             // The driver faults in the share of a thread that cannot start.
-            let _ = thread::Builder::new().spawn_scoped(scope, move || touch(start));
+            let _ = thread::Builder::new().spawn_scoped(scope, move || fill(offset));
         }
-        touch(0);
+        fill(0);
     });
 }
 
-/// The portable fallback: `cuMemHostAlloc`.
+/// `cuMemHostAlloc`, for a device that cannot register memory. It has only the driver's view.
 struct DriverPinned(Context);
 
 // SAFETY: each region is the aligned part of a new pinned allocation.
@@ -101,14 +161,15 @@ unsafe impl Supplier for DriverPinned {
         // SAFETY: it is called only with an allocation that was never handed out.
         let free = |allocation| unsafe { memory::free_pinned(&self.0, allocation as usize) };
         let (allocation, host) = allocate_aligned(len, allocate, free)?;
-        match memory::pinned_device_address(&self.0, host as usize) {
-            Ok(device) => Ok(Region { host: host as usize, device, len, allocation }),
+        let host = host as usize;
+        match memory::pinned_device_address(&self.0, host) {
+            Ok(device) => Ok(list(Region { host, device, len, allocation }, host)),
             Err(error) => free(allocation).and(Err(error)),
         }
     }
 
     unsafe fn release(&self, region: &Region) -> Result<()> {
         // SAFETY: `acquire` allocated it, and the caller is done with it.
-        unsafe { memory::free_pinned(&self.0, region.allocation as usize) }
+        unlist(region, || unsafe { memory::free_pinned(&self.0, region.allocation as usize) })
     }
 }

@@ -1,6 +1,9 @@
-//! Free RAM, process-wide fences and `fork` advice on Linux.
+//! Free RAM, memory with two views, process-wide fences and `fork` advice on Linux.
 
 use std::{fs, path::Path};
+
+use super::{refused, reserve, unix::pointer, unreserve};
+use crate::error::Result;
 
 /// The RAM that this process could take without swapping or meeting a cgroup's limit.
 pub(crate) fn free_ram() -> usize {
@@ -70,6 +73,43 @@ fn field(text: &str, name: &str) -> Option<usize> {
     })
 }
 
+/// New zeroed memory of whole granules, at two addresses that are each a multiple of a granule.
+pub(crate) fn map_twice(len: usize) -> Result<[usize; 2]> {
+    let first = reserve(len)?;
+    // SAFETY: the range was just reserved, and nobody else knows of it.
+    let second = reserve(len).inspect_err(|_| unsafe { unreserve(first, len) })?;
+    let shared = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
+    let (access, fixed) = (libc::PROT_READ | libc::PROT_WRITE, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
+    // SAFETY: each call replaces one of the two new reservations. Given no old length, `mremap` maps shared pages again.
+    unsafe {
+        let failure = if libc::mmap(pointer(first), len, access, shared, -1, 0) == libc::MAP_FAILED {
+            refused("mmap", len)
+        } else if libc::mremap(pointer(first), 0, len, fixed, pointer(second)) == libc::MAP_FAILED {
+            refused("mremap", len)
+        } else {
+            return Ok([first, second]);
+        };
+        unmap_twice([first, second], len);
+        Err(failure)
+    }
+}
+
+/// # Safety
+/// The views are what [`map_twice`] gave, and nothing will use either.
+pub(crate) unsafe fn unmap_twice(views: [usize; 2], len: usize) {
+    // SAFETY: each view took the place of a reservation of this length, and the caller is done with it.
+    views.into_iter().for_each(|view| unsafe { unreserve(view, len) });
+}
+
+/// Makes a huge page of a granule whose first page has been touched, and says whether it could. Shared memory gets
+/// none otherwise, and kernels before 6.1 refuse.
+pub(crate) fn make_huge_page(granule: usize) -> bool {
+    // libc has it only for glibc.
+    const MADV_COLLAPSE: libc::c_int = 25;
+    // SAFETY: the advice changes no byte, and the kernel checks the range.
+    unsafe { libc::madvise(pointer(granule), super::GRANULE, MADV_COLLAPSE) == 0 }
+}
+
 /// Leaves a range out of the child of every later `fork`. For pinned pages, a `fork` would otherwise
 /// copy them all at once, or on older kernels move the parent to copies that the GPU does not see.
 ///
@@ -77,7 +117,7 @@ fn field(text: &str, name: &str) -> Option<usize> {
 /// The range is whole granules of a reservation, which no child will touch.
 pub(crate) unsafe fn keep_from_children(address: usize, len: usize) {
     // SAFETY: the caller's promise.
-    unsafe { libc::madvise(std::ptr::with_exposed_provenance_mut(address), len, libc::MADV_DONTFORK) };
+    unsafe { libc::madvise(pointer(address), len, libc::MADV_DONTFORK) };
 }
 
 fn membarrier(command: libc::c_int) -> bool {

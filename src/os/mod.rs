@@ -36,6 +36,20 @@ fn whole_pages(bytes: Range<usize>, page: usize) -> Range<usize> {
 /// Other Unix systems have no CUDA, and run only the host device.
 #[cfg(all(unix, not(target_os = "linux")))]
 mod other_unix {
+    use crate::error::{Error, Result};
+
+    pub(crate) fn map_twice(_len: usize) -> Result<[usize; 2]> {
+        Err(Error::Unsupported { operation: "pinned memory", feature: "Linux or Windows" })
+    }
+
+    pub(crate) unsafe fn unmap_twice(_views: [usize; 2], _len: usize) {}
+
+    pub(crate) fn make_huge_page(_granule: usize) -> bool {
+        false
+    }
+
+    pub(crate) unsafe fn keep_from_children(_address: usize, _len: usize) {}
+
     pub(crate) fn free_ram() -> usize {
         super::total_ram() / 2
     }

@@ -5,7 +5,7 @@ use std::{ffi::c_void, fs, ptr};
 use super::{GRANULE, refused, whole_pages};
 use crate::error::Result;
 
-fn pointer(address: usize) -> *mut c_void {
+pub(super) fn pointer(address: usize) -> *mut c_void {
     ptr::with_exposed_provenance_mut(address)
 }
 

@@ -2,13 +2,17 @@
 
 use std::{ffi::c_void, ptr};
 
-use windows_sys::Win32::System::{
-    Memory::{
-        MEM_COMMIT, MEM_DECOMMIT, MEM_RELEASE, MEM_RESERVE, MEM_RESET, PAGE_NOACCESS, PAGE_READWRITE,
-        VirtualAlloc, VirtualFree,
+use windows_sys::Win32::{
+    Foundation::{CloseHandle, INVALID_HANDLE_VALUE},
+    System::{
+        Memory::{
+            CreateFileMappingW, FILE_MAP_WRITE, MEM_COMMIT, MEM_DECOMMIT, MEM_RELEASE, MEM_RESERVE,
+            MEM_RESET, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFileEx, PAGE_NOACCESS, PAGE_READWRITE,
+            UnmapViewOfFile, VirtualAlloc, VirtualFree,
+        },
+        SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX},
+        Threading::FlushProcessWriteBuffers,
     },
-    SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX},
-    Threading::FlushProcessWriteBuffers,
 };
 
 use super::{GRANULE, refused, whole_pages};
@@ -34,26 +38,66 @@ pub(crate) fn address_space() -> (usize, usize) {
     (status.ullAvailVirtual as usize, status.ullTotalVirtual as usize)
 }
 
-/// A reservation cannot be trimmed, so this finds room, lets it go and takes its aligned part.
+/// A reservation cannot be trimmed, so this finds room, lets it go and has `take` claim its aligned part.
 /// Another thread may get there first.
-pub(crate) fn reserve(len: usize) -> Result<usize> {
+fn aligned(call: &'static str, len: usize, take: impl Fn(*mut c_void) -> *mut c_void) -> Result<usize> {
     const ATTEMPTS: usize = 16;
     for _ in 0..ATTEMPTS {
-        // SAFETY: reserving fails where addresses are in use, and only our own are released.
-        let base = unsafe {
-            let room = VirtualAlloc(ptr::null(), len + GRANULE, MEM_RESERVE, PAGE_NOACCESS);
-            if room.is_null() {
-                break;
-            }
-            VirtualFree(room, 0, MEM_RELEASE);
-            VirtualAlloc(pointer(room.addr().next_multiple_of(GRANULE)), len, MEM_RESERVE, PAGE_NOACCESS)
-        };
+        // SAFETY: the system chooses unused addresses.
+        let room = unsafe { VirtualAlloc(ptr::null(), len + GRANULE, MEM_RESERVE, PAGE_NOACCESS) };
+        if room.is_null() {
+            break;
+        }
+        // SAFETY: it was just reserved, and nobody else knows of it.
+        unsafe { VirtualFree(room, 0, MEM_RELEASE) };
+        let base = take(pointer(room.addr().next_multiple_of(GRANULE)));
         if !base.is_null() {
             return Ok(base.expose_provenance());
         }
     }
-    Err(refused("VirtualAlloc", len))
+    Err(refused(call, len))
 }
+
+pub(crate) fn reserve(len: usize) -> Result<usize> {
+    // SAFETY: reserving fails where addresses are in use.
+    aligned("VirtualAlloc", len, |place| unsafe { VirtualAlloc(place, len, MEM_RESERVE, PAGE_NOACCESS) })
+}
+
+pub(crate) fn map_twice(len: usize) -> Result<[usize; 2]> {
+    let (high, low) = ((len >> 32) as u32, len as u32);
+    // SAFETY: with no file, attributes or name, the call makes a new section of the paging file.
+    let section = unsafe {
+        CreateFileMappingW(INVALID_HANDLE_VALUE, ptr::null(), PAGE_READWRITE, high, low, ptr::null())
+    };
+    if section.is_null() {
+        return Err(refused("CreateFileMappingW", len));
+    }
+    // SAFETY: the section has this length, and mapping fails where addresses are in use.
+    let map =
+        |place: *mut c_void| unsafe { MapViewOfFileEx(section, FILE_MAP_WRITE, 0, 0, len, place).Value };
+    let view = || aligned("MapViewOfFileEx", len, map);
+    // SAFETY: nobody has seen the first view.
+    let views = view().and_then(|first| Ok([first, view().inspect_err(|_| unsafe { unmap_view(first) })?]));
+    // SAFETY: the handle is ours, and the views keep the section.
+    unsafe { CloseHandle(section) };
+    views
+}
+
+pub(crate) unsafe fn unmap_twice(views: [usize; 2], _len: usize) {
+    // SAFETY: both are views, which the caller is done with.
+    views.into_iter().for_each(|view| unsafe { unmap_view(view) });
+}
+
+unsafe fn unmap_view(view: usize) {
+    // SAFETY: it is a view that the caller is done with.
+    unsafe { UnmapViewOfFile(MEMORY_MAPPED_VIEW_ADDRESS { Value: pointer(view) }) };
+}
+
+pub(crate) fn make_huge_page(_granule: usize) -> bool {
+    false
+}
+
+pub(crate) unsafe fn keep_from_children(_address: usize, _len: usize) {}
 
 pub(crate) unsafe fn unreserve(address: usize, _len: usize) {
     // SAFETY: the caller's promise.

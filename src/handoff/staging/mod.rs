@@ -2,7 +2,8 @@
 //!
 //! The driver copies pageable memory at the speed of one thread's `memcpy`. So a large transfer goes in chunks
 //! through *lanes*: pinned buffers with a thread and a stream each. A small one goes through pinned *slots*, on the
-//! caller's stream. One that gets neither is left to the driver, and waited for.
+//! caller's stream. One that gets neither is left to the driver, and waited for. So is a large one from or to a pinned
+//! pool, by the driver's view of that memory.
 
 mod lane;
 mod slots;
@@ -23,6 +24,7 @@ use crate::{
     allocators::Staging,
     driver::{Context, stream::StreamRef},
     error::Result,
+    memory::drivers_view,
 };
 
 /// Enough threads to fill the bus. It bounds an arena's pinned memory, however many threads transfer.
@@ -46,6 +48,26 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
+    /// The same by the driver's view, if the host's side is in a pinned pool and large enough to be worth a wait.
+    fn direct(self) -> Option<Self> {
+        let host = (self.bytes >= MIN_STAGED_BYTES).then(|| drivers_view(self.host, self.bytes))??;
+        Some(Self { host, ..self })
+    }
+
+    /// # Safety
+    /// Both ranges are valid, and only earlier work of `stream` touches them, until this returns.
+    unsafe fn upload_and_wait(self, stream: StreamRef<'_>) -> Result<()> {
+        // SAFETY: the ranges are this call's until the wait is over.
+        unsafe { stream.upload(self.device, self.host, self.bytes) }.and(stream.synchronize())
+    }
+
+    /// # Safety
+    /// As for [`Self::upload_and_wait`].
+    unsafe fn download_and_wait(self, stream: StreamRef<'_>) -> Result<()> {
+        // SAFETY: the ranges are this call's until the wait is over.
+        unsafe { stream.download(self.host, self.device, self.bytes) }.and_then(|()| stream.synchronize())
+    }
+
     fn split_at(self, bytes: usize) -> (Self, Self) {
         let (host, device) = (self.host.wrapping_add(bytes), self.device + bytes as u64);
         (Self { bytes, ..self }, Self { host, device, bytes: self.bytes - bytes })
@@ -104,6 +126,10 @@ impl Lanes {
     /// Both ranges are valid. Nothing else writes the host's side during the call, or touches the device's until
     /// `stream` has passed this point. Below [`MIN_STAGED_BYTES`], earlier work of `stream` may.
     pub(super) unsafe fn upload(&self, transfer: Transfer, stream: StreamRef<'_>) -> Result<()> {
+        if let Some(direct) = transfer.direct() {
+            // SAFETY: what the caller promises of the bytes holds for their other view.
+            return unsafe { direct.upload_and_wait(stream) };
+        }
         // SAFETY: the caller's promise, and each chunk goes to one lane.
         let staged =
             self.run(transfer, stream.context(), Lane::new, |lane, chunks| unsafe { lane.upload(chunks) });
@@ -120,8 +146,8 @@ impl Lanes {
             if rest.bytes == 0 {
                 return Ok(());
             }
-            // SAFETY: the caller's promise, and the copy is waited for.
-            unsafe { stream.upload(rest.device, rest.host, rest.bytes) }.and(stream.synchronize())
+            // SAFETY: it is the end of the caller's ranges.
+            unsafe { rest.upload_and_wait(stream) }
         })
     }
 
@@ -131,6 +157,10 @@ impl Lanes {
     /// Both ranges are valid. Nothing else touches the host's side or writes the device's, queued work included.
     /// Below [`MIN_STAGED_BYTES`], earlier work of `stream` may.
     pub(super) unsafe fn download(&self, transfer: Transfer, stream: StreamRef<'_>) -> Result<()> {
+        if let Some(direct) = transfer.direct() {
+            // SAFETY: what the caller promises of the bytes holds for their other view.
+            return unsafe { direct.download_and_wait(stream) };
+        }
         // SAFETY: the caller's promise, and each chunk goes to one lane.
         let staged =
             self.run(transfer, stream.context(), Lane::new, |lane, chunks| unsafe { lane.download(chunks) });
@@ -140,11 +170,8 @@ impl Lanes {
             // SAFETY: the caller's promise, and the transfer fits a slot.
             unsafe { slots.download(transfer, stream) }
         };
-        staged.or_else(through_a_slot).unwrap_or_else(|| {
-            // SAFETY: the caller's promise, and the copy is waited for.
-            unsafe { stream.download(transfer.host, transfer.device, transfer.bytes) }?;
-            stream.synchronize()
-        })
+        // SAFETY: these are the caller's ranges.
+        staged.or_else(through_a_slot).unwrap_or_else(|| unsafe { transfer.download_and_wait(stream) })
     }
 
     /// The slots, made on first use, if `stream` can upload through them.
