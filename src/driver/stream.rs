@@ -14,11 +14,13 @@ use crate::error::{Error, Result};
 mod event;
 mod graph;
 mod guard;
+mod launch;
 mod occupancy;
 
 pub(crate) use event::{Event, EventRef};
 pub(crate) use graph::Executable;
 pub(crate) use guard::GuardEvent;
+pub(crate) use launch::Launch;
 pub(crate) use occupancy::{
     max_shared_bytes, max_threads_per_block, resident_blocks_per_multiprocessor, usable_multiprocessors,
 };

@@ -51,17 +51,21 @@ fn admits_guest(backing: Backing, owner: usize, guest: usize, capabilities: Capa
     }
 }
 
+/// Refuses a context that may not use the pool's kind of memory.
+pub(super) fn admit(pool: &Pool, guest: &Context, operation: &'static str) -> Result<()> {
+    let owner = pool.device().gpu(operation)?;
+    if guest == owner || pool.peers().map_or(Ok(false), |peers| peers.admit(guest))? {
+        return Ok(());
+    }
+    let capabilities = Device::from(guest.cudarc().clone()).capabilities();
+    admits_guest(pool.backing(), owner.cudarc().ordinal(), guest.cudarc().ordinal(), capabilities)
+}
+
 /// `stream` as a home, if its context may use the pool's kind of memory.
 pub(super) fn home_for(pool: &Pool, stream: &Arc<CudaStream>, operation: &'static str) -> Result<Home> {
-    let owner = pool.device().gpu(operation)?;
+    pool.device().gpu(operation)?;
     let home = Home::new(stream)?;
-    let is_granted = || pool.peers().map_or(Ok(false), |peers| peers.admit(home.context()));
-    if home.context() != owner && !is_granted()? {
-        let guest = stream.context().ordinal();
-        let capabilities = Device::from(stream.context().clone()).capabilities();
-        admits_guest(pool.backing(), owner.cudarc().ordinal(), guest, capabilities)?;
-    }
-    Ok(home)
+    admit(pool, home.context(), operation).map(|()| home)
 }
 
 /// A buffer has one device address, so another context must find pinned memory where its owner does.

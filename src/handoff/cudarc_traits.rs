@@ -1,12 +1,10 @@
-//! cudarc's traits, so that its launches, copies and libraries take this crate's buffers as they are.
+//! cudarc's traits, so that its copies and libraries take this crate's buffers as they are.
 
 use std::{ptr, sync::Arc};
 
-use cudarc::driver::{
-    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, LaunchArgs, PushKernelArg, SyncOnDrop,
-};
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, SyncOnDrop};
 
-use super::{DeviceArray, DeviceView, DeviceViewMut, IntoDevice, OnDevice, Shared, ZeroCopyAlloc};
+use super::{DeviceArray, DeviceView, DeviceViewMut, OnDevice, ZeroCopyAlloc};
 use crate::{
     driver,
     memory::drivers_view,
@@ -39,14 +37,6 @@ fn slice_on<'a, S: Default>(
         }
         (S::default(), SyncOnDrop::Sync(None))
     })
-}
-
-/// The launch is cudarc's next call.
-fn before_launch(timeline: &Timeline, access: Access) {
-    if timeline.begin(access).is_err() {
-        let _ = timeline.note_refused_launch(access);
-        driver::fail_next_call(timeline.home().cudarc());
-    }
 }
 
 impl<C: DeviceArray> DeviceSlice<C::Element> for OnDevice<C> {
@@ -121,14 +111,6 @@ macro_rules! readable_view {
                 address_on(self.timeline, self.section.address, stream, Access::Read)
             }
         }
-
-        // SAFETY: the argument is a device address that is borrowed for as long as the builder lives.
-        unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b $view<'_, T>> for LaunchArgs<'a> {
-            fn arg(&mut self, view: &'b $view<'_, T>) -> &mut Self {
-                before_launch(view.timeline, Access::Read);
-                self.arg(&view.section.address)
-            }
-        }
     };
 }
 
@@ -138,39 +120,5 @@ readable_view!(DeviceViewMut);
 impl<T> DevicePtrMut<T> for DeviceViewMut<'_, T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
         address_on(self.timeline, self.section.address, stream, Access::Write)
-    }
-}
-
-// SAFETY: the argument is a device address that is borrowed for as long as the builder lives.
-unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut DeviceViewMut<'_, T>> for LaunchArgs<'a> {
-    fn arg(&mut self, view: &'b mut DeviceViewMut<'_, T>) -> &mut Self {
-        before_launch(view.timeline, Access::Write);
-        self.arg(&view.section.address)
-    }
-}
-
-// SAFETY: the argument is `DeviceRepr`, and is borrowed for as long as the builder lives.
-unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b OnDevice<C>> for LaunchArgs<'a> {
-    fn arg(&mut self, buffer: &'b OnDevice<C>) -> &mut Self {
-        before_launch(buffer.timeline(), Access::Read);
-        self.arg(&buffer.loan.argument)
-    }
-}
-
-// SAFETY: as above.
-unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b mut OnDevice<C>> for LaunchArgs<'a> {
-    fn arg(&mut self, buffer: &'b mut OnDevice<C>) -> &mut Self {
-        before_launch(buffer.timeline_mut(), Access::Write);
-        self.arg(&buffer.loan.argument)
-    }
-}
-
-// SAFETY: as above.
-unsafe impl<'a, 'b: 'a, C: DeviceArray> PushKernelArg<&'b Shared<C>> for LaunchArgs<'a> {
-    fn arg(&mut self, array: &'b Shared<C>) -> &mut Self {
-        if array.loan.parts.iter().try_for_each(|part| part.timeline.begin_if_home()).is_err() {
-            array.loan.parts.iter().for_each(|part| driver::fail_next_call(part.timeline.home().cudarc()));
-        }
-        self.arg(&array.loan.address)
     }
 }

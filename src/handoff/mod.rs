@@ -1,6 +1,7 @@
 //! Hands collections to the GPU and back. A collection is with one of them, and its type says which.
 
 mod admission;
+mod arguments;
 mod arrays;
 mod cast;
 mod collection;

@@ -23,7 +23,7 @@ fn spread<C: DeviceArray>(
     streams: &[Arc<CudaStream>],
     operation: &'static str,
 ) -> Result<Shards<C>, Refused<C>> {
-    // Kernels on a shared array tell it nothing, so it could not know which threads' streams have work on it.
+    // Several threads can launch on a shared array at once, and the handle names another stream on each.
     if streams.iter().any(|stream| StreamRef::with(stream, |it| it.is_per_thread())) {
         return Err(Refused { error: Error::PerThreadStream, collection: array });
     }

@@ -42,7 +42,11 @@ impl<C: Collection> Loan<C> {
     }
 }
 
-impl Memory<'_> {
+impl<'a> Memory<'a> {
+    pub(super) fn pool(self) -> &'a SharedPool {
+        self.pool
+    }
+
     /// Returns once the host's side is no longer needed.
     ///
     /// # Safety

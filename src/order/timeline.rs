@@ -19,7 +19,7 @@ use super::{
 use crate::{
     driver::{
         self,
-        stream::{Event, GuardEvent, StreamRef},
+        stream::{Event, GuardEvent, Launch, StreamRef},
     },
     error::{Error, Result},
 };
@@ -34,6 +34,14 @@ fn join(stream: StreamRef<'_>, capturing: StreamRef<'_>, operation: &'static str
         return Err(Error::Capturing { operation });
     }
     stream.join_capture_of(capturing, operation)
+}
+
+/// What has to follow a use, once it is queued.
+enum Ending<'a> {
+    Nothing,
+    Record(&'a GuardEvent),
+    /// No event can be had for it.
+    Unmarked,
 }
 
 /// Its callers keep to Rust's rule: no guard of a conflicting use is alive, unless they have called
@@ -98,39 +106,31 @@ impl Timeline {
             self.uses().enlist(self.home.context(), Guest::Untracked, 0, access)?;
         }
         self.uses.get().inspect(|uses| uses.touch());
-        // Last, because a refused launch still runs if another thread takes its error.
         self.refuse_if_captured()
     }
 
-    /// Orders a launch that [`Self::begin`] has refused, since it still runs if another call takes its error.
-    pub(crate) fn note_refused_launch(&self, access: Access) -> Result<()> {
-        driver::refuse_inherited()?;
-        if !self.is_unreachable_in_capture() {
-            return Ok(());
+    /// Orders a launch, on any stream, as one use.
+    #[inline]
+    pub(crate) fn begin_launch<'a>(&'a self, launch: &mut Launch<'a>, access: Access) -> Result<()> {
+        let stream = launch.stream();
+        if self.is_home(stream) {
+            return self.begin(access);
         }
-        // A stream is joined back only if it has a ledger.
-        let own = Home::new(self.home.cudarc())?;
-        if let Some(capture) = Capture::claim(own.get())? {
-            return self.begin_in(&capture, own.get(), access);
-        }
-        self.uses().touch();
-        self.uses().enlist(own.context(), Guest::Untracked, 0, access).map(drop)
-    }
-
-    /// Prepares for a kernel that may be launched on the home, or on some other stream. Only a graph can have used the
-    /// buffer anywhere else, so it touches no stream until one has.
-    pub(crate) fn begin_if_home(&self) -> Result<()> {
-        driver::refuse_inherited()?;
-        let joined = Capture::of(self.home.get())?;
-        // A later argument may yet draw the kernel's stream into this thread's capture.
-        for capture in joined.iter().chain(&Capture::on_this_thread()) {
-            capture.hold(self.uses(), Access::Write);
-        }
-        match joined {
-            Some(capture) => capture.note_stream(&self.home),
-            None => self.settle(Access::Write)?,
+        match self.visit(stream, access, true)? {
+            Ending::Nothing => {}
+            Ending::Record(end) => launch.record_after(end),
+            Ending::Unmarked => self.note_untracked(stream, access)?,
         }
         Ok(())
+    }
+
+    /// Has `capture` hold the buffer, which its work writes through another timeline.
+    pub(crate) fn hold_in(&self, capture: &Capture) {
+        capture.hold(self.uses(), Access::Write);
+    }
+
+    pub(crate) fn is_home(&self, stream: &CudaStream) -> bool {
+        stream == &**self.home.cudarc()
     }
 
     /// Puts the home's later work after that of `source` so far. Says whether that is in a capture.
@@ -147,37 +147,16 @@ impl Timeline {
 
     /// Prepares any stream for work that the caller queues before the guard drops.
     pub(crate) fn begin_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Result<SyncOnDrop<'a>> {
-        driver::refuse_inherited()?;
-        if stream == &**self.home.cudarc() && !self.home.is_out_of_reach() {
+        if self.is_home(stream) && !self.home.is_out_of_reach() {
             return self.begin(access).map(|()| NO_GUARD);
         }
-        StreamRef::with(stream, |guest| {
-            let home = self.home.get();
-            let home_captures = !self.home.is_out_of_reach() && !home.is_default() && home.is_capturing()?;
-            let capture = Capture::claim(guest)?;
-            if home_captures {
-                join(guest, home, CANNOT_JOIN)?;
+        Ok(match self.visit(stream, access, GuardEvent::works_on(stream))? {
+            Ending::Nothing => NO_GUARD,
+            Ending::Record(end) => end.guard(stream),
+            Ending::Unmarked if GuardEvent::has_error_waiting(stream) => {
+                self.note_untracked(stream, access).map(|()| NO_GUARD)?
             }
-            if let Some(capture) = capture {
-                if home_captures {
-                    capture.note_stream(&self.home);
-                }
-                return self.visit_in(&capture, stream, guest, access);
-            }
-            if home_captures {
-                // The home waits for earlier visitors on the CPU, which orders the guest too.
-                return self.begin(access).map(|()| NO_GUARD);
-            }
-            self.refuse_if_captured()?;
-            self.home.record_drops_if_wanted();
-            self.settle(access)?;
-            self.uses().touch();
-            if guest.is_capturing()? {
-                // A capture cannot follow a running stream, and nothing of it runs until its graph is launched.
-                return home.synchronize().map(|()| NO_GUARD);
-            }
-            guest.follow(home)?;
-            self.guard(stream, guest, access)
+            Ending::Unmarked => SyncOnDrop::sync_stream(stream),
         })
     }
 
@@ -331,13 +310,10 @@ impl Timeline {
         self.uses.get().map_or(Ok(()), |uses| uses.settle(&self.home, access))
     }
 
-    /// Only a wait for the whole context follows another thread's per-thread stream, and that would spoil the capture.
-    fn is_unreachable_in_capture(&self) -> bool {
-        self.home.is_out_of_reach() && Capture::on_this_thread().is_some()
-    }
-
+    /// Only a wait for the whole context follows another thread's per-thread stream, and no capture allows that.
     fn refuse_unreachable_in_capture(&self) -> Result<()> {
-        if self.is_unreachable_in_capture() { Err(Error::PerThreadStream) } else { Ok(()) }
+        let is_unreachable = self.home.is_out_of_reach() && Capture::on_this_thread().is_some();
+        if is_unreachable { Err(Error::PerThreadStream) } else { Ok(()) }
     }
 
     /// Work that ran now would overtake what this thread has captured with the buffer.
@@ -359,41 +335,69 @@ impl Timeline {
         uses.settle_in(capture.id(), stream, access)
     }
 
-    fn visit_in<'a>(
-        &'a self,
+    /// Prepares a stream other than the home. `can_record` says whether cudarc will record an event after the use.
+    fn visit(&self, stream: &CudaStream, access: Access, can_record: bool) -> Result<Ending<'_>> {
+        driver::refuse_inherited()?;
+        StreamRef::with(stream, |guest| {
+            let home = self.home.get();
+            let home_captures = !self.home.is_out_of_reach() && !home.is_default() && home.is_capturing()?;
+            let capture = Capture::claim(guest)?;
+            if home_captures {
+                join(guest, home, CANNOT_JOIN)?;
+            }
+            if let Some(capture) = capture {
+                if home_captures {
+                    capture.note_stream(&self.home);
+                }
+                return self.visit_in(&capture, guest, access, can_record);
+            }
+            if home_captures {
+                // The home waits for earlier visitors on the CPU, which orders the guest too.
+                return self.begin(access).map(|()| Ending::Nothing);
+            }
+            self.refuse_if_captured()?;
+            self.home.record_drops_if_wanted();
+            self.settle(access)?;
+            self.uses().touch();
+            if guest.is_capturing()? {
+                // A capture cannot follow a running stream, and nothing of it runs until its graph is launched.
+                return home.synchronize().map(|()| Ending::Nothing);
+            }
+            guest.follow(home)?;
+            if can_record
+                && let Some(UseEnd::Guard(end)) =
+                    self.uses().enlist(guest.context(), Guest::Running(guest.unique_id()?), 0, access)?
+            {
+                return Ok(Ending::Record(end));
+            }
+            Ok(Ending::Unmarked)
+        })
+    }
+
+    fn visit_in(
+        &self,
         capture: &Capture,
-        stream: &'a CudaStream,
         guest: StreamRef<'_>,
         access: Access,
-    ) -> Result<SyncOnDrop<'a>> {
+        can_record: bool,
+    ) -> Result<Ending<'_>> {
         self.uses().state().made_in = Weak::new();
         self.begin_in(capture, guest, access)?;
-        if !GuardEvent::works_on(stream) {
+        if !can_record {
             capture.note_untracked(self.uses(), guest, access);
-            return Ok(NO_GUARD);
+            return Ok(Ending::Nothing);
         }
         let end =
             self.uses().enlist(guest.context(), Guest::Captured(Key::of(guest)), capture.id(), access)?;
-        let Some(UseEnd::Guard(event)) = end else { return Ok(NO_GUARD) };
+        let Some(UseEnd::Guard(event)) = end else { return Ok(Ending::Nothing) };
         capture.note_visit(event);
-        Ok(event.guard(stream))
+        Ok(Ending::Record(event))
     }
 
-    fn guard<'a>(
-        &'a self,
-        stream: &'a CudaStream,
-        guest: StreamRef<'_>,
-        access: Access,
-    ) -> Result<SyncOnDrop<'a>> {
-        let enlist = |who| self.uses().enlist(guest.context(), who, 0, access);
-        if GuardEvent::works_on(stream)
-            && let Some(UseEnd::Guard(event)) = enlist(Guest::Running(guest.unique_id()?))?
-        {
-            Ok(event.guard(stream))
-        } else if GuardEvent::has_error_waiting(stream) {
-            enlist(Guest::Untracked).map(|_| NO_GUARD)
-        } else {
-            Ok(SyncOnDrop::sync_stream(stream))
-        }
+    /// Has the next conflicting use wait for all of the stream's context.
+    fn note_untracked(&self, stream: &CudaStream, access: Access) -> Result<()> {
+        StreamRef::with(stream, |guest| {
+            self.uses().enlist(guest.context(), Guest::Untracked, 0, access).map(drop)
+        })
     }
 }

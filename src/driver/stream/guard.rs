@@ -1,4 +1,4 @@
-//! Events that cudarc records for us, when it drops the guard of a copy or a library call.
+//! Events that cudarc records for us, after a launch, or when it drops the guard of a copy or a library call.
 //!
 //! A guard does nothing if its event's `CudaContext` holds an error for the next call, and any other argument of
 //! the same call can put one there. So these events belong to a twin: a private `CudaContext` for the same
@@ -26,6 +26,8 @@ struct Twins {
     /// second twin that always does, and that takes the guards' own errors.
     default_stream: Arc<CudaStream>,
     per_thread_stream: Arc<CudaStream>,
+    /// It belongs to a third twin, whose error only refused launches take.
+    for_refusals: Arc<CudaStream>,
 }
 
 impl Twins {
@@ -56,9 +58,15 @@ impl Twins {
         }
         let (default_stream, per_thread_stream) =
             (for_streams.default_stream(), for_streams.per_thread_stream());
-        let twins = Box::leak(Box::new(Self { for_events, default_stream, per_thread_stream }));
+        let for_refusals = twin()?.default_stream();
+        let twins = Box::leak(Box::new(Self { for_events, default_stream, per_thread_stream, for_refusals }));
         Ok(known.get_or_insert_default().entry(key).or_insert(twins))
     }
+}
+
+pub(super) fn stream_for_refusals(context: &Context) -> Result<&'static CudaStream> {
+    let _entered = context.enter()?;
+    Ok(&Twins::of(context)?.for_refusals)
 }
 
 pub(crate) struct GuardEvent {
@@ -95,6 +103,10 @@ impl GuardEvent {
         let stand_ins = [&self.twins.default_stream, &self.twins.per_thread_stream];
         let stand_in = stand_ins.into_iter().find(|it| it.cu_stream() == stream.cu_stream());
         SyncOnDrop::Record(Some((&self.event, stand_in.map_or(stream, |it| it))))
+    }
+
+    pub(super) fn cudarc(&self) -> &CudaEvent {
+        &self.event
     }
 
     pub(crate) fn get(&self) -> EventRef<'_> {
