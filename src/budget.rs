@@ -112,6 +112,11 @@ impl Budget {
         lock(BOOKS.get()).entry(name).or_default().clone()
     }
 
+    /// Whether both draw on the same memory.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.book, &other.book)
+    }
+
     /// How many more bytes pools may take now.
     pub(crate) fn headroom(&self) -> Result<usize> {
         self.most(&mut lock(&self.book.accounts), Restraint::Headroom, 0)

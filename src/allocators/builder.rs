@@ -13,7 +13,7 @@ use crate::{
     error::{Error, Result},
     memory::Source,
     os::GRANULE,
-    pool::{Config, MAX_SPAN, Pool},
+    pool::{Config, MAX_SPAN, Pool, release_orphans},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +102,7 @@ impl<A> Builder<A> {
     /// [`Error::NotEnoughMemory`], [`Error::PinRefused`], [`Error::System`] or [`Error::Driver`] if
     /// the machine has no room for the pool or its reserve.
     pub fn build(self) -> Result<A> {
+        release_orphans();
         let (budget, restraint) = self.budget();
         let limit = self.checked_limit(&budget)?;
         if self.reserve > MAX_SPAN {

@@ -12,7 +12,7 @@ use crate::{
 pub(crate) trait Staging: Any + Send + Sync {
     fn bytes(&self) -> usize;
 
-    /// Frees those that are idle.
+    /// Drops those that are idle.
     fn release(&self);
 }
 
@@ -73,9 +73,11 @@ impl Deref for SharedPool {
 
 impl Drop for SharedPool {
     fn drop(&mut self) {
+        // The staging goes first, so that the pool's drop frees its buffers.
+        let staging = self.staging.take();
         if self.pool.is_inherited() {
-            // Freeing the buffers would call the driver, which does not survive `fork`.
-            mem::forget(self.staging.take());
+            // Dropping it would call the driver, which does not survive `fork`.
+            mem::forget(staging);
         }
     }
 }

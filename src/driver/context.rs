@@ -127,13 +127,6 @@ impl Context {
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok((free, total))
     }
-
-    /// Waits for all work in the context.
-    pub(crate) fn synchronize(&self) -> Result<()> {
-        let _entered = self.enter()?;
-        // SAFETY: a context is current.
-        unsafe { call!(cuCtxSynchronize()) }
-    }
 }
 
 impl Drop for Context {

@@ -187,30 +187,6 @@ pub(crate) unsafe fn prefetch(stream: &CudaStream, address: u64, len: usize, to:
     status.result().map_err(|error| describe("cuMemPrefetchAsync", error))
 }
 
-/// Pinned memory outside any pool. Dropping it waits for running kernels.
-#[derive(Debug)]
-pub(crate) struct PinnedBuffer {
-    context: Context,
-    address: usize,
-}
-
-impl PinnedBuffer {
-    pub(crate) fn new(context: &Context, len: usize) -> Result<Self> {
-        Ok(Self { address: allocate_pinned(context, len)?, context: context.clone() })
-    }
-
-    pub(crate) fn as_ptr(&self) -> *mut u8 {
-        pointer(self.address).cast()
-    }
-}
-
-impl Drop for PinnedBuffer {
-    fn drop(&mut self) {
-        // SAFETY: the memory is ours. If the call fails the context is lost, and the memory with it.
-        let _ = unsafe { free_pinned(&self.context, self.address) };
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use sys::CUresult::{CUDA_ERROR_LAUNCH_FAILED, CUDA_ERROR_OUT_OF_MEMORY};

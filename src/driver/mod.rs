@@ -1,23 +1,28 @@
 //! The only code that names cudarc's `sys` modules. Thin: it turns failures into [`Error`].
 
+mod all_streams;
 mod context;
 #[cfg(target_os = "linux")]
 pub(crate) mod descriptor;
+mod foreign_graphs;
 pub(crate) mod jit;
 mod library;
 pub(crate) mod linear;
 pub(crate) mod memory;
 pub(crate) mod module;
 pub(crate) mod nvrtc;
+mod pinned_buffer;
 mod process;
 pub(crate) mod stream;
 pub(crate) mod vmm;
 
 use std::ffi::CStr;
 
+pub(crate) use all_streams::{Activity, CaptureNotice};
 pub(crate) use context::{Context, Feature};
 use cudarc::driver::{CudaStream, DriverError, sys};
 pub(crate) use library::version;
+pub(crate) use pinned_buffer::PinnedBuffer;
 pub(crate) use process::{is_inherited, refuse_inherited};
 
 use crate::error::{Error, Result};
@@ -42,13 +47,6 @@ impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
         describe("a cudarc call", error)
     }
-}
-
-/// Whether the driver refused a call because a stream captures a graph.
-pub(crate) fn is_from_a_capture(error: &Error) -> bool {
-    use sys::CUresult::{CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD};
-    let codes = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED as u32..=CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD as u32;
-    matches!(error, Error::Driver { code, .. } if codes.contains(code))
 }
 
 const REFUSAL: DriverError = DriverError(sys::CUresult::CUDA_ERROR_ILLEGAL_STATE);

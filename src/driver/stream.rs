@@ -172,13 +172,10 @@ impl<'a> StreamRef<'a> {
         self.wait_for(other.mark()?.get())
     }
 
-    /// [`Self::follow`] for all the streams of `context`. It can spoil a capture there, and blocks before CUDA 12.5.
+    /// [`Self::follow`] for all the streams of `context`. It blocks before CUDA 12.5, and if one of them may be capturing.
     pub(crate) fn follow_all_of(self, context: &Context) -> Result<()> {
-        match Event::after_all_of(context) {
-            Ok(Some(event)) => self.wait_for(event.get()),
-            // A failure that matters comes again here.
-            _ => context.synchronize(),
-        }
+        // A failure that matters comes again in the wait.
+        context.mark_all_streams().map_or_else(|| context.synchronize(), |end| self.wait_for(end.get()))
     }
 
     /// [`Self::follow`] for an `other` that captures. Where this stream cannot join that capture, it is refused

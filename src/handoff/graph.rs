@@ -15,7 +15,7 @@ use crate::{
     driver,
     error::{Error, Result},
     order::{Capture, Home, Replayable},
-    pool::Stash,
+    pool::{Stash, release_orphans},
 };
 
 /// Work that was captured once and can be launched many times, at the cost of one launch.
@@ -77,6 +77,8 @@ impl Graph {
         let capture = Capture::begin(Home::new(stream)?)?;
         let outcome = panic::catch_unwind(AssertUnwindSafe(work));
         let graph = driver::refuse_inherited().and_then(|()| capture.end());
+        // A pool that was dropped meanwhile could not ask about the stream.
+        release_orphans();
         let value = outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))?;
         Ok((Self(graph?), value))
     }
@@ -136,7 +138,7 @@ impl Spares {
     ) -> Result<NonNull<u8>> {
         let spare = Self::with_set(capture, pool, home, |blocks| pool.take_stashed(blocks, layout));
         // Work from before the capture is in no order with the graph's, so no waiting block will do.
-        spare.map_or_else(|| pool.allocate_for_graph(layout), Ok)
+        spare.map_or_else(|| pool.allocate(layout), Ok)
     }
 
     /// # Safety

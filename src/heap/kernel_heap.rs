@@ -285,6 +285,7 @@ impl KernelHeap {
 // alive and unchanged until the launch.
 unsafe impl<'a, 'b: 'a> PushKernelArg<&'b KernelHeap> for LaunchArgs<'a> {
     fn arg(&mut self, heap: &'b KernelHeap) -> &mut Self {
+        heap.memory.lend_to_capture();
         self.arg(&heap.region)
     }
 }

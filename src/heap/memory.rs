@@ -1,6 +1,10 @@
 //! The device memory under a kernel heap.
 
-use std::{mem, ops::Range, sync::Arc};
+use std::{
+    mem,
+    ops::Range,
+    sync::{Arc, Weak},
+};
 
 use super::{
     layout::{PAGE_BYTES, metadata_bytes, pages_in},
@@ -9,11 +13,12 @@ use super::{
 use crate::{
     allocators::SharedPool,
     device::Device,
-    driver::{self, Context, memory, vmm},
+    driver::{Context, memory, stream::StreamRef, vmm},
     error::{Error, Result},
     memory::{Mappings, reserve_to_fit},
+    order::Capture,
     os::GRANULE,
-    pool::Charge,
+    pool::{Charge, Charged, release_orphans},
 };
 
 pub(super) const SMALLEST_HEAP: usize = 1 << 20;
@@ -28,22 +33,29 @@ enum Storage {
     Fixed { address: u64 },
 }
 
-impl Storage {
-    /// Takes it away from the modules that are linked to it, and then gives it back.
-    ///
-    /// # Safety
-    /// It is of `context`, and no kernel uses it or will.
-    unsafe fn release(self, context: &Context, links: Links) -> Result<()> {
-        if let Err(error) = links.sever(context) {
-            // A module may still know the memory and the place for its reports, so both must stay.
-            mem::forget((self, links));
-            return Err(error);
-        }
-        match self {
-            // SAFETY: the caller's promise.
-            Self::Mapped { mut mappings, .. } => unsafe { mappings.unmap_all() },
-            // SAFETY: it is our allocation, and the rest is the caller's promise.
-            Self::Fixed { address } => unsafe { memory::free(context, address) },
+/// What is left of a heap that has been dropped.
+struct Dropped {
+    context: Context,
+    storage: Storage,
+    links: Links,
+    graphs: Weak<()>,
+}
+
+impl Charged for Dropped {
+    fn context(&self) -> &Context {
+        &self.context
+    }
+
+    fn is_reachable(&self) -> bool {
+        self.links.has_a_module() || self.graphs.strong_count() > 0
+    }
+
+    unsafe fn release(self: Box<Self>) -> Result<()> {
+        match self.storage {
+            // SAFETY: no kernel uses it or will.
+            Storage::Mapped { mut mappings, .. } => unsafe { mappings.unmap_all() },
+            // SAFETY: it is our allocation, and no kernel uses it or will.
+            Storage::Fixed { address } => unsafe { memory::free(&self.context, address) },
         }
     }
 }
@@ -57,6 +69,8 @@ pub(super) struct HeapMemory {
     storage: Option<Storage>,
     charges: Vec<Charge>,
     links: Links,
+    /// Each graph that has captured the heap as an argument holds a share in it.
+    graphs: Arc<()>,
     base: u64,
     largest: usize,
 }
@@ -65,6 +79,7 @@ impl HeapMemory {
     /// Memory for `pages_in(bytes)` pages.
     pub(super) fn new(pool: &Arc<SharedPool>, bytes: usize) -> Result<Self> {
         let context = pool.device().gpu("a kernel heap")?.clone();
+        release_orphans();
         let mut largest = context.memory()?.1.min(LARGEST_HEAP);
         if !(SMALLEST_HEAP..=largest).contains(&bytes) {
             return Err(Error::HeapSize { requested: bytes, min: SMALLEST_HEAP, max: largest });
@@ -91,8 +106,8 @@ impl HeapMemory {
             (Storage::Fixed { address }, vec![charge], address.next_multiple_of(PAGE_BYTES as u64))
         };
         let base = start + metadata_bytes(pages) as u64;
-        let (pool, links) = (pool.clone(), Links::default());
-        let mut heap = Self { context, pool, storage: Some(storage), charges, links, base, largest };
+        let (pool, (links, graphs)) = (pool.clone(), Default::default());
+        let mut heap = Self { context, pool, storage: Some(storage), charges, links, graphs, base, largest };
         if heap.charges.is_empty() {
             heap.cover(pages)?;
         }
@@ -120,18 +135,23 @@ impl HeapMemory {
         self.largest
     }
 
-    /// Waits for all work in the context, any of which may use the heap.
-    pub(super) fn wait(&self) -> Result<()> {
-        match self.context.synchronize() {
-            Err(error) if driver::is_from_a_capture(&error) => {
-                Err(Error::Capturing { operation: "waiting for a kernel heap" })
-            }
-            waited => {
-                // No capture is under way, so this is a chance to release heaps that were dropped in one.
-                self.pool.release_orphans();
-                waited.map_err(|error| self.links.explain(error))
-            }
+    /// Has the graph that this thread is capturing, if any, keep the memory.
+    #[inline]
+    pub(super) fn lend_to_capture(&self) {
+        if let Some(capture) = Capture::on_this_thread() {
+            capture.keep(&self.graphs);
         }
+    }
+
+    /// Waits for all work in the context, any of which may use the heap, before work on the default stream.
+    pub(super) fn wait(&self) -> Result<()> {
+        const OPERATION: &str = "waiting for a kernel heap";
+        StreamRef::default_of(&self.context).refuse_capture(OPERATION)?;
+        if Capture::on_this_thread().is_some() {
+            // It would come before the kernels that this thread has captured.
+            return Err(Error::Capturing { operation: OPERATION });
+        }
+        self.context.synchronize().map_err(|error| self.links.explain(error))
     }
 
     /// Maps what `pages` pages and their metadata still lack. A failure changes nothing.
@@ -164,52 +184,40 @@ impl HeapMemory {
         Ok(())
     }
 
-    /// Gives the memory back without waiting for any kernel.
+    /// Gives the memory back without waiting for any kernel: now if that can be done, and otherwise later.
     ///
     /// # Safety
-    /// No kernel uses it or will.
+    /// No kernel uses it, and none will but by way of a linked module or a graph.
     pub(super) unsafe fn release(mut self) -> Result<()> {
-        match self.storage.take() {
-            Some(mapped @ Storage::Mapped { .. }) if !self.links.were_ever_made() => {
-                // SAFETY: the caller's promise.
-                unsafe { mapped.release(&self.context, Links::default()) }
-            }
-            // The driver waits for the whole device to free an allocation, and so would severing the links.
-            other => {
-                self.storage = other;
-                self.orphan();
-                Ok(())
-            }
+        let Some(dropped) = self.give_up() else { return Ok(()) };
+        // The driver waits for the whole device to free an allocation.
+        if dropped.is_reachable() || matches!(dropped.storage, Storage::Fixed { .. }) {
+            self.pool.adopt(dropped, mem::take(&mut self.charges), false);
+            return Ok(());
+        }
+        // SAFETY: nothing can launch a kernel that uses it, and the caller knows of none that runs.
+        unsafe { dropped.release() }
+    }
+
+    /// Leaves the memory to the pool, which releases it once no kernel uses it or can.
+    pub(super) fn leave_to_pool(&mut self, may_wait: bool) {
+        if let Some(dropped) = self.give_up() {
+            self.pool.adopt(dropped, mem::take(&mut self.charges), may_wait);
         }
     }
 
-    /// Leaves the memory, still counted, for the pool to release after a later wait for the context.
-    pub(super) fn orphan(&mut self) {
-        let Some(storage) = self.storage.take() else { return };
-        let (context, links) = (self.context.clone(), mem::take(&mut self.links));
-        // SAFETY: the pool runs it after waiting for the context. No launch follows, since the heap is gone, and
-        // that of a linked module promises not to come between the heap's end and this release.
-        let release = Box::new(move || unsafe { storage.release(&context, links) });
-        self.pool.adopt(&self.context, mem::take(&mut self.charges), release);
+    fn give_up(&mut self) -> Option<Box<Dropped>> {
+        let (storage, context) = (self.storage.take()?, self.context.clone());
+        let (links, graphs) = (mem::take(&mut self.links), Arc::downgrade(&mem::take(&mut self.graphs)));
+        Some(Box::new(Dropped { context, storage, links, graphs }))
     }
 }
 
 impl Drop for HeapMemory {
     fn drop(&mut self) {
-        // If `new` was refused there is no kernel to wait for, and a wait would spoil a capture.
-        if self.charges.is_empty() || self.storage.is_none() {
-            return;
-        }
-        let waited = self.wait();
-        if matches!(waited, Err(Error::Capturing { .. })) {
-            self.orphan();
-        }
-        let links = mem::take(&mut self.links);
-        // SAFETY: the context is idle, or a failure has ended its kernels.
-        let released =
-            self.storage.take().map_or(Ok(()), |storage| unsafe { storage.release(&self.context, links) });
-        if let Err(error) = waited.and(released) {
-            self.pool.record(error);
+        // If `new` was refused, there is no memory and no kernel to wait for.
+        if !self.charges.is_empty() {
+            self.leave_to_pool(true);
         }
     }
 }

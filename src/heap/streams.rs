@@ -125,7 +125,7 @@ impl KernelHeap {
     pub unsafe fn release_on(mut self, streams: &[&CudaStream]) -> Result<()> {
         // Putting the release off would take a lock that a thread of the parent may have held.
         driver::refuse_inherited()?;
-        self.wait_on(streams).inspect_err(|_| self.memory.orphan())?;
+        self.wait_on(streams).inspect_err(|_| self.memory.leave_to_pool(false))?;
         // SAFETY: the caller's promise, and the streams have been waited for.
         unsafe { self.memory.release() }
     }

@@ -15,7 +15,10 @@ use std::{
 
 use super::{Access, Home, Replayable, lock, replay::Hold, uses::Uses};
 use crate::{
-    driver::stream::{GuardEvent, StreamRef},
+    driver::{
+        CaptureNotice,
+        stream::{GuardEvent, StreamRef},
+    },
     error::{Error, Result},
     os::PerProcess,
 };
@@ -46,6 +49,9 @@ struct Gathered {
     visits: HashMap<usize, Arc<GuardEvent>>,
     /// The visits that left no event, by the address of the buffer's `Uses` and the stream's number.
     untracked: HashMap<usize, HashMap<u64, Access>>,
+    /// Shares in the kernel heaps that it uses.
+    kept: Vec<Arc<()>>,
+    notice: Option<CaptureNotice>,
     /// Why the graph would be wrong.
     fault: Option<Error>,
 }
@@ -63,6 +69,7 @@ impl Capture {
         origin.refuse_capture(OPERATION)?;
         // The memory of a warm-up can then return while the capture goes on, and serve it.
         origin.record_drops();
+        let notice = Some(CaptureNotice::new(origin.context()));
         let calling = lock(&origin.ledger.calling);
         stream.begin_capture()?;
         let id = stream.capture_id().and_then(|id| id.ok_or(Error::Capturing { operation: OPERATION }));
@@ -72,7 +79,7 @@ impl Capture {
             id,
             origin,
             thread: thread::current().id(),
-            gathered: Mutex::new(Some(Gathered::default())),
+            gathered: Mutex::new(Some(Gathered { notice, ..Gathered::default() })),
             spares: OnceLock::new(),
         });
         lock(ACTIVE.get()).push(capture.clone());
@@ -97,7 +104,7 @@ impl Capture {
 
     /// The capture that this thread has begun and not ended.
     #[inline]
-    pub(super) fn on_this_thread() -> Option<Arc<Self>> {
+    pub(crate) fn on_this_thread() -> Option<Arc<Self>> {
         if !Self::is_any_active() {
             return None;
         }
@@ -146,6 +153,15 @@ impl Capture {
             let hold = gathered.holds.entry(Arc::as_ptr(uses).addr());
             let hold = hold.or_insert_with(|| Hold { uses: uses.clone(), access });
             hold.access = hold.access.max(access);
+        });
+    }
+
+    /// Has the graph keep a share in something that is not a buffer.
+    pub(crate) fn keep(&self, share: &Arc<()>) {
+        self.gather(|Gathered { kept, .. }| {
+            if !kept.iter().any(|known| Arc::ptr_eq(known, share)) {
+                kept.push(share.clone());
+            }
         });
     }
 
@@ -206,7 +222,8 @@ impl Capture {
     /// Joins the other streams back and ends the capture, whatever fails. It must be called once, on the thread
     /// that began it.
     pub(crate) fn end(self: Arc<Self>) -> Result<Replayable> {
-        let Gathered { holds, streams, visits, fault, .. } = lock(&self.gathered).take().unwrap_or_default();
+        let Gathered { holds, streams, visits, kept, notice, fault, .. } =
+            lock(&self.gathered).take().unwrap_or_default();
         let origin = self.origin.get();
         let others = || streams.values().filter(|other| !other.is_out_of_reach()).map(Home::get);
         // A join fails only in a spoilt capture, which the next call reports.
@@ -214,7 +231,7 @@ impl Capture {
         let _ = others().try_for_each(|other| origin.follow(other));
         let calling = lock(&self.origin.ledger.calling);
         let executable = origin.end_capture();
-        drop(calling);
+        drop((calling, notice));
         lock(ACTIVE.get()).retain(|capture| capture.id != self.id);
         ACTIVE_COUNT.fetch_sub(1, Ordering::SeqCst);
 
@@ -222,7 +239,7 @@ impl Capture {
         let met = others().try_for_each(|other| origin.follow(other));
         let met = met.and_then(|()| others().try_for_each(|other| other.follow(origin)));
         let executable = fault.map_or(executable, Err).and_then(|executable| met.map(|()| executable))?;
-        Ok(Replayable { executable, holds: holds.into_values().collect(), capture: self })
+        Ok(Replayable { executable, holds: holds.into_values().collect(), _kept: kept, capture: self })
     }
 
     fn gather<T>(&self, action: impl FnOnce(&mut Gathered) -> T) -> Option<T> {

@@ -23,6 +23,7 @@ pub(super) struct Hold {
 pub(crate) struct Replayable {
     pub(super) executable: Executable,
     pub(super) holds: Vec<Hold>,
+    pub(super) _kept: Vec<Arc<()>>,
     /// It owns the spare memory.
     pub(super) capture: Arc<Capture>,
 }

@@ -17,7 +17,8 @@ use crate::{
 };
 
 impl Pool {
-    /// An empty layout gets a dangling pointer, and holds nothing.
+    /// An empty layout gets a dangling pointer, and holds nothing. No allocation waits for the GPU unless it would
+    /// otherwise be refused.
     #[inline(always)]
     pub(crate) fn allocate(&self, layout: Layout) -> Result<NonNull<u8>> {
         self.allocate_unrecorded(layout).inspect_err(|error| self.record(error.clone()))
@@ -29,15 +30,14 @@ impl Pool {
         #[cold]
         fn slowly(pool: &Pool, layout: Layout) -> Option<NonNull<u8>> {
             never_unwinding(|| {
-                pool.allocate_slowly(layout, Taker::Cpu).map_err(|error| pool.record(error)).ok()
+                pool.allocate_slowly(layout, Taker::Unordered).map_err(|error| pool.record(error)).ok()
             })
         }
         self.take_cached(layout).or_else(|| slowly(self, layout))
     }
 
     /// A block for work on `stream`, once that has been made to wait for the lenders. Earlier work may still be using
-    /// it, so the CPU must not touch it, nor free it without a fence, until the stream has caught up. The call waits
-    /// for the GPU only where it would otherwise be refused.
+    /// it, so the CPU must not touch it, nor free it without a fence, until the stream has caught up.
     pub(crate) fn allocate_on(&self, layout: Layout, stream: u64) -> Result<(NonNull<u8>, Lenders)> {
         let may_reuse = layout.size() != 0 && self.check(layout).is_ok();
         let reused = may_reuse.then(|| self.supply.deferred.reuse(stream, Shape::of(layout))).flatten();
@@ -50,15 +50,9 @@ impl Pool {
         Ok((block.inspect_err(|error| self.record(error.clone()))?, lenders.take()))
     }
 
-    /// [`Self::allocate`], except that it waits for the GPU only where it would otherwise be refused.
-    pub(crate) fn allocate_for_graph(&self, layout: Layout) -> Result<NonNull<u8>> {
-        let block = self.take_cached(layout).map_or_else(|| self.allocate_slowly(layout, Taker::Graph), Ok);
-        block.inspect_err(|error| self.record(error.clone()))
-    }
-
     #[inline(always)]
     pub(super) fn allocate_unrecorded(&self, layout: Layout) -> Result<NonNull<u8>> {
-        self.take_cached(layout).map_or_else(|| self.allocate_slowly(layout, Taker::Cpu), Ok)
+        self.take_cached(layout).map_or_else(|| self.allocate_slowly(layout, Taker::Unordered), Ok)
     }
 
     /// The fast path: no lock, and no atomic read-modify-write.

@@ -40,13 +40,13 @@ pub(crate) use deferred::{Bundle, Stash};
 pub(crate) use placement::{MAX_SPAN, PAGE};
 pub use report::{MemoryRange, RangeState, Snapshot, Stats};
 use stock::{Stock, local::PoolId};
-pub(crate) use supply::Charge;
-use supply::{Release, Supply};
+use supply::Supply;
+pub(crate) use supply::{Charge, Charged, release_orphans};
 
 use crate::{
     budget::{Budget, Restraint},
     device::Device,
-    driver::{Context, stream::StreamRef},
+    driver::stream::StreamRef,
     error::{Error, Result},
     memory::{Backing, Peers, Source},
 };
@@ -153,14 +153,9 @@ impl Pool {
         Charge::new(&self.supply, bytes).inspect_err(|error| self.record(error.clone()))
     }
 
-    /// Keeps `charges` until a later wait for `context` has let `release` run.
-    pub(crate) fn adopt(&self, context: &Context, charges: Vec<Charge>, release: Release) {
-        self.supply.adopt(context, charges, release);
-    }
-
-    /// Waits for the context and runs what [`Self::adopt`] put off, if there is any.
-    pub(crate) fn release_orphans(&self) {
-        self.supply.release_orphans();
+    /// Releases `memory` and refunds `charges`: now if the call `may_wait` and it is not reachable, and otherwise later.
+    pub(crate) fn adopt(&self, memory: Box<dyn Charged>, charges: Vec<Charge>, may_wait: bool) {
+        self.supply.adopt(memory, charges, may_wait);
     }
 
     pub(crate) fn last_error(&self) -> Option<Error> {

@@ -6,7 +6,7 @@ use cudarc::driver::sys;
 
 use super::finished;
 use crate::{
-    driver::{Context, call, check, is_inherited, library},
+    driver::{Context, call, is_inherited, library},
     error::Result,
 };
 
@@ -53,19 +53,17 @@ impl Event {
         Self::with_flags(context, sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32)
     }
 
-    /// One that passes when the work so far on all the context's streams is done. `None` before CUDA 12.5.
-    pub(super) fn after_all_of(context: &Context) -> Result<Option<Self>> {
-        type Record = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys::CUresult;
+    /// One that passes when the work so far on all the context's streams is done. It ends any capture there. `None`
+    /// before CUDA 12.5, and after a failure.
+    pub(in crate::driver) fn after_all_of(context: &Context) -> Option<Self> {
+        type Record = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> u32;
         static RECORD: OnceLock<Option<Record>> = OnceLock::new();
-        let _entered = context.enter()?;
-        // SAFETY: that is the function's type. cudarc's older bindings lack it.
-        let Some(record) = RECORD.get_or_init(|| unsafe { library::symbol("cuCtxRecordEvent") }) else {
-            return Ok(None);
-        };
-        let event = Self::new(context)?;
+        let _entered = context.enter().ok()?;
+        // SAFETY: that is the function's type, with a number for the status. cudarc's older bindings lack it.
+        let record = (*RECORD.get_or_init(|| unsafe { library::symbol("cuCtxRecordEvent") }))?;
+        let event = Self::new(context).ok()?;
         // SAFETY: both are alive, and the event is the context's.
-        check("cuCtxRecordEvent", unsafe { record(context.cudarc().cu_ctx(), event.raw) })?;
-        Ok(Some(event))
+        (unsafe { record(context.cudarc().cu_ctx(), event.raw) } == 0).then_some(event)
     }
 
     fn with_flags(context: &Context, flags: u32) -> Result<Self> {

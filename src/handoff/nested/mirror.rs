@@ -45,8 +45,7 @@ impl Mirror {
         let stride = shape.stride();
         let layout = shape.layout_of(len).ok_or(Error::SizeOverflow { count: len, element_size: stride })?;
         let bundle = Bundle::with_capacity(len * shape.arrays + 1)?;
-        // Like any handoff in place, this must not wait for kernels, as an ordinary allocation may.
-        let (base, bytes) = (pool.allocate_for_graph(layout)?, layout.size());
+        let (base, bytes) = (pool.allocate(layout)?, layout.size());
         let extent = Extent { base, layout, len, sent: bytes, returned: bytes };
         let argument = RawSlice { address: 0, len: len as u64 };
         let mut this = Self { extent, argument, stretches: std::vec::Vec::new(), stride, bundle };

@@ -5,8 +5,7 @@ use std::ptr;
 use super::Transfer;
 use crate::{
     driver::{
-        Context,
-        memory::PinnedBuffer,
+        Context, PinnedBuffer,
         stream::{Event, PrivateStream},
     },
     error::Result,

@@ -239,7 +239,6 @@ impl Staging for Lanes {
     }
 
     fn release(&self) {
-        // Freeing pinned memory waits for the GPU, so not under the lock.
         let idle = std::mem::take(&mut *self.idle());
         let freed = idle.len();
         drop(idle);

@@ -12,8 +12,7 @@ use std::{
 use super::Transfer;
 use crate::{
     driver::{
-        Context,
-        memory::PinnedBuffer,
+        Context, PinnedBuffer,
         stream::{Event, StreamRef},
     },
     error::Result,

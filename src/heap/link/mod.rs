@@ -103,14 +103,9 @@ impl Links {
         self.modules()?.iter().try_for_each(|linked| linked.write(context, self.link_to(heap)))
     }
 
-    /// Takes the heap away from every module. No kernel of theirs may be running.
-    pub(super) fn sever(&self, context: &Context) -> Result<()> {
-        self.modules()?.iter().try_for_each(|linked| linked.write(context, Link::zeroed()))
-    }
-
-    /// Whether [`sever`](Self::sever) has work to do, for which it waits.
-    pub(super) fn were_ever_made(&self) -> bool {
-        self.mailbox.get().is_some()
+    /// Whether any of the modules is still loaded.
+    pub(super) fn has_a_module(&self) -> bool {
+        self.modules().is_ok_and(|modules| modules.iter().any(|linked| linked.module.strong_count() > 0))
     }
 
     /// Puts the cause that a kernel reported in the place of the driver's error for its trap.

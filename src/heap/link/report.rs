@@ -3,10 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    driver::{
-        Context,
-        memory::{PinnedBuffer, pinned_device_address},
-    },
+    driver::{Context, PinnedBuffer, memory::pinned_device_address},
     error::{Error, Result},
 };
 
@@ -42,7 +39,7 @@ impl Report {
     }
 }
 
-/// Room for one report, which the GPU can write. The drop waits for running kernels.
+/// Room for one report, which the GPU can write.
 #[derive(Debug)]
 pub(super) struct Mailbox {
     buffer: PinnedBuffer,

@@ -46,6 +46,8 @@ const MIN_WAITING_TO_LEND: usize = 8 << 20;
 const LENDERS_ASKED: usize = 64;
 /// How long a CPU sleeps between two looks at several streams.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
+/// An idle stream reaches a new event well within this.
+const IDLE_STREAM_TIME: Duration = Duration::from_millis(1);
 
 /// The fences that a stream must wait for before it uses a borrowed block. All are recorded.
 pub(crate) type Lenders = Vec<Arc<dyn Fence>>;
@@ -290,10 +292,21 @@ impl Deferred {
 
     /// Waits for every block that is waiting now. Those that come later cannot keep it going.
     pub(super) fn wait_for_all(&self, report: impl Fn(Error)) {
+        self.settle_each(|fence| fence.wait().map(|()| true), report);
+    }
+
+    /// [`Self::wait_for_all`], but it leaves the blocks of busy streams.
+    pub(super) fn wait_for_idle_streams(&self, report: impl Fn(Error)) {
+        self.settle_each(|fence| fence.wait_up_to(IDLE_STREAM_TIME), report);
+    }
+
+    fn settle_each(&self, passes: impl Fn(&dyn Fence) -> Result<bool>, report: impl Fn(Error)) {
         let (mut from, ticket) = (0, self.next_ticket());
         let oldest = |from| self.state().waiting.fronts(from..ticket).next().cloned();
         while let Some(front) = oldest(from) {
-            front.fence.wait().map_or_else(&report, |()| self.settle_all(&front));
+            if passes(&*front.fence).map_err(&report) == Ok(true) {
+                self.settle_all(&front);
+            }
             from = front.batch.ticket + 1;
         }
     }

@@ -38,10 +38,6 @@ impl Charge {
         self.bytes = self.bytes.checked_sub(bytes).expect("a charge has the bytes that are split off");
         Self { supply: self.supply.clone(), bytes }
     }
-
-    pub(super) fn is_to(&self, supply: &Supply) -> bool {
-        self.supply.id == supply.id
-    }
 }
 
 impl Drop for Charge {

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 pub(crate) use charge::Charge;
 pub(super) use growth::out_of_numbers;
-pub(crate) use orphans::Release;
+pub(crate) use orphans::{Charged, release_orphans};
 pub(super) use shortage::Taker;
 use visits::Visits;
 

@@ -1,60 +1,126 @@
-//! Charged device memory whose owner has gone, but could not wait for the kernels that may still use it.
+//! Memory whose owner has gone, but which could not be released then.
 //!
-//! CUDA refuses a wait for a context while one of its streams captures a graph. The memory then stays here,
-//! counted against its pool, until a later call may wait. The list belongs to the process, because the pool
-//! can be dropped during the same capture.
+//! That is a kernel heap which a module or a graph still uses, and a pool that was dropped during a capture or beside a
+//! long kernel. It stays here until a later call finds that it can go. The list belongs to the process, because no pool
+//! need be left.
 
 use std::{
     mem,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
 
 use super::{Charge, Supply};
 use crate::{
-    driver::{self, Context},
-    error::Result,
-    memory::Backing,
+    driver::{Activity, Context, PinnedBuffer},
+    error::{Error, Result},
+    os::PerProcess,
 };
 
-/// Gives memory back to the driver. It runs once the context has been idle, and must not own the pool.
-pub(crate) type Release = Box<dyn FnOnce() -> Result<()> + Send>;
+/// Device memory that is charged to a pool. It must not own the pool.
+pub(crate) trait Charged: Send {
+    fn context(&self) -> &Context;
+
+    /// Whether a kernel that uses it could still be launched. Once false, it stays so.
+    fn is_reachable(&self) -> bool;
+
+    /// # Safety
+    /// It was not reachable, and its context has since finished all its work.
+    unsafe fn release(self: Box<Self>) -> Result<()>;
+}
+
+enum Memory {
+    Pool,
+    Charged(Box<dyn Charged>, Vec<Charge>),
+    Released,
+}
 
 struct Orphan {
-    context: Context,
-    release: Release,
-    charges: Vec<Charge>,
+    supply: Arc<Supply>,
+    /// Held during an attempt, so that a request which needs the memory waits for that attempt's outcome.
+    memory: Mutex<Memory>,
 }
 
 /// Never held across a driver call.
-fn orphans() -> MutexGuard<'static, Vec<Orphan>> {
-    static ORPHANS: Mutex<Vec<Orphan>> = Mutex::new(Vec::new());
-    ORPHANS.lock().unwrap_or_else(PoisonError::into_inner)
+fn orphans() -> MutexGuard<'static, Vec<Arc<Orphan>>> {
+    static ORPHANS: PerProcess<Mutex<Vec<Arc<Orphan>>>> = PerProcess::new();
+    ORPHANS.get().lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Orphan {
+    /// Gives the bytes that it refunded to its pool, or `None` if it must stay.
+    fn release(&self, may_wait: bool) -> Option<usize> {
+        let mut memory = match may_wait {
+            true => self.memory.lock().unwrap_or_else(PoisonError::into_inner),
+            false => self.memory.try_lock().ok()?,
+        };
+        let can_go = match &*memory {
+            // SAFETY: the pool's last handle has gone.
+            Memory::Pool => unsafe {
+                self.supply.try_dissolve(if may_wait { Duration::MAX } else { Duration::ZERO })
+            },
+            Memory::Charged(it, _) => !it.is_reachable() && self.has_caught_up(it.context(), may_wait),
+            Memory::Released => true,
+        };
+        let Memory::Charged(it, charges) = can_go.then(|| mem::replace(&mut *memory, Memory::Released))?
+        else {
+            return Some(0);
+        };
+        // SAFETY: both conditions were checked just now, in that order.
+        self.supply.or_record(unsafe { it.release() });
+        Some(charges.iter().map(Charge::bytes).sum())
+    }
+
+    fn has_caught_up(&self, context: &Context, may_wait: bool) -> bool {
+        if !may_wait {
+            return context.wait_until_idle(Duration::ZERO) == Activity::Idle;
+        }
+        let waited = context.synchronize().inspect_err(|error| self.supply.record(error.clone()));
+        // A wait beside a capture needs some pinned memory. Any other failure has ended the context's kernels.
+        !matches!(waited, Err(Error::PinRefused { .. }))
+    }
+}
+
+/// Releases the orphans of the pools that `is_wanted` names, and gives the bytes that were refunded to those, or `None`
+/// if none went.
+pub(super) fn release(is_wanted: impl Fn(&Supply) -> bool, may_wait: bool) -> Option<usize> {
+    let wanted: Vec<_> = orphans().iter().filter(|orphan| is_wanted(&orphan.supply)).cloned().collect();
+    let release = |orphan: &Arc<Orphan>| {
+        orphan.release(may_wait).inspect(|_| orphans().retain(|other| !Arc::ptr_eq(other, orphan)))
+    };
+    wanted.iter().filter_map(release).reduce(|sum, bytes| sum + bytes)
+}
+
+/// Releases what was put off and can go now, in any pool. It waits for no kernel.
+pub(crate) fn release_orphans() {
+    release(|_| true, false);
+    PinnedBuffer::free_spares();
 }
 
 impl Supply {
-    /// Keeps `charges` until [`Self::release_orphans`] has run `release`.
-    pub(in crate::pool) fn adopt(&self, context: &Context, charges: Vec<Charge>, release: Release) {
-        let orphan = Orphan { context: context.clone(), release, charges };
-        if self.id.is_inherited() { mem::forget(orphan) } else { orphans().push(orphan) }
+    /// Keeps `charges` until `memory` has been released. With `may_wait`, that is now, unless it is reachable.
+    pub(in crate::pool) fn adopt(
+        self: &Arc<Self>,
+        memory: Box<dyn Charged>,
+        charges: Vec<Charge>,
+        may_wait: bool,
+    ) {
+        let orphan = Orphan { supply: self.clone(), memory: Mutex::new(Memory::Charged(memory, charges)) };
+        if self.id.is_inherited() {
+            mem::forget(orphan);
+        } else if may_wait && orphan.release(true).is_some() {
+            release_orphans();
+        } else {
+            orphans().push(Arc::new(orphan));
+        }
     }
 
-    /// If this is an arena whose context has orphans, waits for that context and releases them all.
-    /// Gives how many of their bytes were this pool's, or `None` if nothing was released.
-    pub(in crate::pool) fn release_orphans(&self) -> Option<usize> {
-        let is_arena = self.source.backing == Backing::Device && !self.id.is_inherited();
-        let context = self.device.context().filter(|_| is_arena)?;
-        // Taken before the wait, which says nothing of the kernels of an orphan that comes during it.
-        let due: Vec<_> = orphans().extract_if(.., |orphan| orphan.context.cudarc() == context).collect();
-        // Any other failure has ended the context's kernels.
-        if due.first()?.context.synchronize().is_err_and(|error| driver::is_from_a_capture(&error)) {
-            orphans().extend(due);
-            return None;
-        }
-        let mut own_bytes = 0;
-        for Orphan { release, charges, .. } in due {
-            self.or_record(release());
-            own_bytes += charges.iter().filter(|charge| charge.is_to(self)).map(Charge::bytes).sum::<usize>();
-        }
-        Some(own_bytes)
+    pub(super) fn dissolve_later(self: &Arc<Self>) {
+        orphans().push(Arc::new(Orphan { supply: self.clone(), memory: Mutex::new(Memory::Pool) }));
+    }
+
+    /// It may wait for the GPU. Gives the bytes that were refunded.
+    pub(super) fn release_own_orphans(&self) -> usize {
+        release(|owner| owner.id == self.id, true).unwrap_or(0)
     }
 }

@@ -1,11 +1,12 @@
 //! Gives idle memory back to the source.
 
-use std::{mem, ops::Range};
+use std::{cell::Cell, mem, ops::Range, sync::Arc, time::Duration};
 
-use super::Supply;
+use super::{Supply, release_orphans};
 use crate::{
     budget::Tenant,
-    error::Result,
+    driver::Activity,
+    error::{Error, Result},
     memory::Region,
     os,
     pool::{
@@ -22,10 +23,13 @@ pub(super) type Releasing<'a> = MutexGuard<'a, ()>;
 /// own, of which Linux allows a process 65,530.
 const SMALL_PAGED_STRETCH: usize = 32 << 20;
 
+/// How long a pool's drop waits for work that is not its own. A kernel could be waiting for the thread that drops it.
+const DROP_PATIENCE: Duration = Duration::from_secs(1);
+
 impl Supply {
     /// Gives back everything that holds no live block, and says how many bytes that was.
     pub(in crate::pool) fn trim(&self) -> usize {
-        let orphaned = self.release_orphans().unwrap_or(0);
+        let orphaned = self.release_own_orphans();
         let refunds = self.deferred.refunds();
         self.deferred.wait_for_all(|error| self.record(error));
         let refunded = refunds.saturating_sub(self.deferred.refunds());
@@ -41,11 +45,13 @@ impl Supply {
         let mut central = self.stock.central();
         central.secured = central.secured.min(central.held);
         central.forget_demand();
+        drop((central, releasing));
+        release_orphans();
         orphaned + refunded + released
     }
 
     /// Gives back what the pool would hold beyond its share once it had grown for `run`. It leaves that to
-    /// a thread that is giving memory back already.
+    /// a thread that is giving memory back already, and to a later call if it would wait for a kernel.
     pub(super) fn shed_surplus(&self, run: Shape) {
         let Some(releasing) = try_lock(&self.releasing) else { return };
         let central = self.stock.central();
@@ -57,17 +63,41 @@ impl Supply {
         drop(central);
         // A loop with one hopeless request would otherwise lose its memory, and take it again, in every turn.
         if surplus != 0 && self.budget.allows(plan.needed, self.restraint, surplus) {
-            self.release_idle(&releasing, surplus, &Spare::SecuredAnd(plan.pages));
+            let is_idle = || self.wait_until_idle(Duration::ZERO) == Activity::Idle;
+            self.release_idle_if(is_idle, &releasing, surplus, &Spare::SecuredAnd(plan.pages));
         }
     }
 
-    /// Gives back idle regions until they make up `bytes`, and says how many bytes went.
-    pub(super) fn release_idle(&self, _: &Releasing<'_>, bytes: usize, spare: &Spare) -> usize {
+    /// Where giving memory back waits for kernels, it also stalls other threads' launches until they end. This waits
+    /// for them first, and stalls nobody.
+    fn wait_until_idle(&self, patience: Duration) -> Activity {
+        let context = self.device.gpu("giving memory back").ok().filter(|_| self.source.release_waits);
+        context.map_or(Activity::Idle, |context| context.wait_until_idle(patience))
+    }
+
+    /// Gives back idle regions until they make up `bytes`, and says how many bytes went. It may wait for kernels.
+    pub(super) fn release_idle(&self, releasing: &Releasing<'_>, bytes: usize, spare: &Spare) -> usize {
+        self.release_idle_if(
+            || self.wait_until_idle(Duration::MAX) != Activity::Busy,
+            releasing,
+            bytes,
+            spare,
+        )
+    }
+
+    /// `may_go` is asked only if there is a region to give back.
+    fn release_idle_if(
+        &self,
+        may_go: impl FnOnce() -> bool,
+        _: &Releasing<'_>,
+        bytes: usize,
+        spare: &Spare,
+    ) -> usize {
         let leaving = self.stock.central().withdraw(bytes, spare);
-        let mut released = 0;
+        let (may_go, mut released) = (!leaving.is_empty() && may_go(), 0);
         for region in leaving {
             // SAFETY: it had no live, cached or waiting block, and is withdrawn, so it gets none.
-            if self.or_record(unsafe { self.release(&region) }).is_some() {
+            if may_go && self.or_record(unsafe { self.release(&region) }).is_some() {
                 self.stock.central().forget(&region);
                 released += region.region().len;
             } else {
@@ -77,28 +107,62 @@ impl Supply {
         released
     }
 
-    /// Gives back all the memory, unless a GPU may still be using it.
+    /// Gives back all the memory, now or in a later call on any pool. It waits for the work on its own blocks.
     ///
     /// # Safety
     /// No live block will be used again.
-    pub(in crate::pool) unsafe fn dissolve(&self) {
-        self.release_orphans();
-        self.deferred.wait_for_all(|_| {});
-        let releasing = lock(&self.releasing);
+    pub(in crate::pool) unsafe fn dissolve(self: &Arc<Self>) {
+        // SAFETY: the caller is done with the live blocks.
+        let is_gone = unsafe { self.try_dissolve(DROP_PATIENCE) };
+        self.release_own_orphans();
+        release_orphans();
+        if !is_gone {
+            self.dissolve_later();
+        }
+    }
+
+    /// Gives back all the memory that no GPU could still be using, unless a capture is in the way or the GPU is busy for
+    /// longer than `patience`. With any patience, it first waits for the work on its own memory. Says whether the pool
+    /// is done with.
+    ///
+    /// # Safety
+    /// As for [`Self::dissolve`].
+    pub(super) unsafe fn try_dissolve(&self, patience: Duration) -> bool {
+        let has_failed = Cell::new(false);
+        let note = |error| has_failed.set(has_failed.get() || !matches!(error, Error::Capturing { .. }));
+        let releasing = if patience.is_zero() {
+            self.deferred.wait_for_idle_streams(note);
+            // Another pool in need may be waiting for the GPU with this lock.
+            try_lock(&self.releasing)
+        } else {
+            self.deferred.wait_for_all(note);
+            // A failure comes again as each region is released.
+            let _ = self.visits.wait();
+            Some(lock(&self.releasing))
+        };
+        let Some(releasing) = releasing else { return false };
+        let may_go = || self.wait_until_idle(patience) != Activity::Busy;
         if !self.deferred.is_empty() {
-            // A fence has failed, so the regions of its block must outlive the pool.
-            self.deferred.abandon();
             drop(self.stock.reclaim());
-            self.release_idle(&releasing, usize::MAX, &Spare::Nothing);
-            mem::forget(self.stock.central().dissolve());
-            return;
+            self.release_idle_if(may_go, &releasing, usize::MAX, &Spare::Nothing);
+            if has_failed.get() {
+                // That fence will never pass, so the regions of its blocks must outlive the pool.
+                self.deferred.abandon();
+                mem::forget(self.stock.central().dissolve());
+            }
+            return has_failed.get();
+        }
+        let held = self.stock.central().held;
+        if held != 0 && !may_go() {
+            return false;
         }
         let regions = self.stock.central().dissolve();
         for region in regions {
-            // SAFETY: the caller's promise, and no fence is outstanding. A failure means that the context is
+            // SAFETY: no live block is used again, and no fence is outstanding. A failure means that the context is
             // lost, and its memory with it.
             let _ = unsafe { self.release(&region) };
         }
+        true
     }
 
     /// # Safety

@@ -1,17 +1,17 @@
 //! What a pool tries for a request that its free pages cannot hold, the cheapest first:
 //!
 //! 1. other threads' slabs, shelved runs, empty slabs, and blocks whose fences have passed;
-//! 2. growing, after giving back what it would then hold beyond its share. A stream first borrows another's
-//!    freed block if many are waiting, and any such block if growing is refused;
+//! 2. growing, after giving back what it would then hold beyond its share if that needs no wait. A stream first
+//!    borrows another's freed block if many are waiting, and any such block if growing is refused;
 //! 3. emptying every thread's cache;
 //! 4. giving back idle regions, to grow in their place;
 //! 5. having the other pools on its budget give back theirs;
 //! 6. waiting for the GPU to finish with any one freed block, and then again from step 3;
-//! 7. waiting for the context, to release kernel heaps that were dropped during a capture.
+//! 7. waiting for the context, to release dropped heaps and pools whose release was put off.
 
 use std::{alloc::Layout, cell::Cell, ptr, sync::Arc};
 
-use super::Supply;
+use super::{Supply, orphans};
 use crate::{
     budget::Tenant,
     error::{Error, Result},
@@ -26,11 +26,8 @@ use crate::{
 /// Whom a block is for.
 #[derive(Clone, Copy)]
 pub(in crate::pool) enum Taker<'a> {
-    /// It may wait for kernels before the pool grows, as giving back some kinds of memory does. The others wait
-    /// only where they would be refused.
-    Cpu,
-    /// Its work is in no order with any other, so it can borrow nothing.
-    Graph,
+    /// The CPU or a graph. Its work is in no order with any other, so it can borrow nothing.
+    Unordered,
     /// A stream, and the place for the fences of what it borrows.
     Stream(u64, &'a Cell<Lenders>),
 }
@@ -90,9 +87,7 @@ impl Supply {
             if let Some(address) = self.take_unused(shape, shard).or_else(spare) {
                 return Ok(address);
             }
-            if matches!(taker, Taker::Cpu) || !self.source.release_waits {
-                self.shed_surplus(shape.run());
-            }
+            self.shed_surplus(shape.run());
             let grown = self.grow_for(layout, shard).inspect(|_| stock.review_allowance());
             grown.or_else(|refusal| {
                 taker.borrow(|stream| self.deferred.lend_any(stream, shape)).ok_or(refusal)
@@ -120,10 +115,15 @@ impl Supply {
 
     /// Repeats `attempt` after each of the steps from 3 on.
     pub(super) fn with_room<T>(&self, need: Need, attempt: impl Fn() -> Result<T>) -> Result<T> {
-        // Orphans come last, since the wait for them ends any capture in the context.
-        self.with_pooled_room(need, &attempt).or_else(|refusal| match self.release_orphans() {
-            None => Err(refusal),
-            Some(_) => self.with_pooled_room(need, &attempt),
+        // Orphans come last, since they need a wait for the whole context.
+        self.with_pooled_room(need, &attempt).or_else(|refusal| {
+            let is_at_limit = matches!(refusal, Error::LimitReached { .. });
+            let could_help =
+                |owner: &Self| owner.id == self.id || (!is_at_limit && owner.budget.is(&self.budget));
+            match orphans::release(could_help, true) {
+                None => Err(refusal),
+                Some(_) => self.with_pooled_room(need, &attempt),
+            }
         })
     }
 

@@ -29,12 +29,12 @@ fn set_up(mock: &Mock) -> (Arc<CudaContext>, DeviceArenaAlloc) {
     (device.context().unwrap().clone(), DeviceArenaAlloc::builder(&device).limit(64 * MIB).build().unwrap())
 }
 
-fn capture<T>(stream: &Arc<CudaStream>, work: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
+pub fn capture<T>(stream: &Arc<CudaStream>, work: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
     // SAFETY: the work uses only this crate's buffers.
     unsafe { Graph::capture(stream, work) }
 }
 
-fn on_another_thread<T: Send>(action: impl FnOnce() -> T + Send) -> T {
+pub fn on_another_thread<T: Send>(action: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(action).join().unwrap())
 }
 
@@ -138,31 +138,6 @@ fn refused_calls_on_another_threads_per_thread_home_leave_no_trace_in_a_capture(
         .unwrap();
         xs.into_host().unwrap();
         graph.launch().unwrap();
-    });
-}
-
-#[test]
-fn a_refused_launch_that_runs_all_the_same_is_captured_and_holds_its_buffer() {
-    with_mock(|mock| {
-        let (context, _) = set_up(mock);
-        let pinned = PinnedAlloc::builder(&Device::from(context.clone())).limit(64 * MIB).build().unwrap();
-        let (per_thread, origin) = (context.per_thread_stream(), context.new_stream().unwrap());
-        let kernel = context.load_module(Ptx::from_src("any")).unwrap().load_function("any").unwrap();
-        let mut xs = on_another_thread(|| OnDevice::<Vec<u32, _>>::zeroed(&pinned, 4, &per_thread).unwrap());
-
-        let (mut graph, ()) = capture(&origin, || {
-            let mut launch = per_thread.launch_builder(&kernel);
-            launch.arg(&mut xs);
-            // Another call takes the error that was left for the launch.
-            context.bind_to_thread().unwrap_err();
-            // SAFETY: the mock runs nothing.
-            unsafe { launch.launch(LaunchConfig::for_num_elems(4)) }?;
-            assert!(is_capturing(&per_thread));
-            Ok(())
-        })
-        .unwrap();
-        xs.into_host().unwrap();
-        assert!(matches!(graph.launch(), Err(Error::CannotReplay { .. })));
     });
 }
 

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{MIB, Subject, process::in_child};
 
-const PTX: &str = ".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry nothing() { ret; }\n";
+pub const PTX: &str = ".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry nothing() { ret; }\n";
 
 #[track_caller]
 fn assert_forked<T>(result: Result<T>) {
@@ -87,7 +87,7 @@ fn a_shared_array(mock: Option<&Mock>, device: Device) {
 fn heaps(mock: Option<&Mock>, device: &Device) {
     for is_linked in [false, true] {
         let heap = KernelHeap::new(&DeviceArenaAlloc::new(device).unwrap(), 4 * MIB).unwrap();
-        let _module = is_linked.then(|| heap.link(PTX.into()).unwrap());
+        let module = is_linked.then(|| heap.link(PTX.into()).unwrap());
         let stream = device.context().unwrap().default_stream();
         let heap = inherit(mock, heap, drop);
         let mut heap = inherit(mock, heap, |mut heap| {
@@ -103,6 +103,7 @@ fn heaps(mock: Option<&Mock>, device: &Device) {
             assert_forked(unsafe { heap.release_on(&[]) });
         });
         assert_eq!(heap.reset(), Ok(()));
+        drop(module);
     }
 }
 

@@ -32,6 +32,11 @@ struct {
   size_t mapped_elsewhere;  // The other GPUs have an address of their own for the registration round this one.
   size_t prefetches;        // So far.
   size_t prefetched_bytes;  // The same.
+  size_t direct_copies;     // Between the device and memory that the driver knows as pinned. They make streams busy.
+  size_t stuck;             // A stream that the test does not have runs a kernel that waits for the CPU.
+  size_t hangs;             // Calls that would have waited for that kernel.
+  size_t stalls;            // Those of them that would also have held up other threads' launches.
+  size_t spoilt;            // Calls that would have ended the capture of `capturing`.
   uint64_t argument[2];     // The first of the latest launch.
 } controls = {.version = 13000, .gpus = 1};
 
@@ -115,6 +120,12 @@ static int release(enum Kind kind, uintptr_t start) {
   return SUCCESS;
 }
 
+// Freeing anything but mapped memory waits for every kernel.
+static void stall(void) {
+  controls.hangs += controls.stuck;
+  controls.stalls += controls.stuck;
+}
+
 #define ANSWER(out, value) return *(out) = (value), SUCCESS
 
 int cuInit(unsigned flags) { return SUCCESS; }
@@ -177,6 +188,7 @@ int cuMemHostRegister_v2(uintptr_t start, size_t len, unsigned flags) {
 
 int cuMemHostUnregister(uintptr_t start) {
   GIVING_BACK;
+  stall();
   assert(msync((void*)start, let_go(REGISTERED, start), MS_ASYNC) == 0 && "it must still be mapped");
   return SUCCESS;
 }
@@ -189,6 +201,7 @@ int cuMemHostAlloc(uintptr_t* start, size_t len, unsigned flags) {
 
 int cuMemFreeHost(uintptr_t start) {
   GIVING_BACK;
+  stall();
   return release(PINNED, start);
 }
 
@@ -196,7 +209,7 @@ int cuMemFreeHost(uintptr_t start) {
 int cuMemHostGetDevicePointer_v2(uintptr_t* device, uintptr_t host, unsigned flags) {
   TAKING;
   assert(overlapping(REGISTERED, host, 1) || overlapping(PINNED, host, 1));
-  struct Resource* odd = overlapping(REGISTERED, controls.mapped_elsewhere, 1);
+  struct Resource* odd = overlapping(REGISTERED, controls.mapped_elsewhere & UINTPTR_MAX >> 1, 1);
   if (odd && odd == overlapping(REGISTERED, host, 1) && contexts[depth] != &controls) ANSWER(device, host);
   ANSWER(device, ~(UINTPTR_MAX >> 1) | host);
 }
@@ -231,6 +244,7 @@ int cuMemAlloc_v2(uintptr_t* start, size_t len) {
 
 int cuMemFree_v2(uintptr_t start) {
   GIVING_BACK;
+  stall();
   return release(overlapping(MANAGED, start, 1) ? MANAGED : ALLOCATED, start);
 }
 
@@ -337,6 +351,19 @@ int cuMemsetD2D32_v2(uintptr_t start, size_t pitch, unsigned value, size_t width
   return touch(start, pitch * (height - 1) + 4 * width);
 }
 
+static int copy_with_host(const void* host, size_t len) {
+  if (overlapping(REGISTERED, (uintptr_t)host, len) || overlapping(PINNED, (uintptr_t)host, len)) {
+    ++controls.direct_copies;
+    controls.busy = 1;
+  }
+  return SUCCESS;
+}
+
+int cuMemcpyHtoDAsync_v2(uintptr_t to, const void* from, size_t len, void* stream) { return copy_with_host(from, len); }
+int cuMemcpyDtoHAsync_v2(void* to, uintptr_t from, size_t len, void* stream) { return copy_with_host(to, len); }
+
+void note_launch(void* stream);
+
 int cuLibraryLoadData(void** library) { ANSWER(library, &controls); }
 int cuLibraryGetModule(void** module, void* library) { ANSWER(module, library); }
 int cuModuleGetFunction(void** function, void* module, const char* name) { ANSWER(function, module); }
@@ -346,6 +373,7 @@ int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned gr
   controls.argument[0] = arguments[0][0];
   controls.argument[1] = arguments[0][1];
   controls.busy = 1;
+  note_launch(stream);
   return SUCCESS;
 }
 
@@ -356,8 +384,16 @@ static int finish_work(void) {
 }
 
 int cuStreamQuery(void* stream) { return controls.busy ? NOT_READY : SUCCESS; }
-int cuEventQuery(void* event) { return controls.busy ? NOT_READY : SUCCESS; }
-int cuEventSynchronize(void* event) { return finish_work(); }
+
+// The latest event that was recorded after all of a context's work.
+static void* context_event;
+
+int cuEventQuery(void* event) { return controls.busy || (event == context_event && controls.stuck) ? NOT_READY : SUCCESS; }
+
+int cuEventSynchronize(void* event) {
+  controls.hangs += event == context_event && controls.stuck;
+  return finish_work();
+}
 
 int spoil_capture_of(void* stream);
 
@@ -369,6 +405,19 @@ int cuStreamSynchronize(void* stream) {
 
 int spoil_all_captures(void);
 
+static int meets_a_capture(void) {
+  controls.spoilt += controls.capturing;
+  return controls.capturing || spoil_all_captures();
+}
+
 int cuCtxSynchronize(void) {
-  return controls.capturing || spoil_all_captures() ? STREAM_CAPTURE_UNSUPPORTED : cuStreamSynchronize(NULL);
+  if (meets_a_capture()) return STREAM_CAPTURE_UNSUPPORTED;
+  controls.hangs += controls.stuck;
+  return cuStreamSynchronize(NULL);
+}
+
+int cuCtxRecordEvent(void* context, void* event) {
+  if (meets_a_capture()) return STREAM_CAPTURE_UNSUPPORTED;
+  GIVING_BACK;
+  ANSWER(&context_event, event);
 }

@@ -3,10 +3,13 @@
 mod abilities;
 mod captures;
 mod fork;
+mod giving_back;
 mod heap;
+mod launches;
 mod nested;
 mod nvrtc;
 mod peers;
+mod pinned_views;
 mod plans;
 mod prefetch;
 mod reading;

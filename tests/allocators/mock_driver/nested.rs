@@ -176,8 +176,11 @@ fn dropped_blocks_wait_for_the_kernel_whatever_it_wrote() {
         assert_eq!((mock.calls.get(), mock.busy.get(), alloc.stats().in_use), (calls, 1, 0));
         let snapshot = alloc.snapshot();
         let waiting = snapshot.ranges().iter().filter(|range| range.state == RangeState::Waiting);
-        let is_waiting =
-            |address| waiting.clone().any(|it| (it.address..it.address + it.len as u64).contains(address));
+        // The mock's device address of pinned memory has the top bit set.
+        let start = |address: u64| alloc.device_address(address as *const u8).unwrap() << 1 >> 1;
+        let is_waiting = |&address: &u64| {
+            waiting.clone().any(|it| address.wrapping_sub(start(it.address)) < it.len as u64)
+        };
         assert!(known.iter().all(is_waiting));
         assert_eq!(snapshot.bytes(RangeState::Waiting), alloc.stats().waiting);
         assert_drains(&alloc);
@@ -316,7 +319,8 @@ fn another_gpu_is_refused_if_it_maps_any_array_elsewhere() {
         let (mut bodies, _) = bodies(&alloc, 10);
         // It gets a region of its own.
         bodies[5].trail = alloc.zeroed(5 * MIB).unwrap();
-        let (far, in_use) = (bodies[5].trail.as_ptr().addr(), alloc.stats().in_use);
+        let (far, in_use) =
+            (alloc.device_address(bodies[5].trail.as_ptr()).unwrap() as usize, alloc.stats().in_use);
         let bodies = bodies.into_device(&stream).unwrap().into_host().unwrap();
 
         mock.mapped_elsewhere.set(far);

@@ -1,8 +1,19 @@
 //! Builds the mock, and runs a test in a process that takes it for the driver.
 
-use std::{cell::Cell, env, fs, ops::Deref, path::Path, process::Command, sync::atomic::AtomicUsize, thread};
+use std::{
+    cell::Cell,
+    env, fs,
+    ops::Deref,
+    path::Path,
+    process::Command,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    thread,
+};
 
-use cuda_allocator::{Device, cudarc::driver::sys};
+use cuda_allocator::{
+    Device,
+    cudarc::driver::{CudaStream, sys},
+};
 use libloading::Library;
 
 use crate::alone::is_alone;
@@ -26,7 +37,7 @@ pub struct Controls {
     pub trapped: Cell<usize>,
     pub misalign: Cell<usize>,
     denied_attribute: Cell<usize>,
-    pub capturing: Cell<usize>,
+    capturing: Cell<usize>,
     pub version: Cell<usize>,
     pub integrated: Cell<usize>,
     pub gpus: Cell<usize>,
@@ -35,6 +46,11 @@ pub struct Controls {
     pub mapped_elsewhere: Cell<usize>,
     pub prefetches: Cell<usize>,
     pub prefetched_bytes: Cell<usize>,
+    pub direct_copies: Cell<usize>,
+    pub stuck: Cell<usize>,
+    pub hangs: Cell<usize>,
+    pub stalls: Cell<usize>,
+    pub spoilt: Cell<usize>,
     pub argument: Cell<[u64; 2]>,
 }
 
@@ -57,6 +73,8 @@ pub struct Work {
     pub stall: AtomicUsize,
     pub uploads: AtomicUsize,
     pub report: AtomicUsize,
+    pub launches: AtomicUsize,
+    graphs: AtomicUsize,
 }
 
 pub struct Mock(Library);
@@ -83,6 +101,23 @@ impl Mock {
     pub fn work(&self) -> &Work {
         // SAFETY: that is the variable's type, and its fields are atomic on both sides.
         unsafe { &**self.0.get::<*const Work>("work").unwrap() }
+    }
+
+    /// Runs `action` while other code captures a graph, which it must not spoil.
+    pub fn during_a_foreign_capture<T>(&self, action: impl FnOnce() -> T) -> T {
+        self.work().graphs.fetch_add(1, SeqCst);
+        self.capturing.set(1);
+        let result = action();
+        assert_eq!((self.capturing.replace(0), self.spoilt.get()), (1, 0));
+        result
+    }
+
+    /// Whether the stream's later work comes after the latest launch, on whichever stream that was.
+    pub fn follows_the_last_launch(&self, stream: &CudaStream) -> bool {
+        // SAFETY: that is the function's type.
+        let ask =
+            unsafe { self.0.get::<extern "C" fn(sys::CUstream) -> i32>("mock_follows_the_last_launch") };
+        ask.unwrap()(stream.cu_stream()) != 0
     }
 
     pub fn is_mapped_for(&self, gpu: i32, address: u64, len: usize) -> bool {

@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -18,6 +19,8 @@ struct {
   _Atomic size_t stall;            // While it is not 0, a blocking upload sets it to 2 and does not return.
   _Atomic size_t uploads;          // Blocking ones, so far.
   _Atomic size_t report;           // The last word of the latest upload that could be a module's link to a heap.
+  _Atomic size_t launches;         // So far.
+  _Atomic size_t graphs;           // So far. A test adds one for a capture that it only pretends.
 } work;
 
 // `-finstrument-functions` has every other function call these, so none can be left out of the count.
@@ -44,7 +47,12 @@ int cuStreamCreate(uintptr_t* stream, unsigned flags) { return create(stream); }
 int cuStreamDestroy_v2(uintptr_t stream) { return destroy(); }
 int cuStreamGetId(uintptr_t stream, uint64_t* id) { ANSWER(id, stream); }
 
-int cuEventCreate(uintptr_t* event, unsigned flags) { return create(event); }
+enum { DISABLE_TIMING = 2, INTERPROCESS = 4 };
+
+int cuEventCreate(uintptr_t* event, unsigned flags) {
+  return (flags & (INTERPROCESS | DISABLE_TIMING)) == INTERPROCESS ? INVALID_VALUE : create(event);
+}
+
 int cuEventDestroy_v2(uintptr_t event) { return destroy(); }
 
 // Graphs stay empty, but captures follow CUDA's rules: a stream joins one by waiting for an event of it, and waiting
@@ -69,15 +77,29 @@ int spoil_all_captures(void) {
   return has_spoilt;
 }
 
-int cuEventRecord(uintptr_t event, uintptr_t stream) { ANSWER(capture(event), *capture(stream)); }
+// By stream or event: the number of the latest launch that it comes after.
+static size_t latest_launch[HANDLES];
+
+void note_launch(uintptr_t stream) { latest_launch[stream % HANDLES] = ++work.launches; }
+int mock_follows_the_last_launch(uintptr_t stream) { return latest_launch[stream % HANDLES] == work.launches; }
+
+int cuEventRecord(uintptr_t event, uintptr_t stream) {
+  latest_launch[event % HANDLES] = latest_launch[stream % HANDLES];
+  ANSWER(capture(event), *capture(stream));
+}
 
 int cuStreamWaitEvent(uintptr_t stream, uintptr_t event, unsigned flags) {
+  size_t* latest = &latest_launch[stream % HANDLES];
+  if (*latest < latest_launch[event % HANDLES]) *latest = latest_launch[event % HANDLES];
   if (!*capture(event) || *capture(event) == *capture(stream)) return SUCCESS;
   if (spoil_capture_of(stream)) return CAPTURE_MERGE;
   ANSWER(capture(stream), *capture(event));
 }
 
-int cuStreamBeginCapture_v2(uintptr_t stream, int mode) { ANSWER(capture(stream), next_handle() % HANDLES); }
+int cuStreamBeginCapture_v2(uintptr_t stream, int mode) {
+  ++work.graphs;
+  ANSWER(capture(stream), next_handle() % HANDLES);
+}
 
 int cuStreamIsCapturing(uintptr_t stream, int* status) {
   ANSWER(status, *capture(stream) ? 1 + is_spoilt[*capture(stream)] : 0);
@@ -96,13 +118,20 @@ int cuStreamEndCapture(uintptr_t stream, uintptr_t* graph) {
   return is_spoilt[ended] ? CAPTURE_INVALIDATED : create(graph);
 }
 
+int cuGraphCreate(uintptr_t* graph, unsigned flags) { return ++work.graphs, create(graph); }
+
+// It serves only the newest graph.
+int cuGraphDebugDotPrint(uintptr_t graph, const char* path, unsigned flags) {
+  FILE* file = fopen(path, "w");
+  fprintf(file, "digraph dot {\nsubgraph cluster_%zu {\n}\n}\n", work.graphs);
+  return fclose(file);
+}
+
 int cuGraphLaunch(uintptr_t executable, uintptr_t stream) { return SUCCESS; }
 int cuGraphDestroy(uintptr_t graph) { return destroy(); }
 int cuGraphInstantiateWithFlags(uintptr_t* executable, uintptr_t graph, uint64_t flags) { return create(executable); }
 int cuGraphExecDestroy(uintptr_t executable) { return destroy(); }
 
-int cuMemcpyHtoDAsync_v2(uintptr_t to, const void* from, size_t len, uintptr_t stream) { return SUCCESS; }
-int cuMemcpyDtoHAsync_v2(void* to, uintptr_t from, size_t len, uintptr_t stream) { return SUCCESS; }
 int cuMemsetD8Async(uintptr_t start, unsigned char value, size_t len, uintptr_t stream) { return SUCCESS; }
 
 int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t len, uintptr_t stream) {
