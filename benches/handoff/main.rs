@@ -3,6 +3,7 @@
 //! `cargo bench --bench handoff` runs every part; name some of `BENCHMARKS` to run only those.
 
 mod growth;
+mod launches;
 mod map;
 mod nested;
 mod streams;
@@ -18,8 +19,9 @@ use support::Result;
 
 type Benchmark = fn(&Device, &Arc<CudaStream>) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 6] = [
+const BENCHMARKS: [(&str, Benchmark); 7] = [
     ("transfers", transfers::run),
+    ("launches", launches::run),
     ("temporaries", temporaries::run),
     ("streams", streams::run),
     ("growth", growth::run),

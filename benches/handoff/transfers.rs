@@ -5,10 +5,12 @@ use std::sync::Arc;
 use cuda_allocator::{
     Device, DeviceArenaAlloc, IntoDevice, OnDevice, PinnedAlloc,
     cudarc::driver::{CudaStream, HostSlice},
+    ext::SliceExt,
 };
 
 use crate::support::{
     Result,
+    driver_pool::{DriverPool, Kind},
     timing::{timed_on, warm_medians},
 };
 
@@ -70,6 +72,40 @@ fn slices(arena: &DeviceArenaAlloc, stream: &Arc<CudaStream>) -> Result<()> {
         println!("{name:<44}{:>10.1}{:>10.1}", pair[0] * 1e3, pair[1] * 1e3);
     }
     Ok(())
+}
+
+/// Transfers between a pinned vector that stays with the CPU and device memory, beside a block of the driver's pool.
+fn pinned_slices(pinned: &PinnedAlloc, arena: &DeviceArenaAlloc, stream: &Arc<CudaStream>) -> Result<()> {
+    const LEN: usize = (1 << 30) / 8;
+    let print = |name: &str, seconds: [f64; 2]| {
+        let [up, down] = seconds.map(|seconds| 8.0 * LEN as f64 / seconds / 1e9);
+        println!("{name:<44}{up:>10.1}{down:>10.1}");
+    };
+    println!("\n{:<44}{:>10}{:>10}", "1 GiB of a pinned Vec, GB/s", "up", "down");
+    let (mut words, mut resident) = (pinned.try_zeroed_vec(LEN)?, OnDevice::zeroed(arena, LEN, stream)?);
+    stamp(&mut words);
+    let by_buffer = warm_medians(9, || {
+        let (up, ()) = timed_on(stream, || Ok(resident.upload(&words)?))?;
+        let (down, ()) = timed_on(stream, || Ok(resident.download(&mut words)?))?;
+        Ok([up, down])
+    })?;
+    print("upload and download", by_buffer);
+    print("cudarc's copies of as_pinned", by_cudarc(stream, 9, words.as_pinned_mut())?);
+    print("cudarc's copies of a plain slice", by_cudarc(stream, 3, &mut words[..])?);
+    check(&words)?;
+
+    let Ok(pool) = DriverPool::new(Kind::Pinned, stream.clone()) else { return Ok(()) };
+    let block = pool.allocate(8 * LEN)?;
+    // The GPU has no access to a pool on the host until it is given some.
+    pool.open_to_gpu()?;
+    stream.synchronize()?;
+    // SAFETY: the block has that many words, which are written here. Each copy is waited for before the block is freed.
+    unsafe {
+        let start = std::ptr::with_exposed_provenance_mut::<u64>(block);
+        start.copy_from_nonoverlapping(words.as_ptr(), LEN);
+        print("the driver's pinned pool", by_cudarc(stream, 9, std::slice::from_raw_parts_mut(start, LEN))?);
+        Ok(pool.free(block)?)
+    }
 }
 
 /// 1 KiB to a new buffer and back, with no kernel between.
@@ -142,5 +178,6 @@ pub fn run(device: &Device, stream: &Arc<CudaStream>) -> Result<()> {
         println!("{name:<10}{}", columns.map(|[up, down]| format!("{up:>9.1}{down:>7.1}")).concat());
     }
     slices(&arena, stream)?;
+    pinned_slices(&pinned, &arena, stream)?;
     round_trips(&arena, stream)
 }

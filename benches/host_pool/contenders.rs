@@ -11,7 +11,10 @@ use cuda_allocator::{
     cudarc::driver::{CudaContext, CudaStream, result},
 };
 
-use crate::workload::{Heap, Sizes, Workload};
+use crate::{
+    support::driver_pool::{DriverPool, Kind},
+    workload::{Heap, Sizes, Workload},
+};
 
 /// Managed memory is a poor place for bulk data, so it sits out workloads with more live bytes.
 const MANAGED_BYTES: usize = 112 << 20;
@@ -44,6 +47,12 @@ pub fn contenders(device: &Device, with_driver: bool) -> Result<Vec<Contender>> 
         // The synchronous calls are too slow to run every column.
         let first =
             |workload: &Workload| workload.threads == 1 && matches!(workload.sizes, Sizes::Exactly(_));
+        if let Ok(pinned) = DriverPool::new(Kind::Pinned, context.new_stream()?) {
+            all.push(contender("the driver's pinned pool", pinned, any));
+        }
+        if let Ok(managed) = DriverPool::new(Kind::Managed, context.new_stream()?) {
+            all.push(contender("the driver's managed pool", managed, fits_managed));
+        }
         all.push(contender("cuMemAllocAsync", StreamOrdered(context.new_stream()?), any));
         all.push(contender("cuMemAlloc", DeviceMemory(context.clone()), first));
         all.push(contender("cuMemHostAlloc", HostMemory(context.clone()), first));
@@ -125,6 +134,23 @@ impl Heap for StreamOrdered {
     unsafe fn free(&self, block: usize, _size: usize) {
         // SAFETY: the caller's promise.
         unsafe { result::free_async(block as u64, self.0.cu_stream()) }.unwrap();
+    }
+}
+
+impl Heap for DriverPool {
+    const BATCH: usize = 256;
+
+    fn enter(&self) {
+        self.stream.context().bind_to_thread().unwrap();
+    }
+
+    fn allocate(&self, size: usize) -> usize {
+        self.allocate(size).unwrap()
+    }
+
+    unsafe fn free(&self, block: usize, _size: usize) {
+        // SAFETY: the block is live, and no work uses it.
+        unsafe { self.free(block) }.unwrap();
     }
 }
 

@@ -8,7 +8,10 @@ use cuda_allocator::{
     cudarc::driver::{result, sys},
 };
 
-use crate::support::timing::{median, timed_ms};
+use crate::support::{
+    driver_pool::{DriverPool, Kind},
+    timing::{median, timed_ms},
+};
 
 const MIB: usize = 1 << 20;
 const TINY_OBJECTS: usize = 10_000;
@@ -85,6 +88,21 @@ fn pinning(device: &Device) -> Result<()> {
         // SAFETY: the memory is never read.
         let driver = milliseconds(|| Ok(DriverBlock(unsafe { result::malloc_host(1 << 30, 0) }?)))?;
         println!("  pinning 1 GiB: {ours:.0} ms; cuMemHostAlloc {driver:.0} ms");
+
+        struct PoolBlock(DriverPool, usize);
+        impl Drop for PoolBlock {
+            fn drop(&mut self) {
+                // SAFETY: it is the pool's, and was never used.
+                unsafe { self.0.free(self.1) }.unwrap();
+            }
+        }
+        let pooled = milliseconds(|| {
+            let pool = DriverPool::new(Kind::Pinned, device.default_stream()?)?;
+            let block = pool.allocate(1 << 30)?;
+            pool.stream.synchronize()?;
+            Ok(PoolBlock(pool, block))
+        });
+        pooled.iter().for_each(|pooled| println!("    the driver's pinned pool: {pooled:.0} ms"));
     }
     Ok(())
 }

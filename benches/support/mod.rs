@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each benchmark uses only some of it")]
 
+pub mod driver_pool;
 pub mod timing;
 
 pub type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;

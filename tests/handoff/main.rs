@@ -7,6 +7,7 @@ mod rig;
 
 #[path = "../support/alone.rs"]
 mod alone;
+mod away;
 mod capture;
 mod completion;
 mod dropping;
@@ -18,6 +19,7 @@ mod linked;
 mod maps;
 mod ordering;
 mod per_thread;
+mod pinned_slices;
 mod plans;
 #[cfg(target_os = "linux")]
 mod processes;

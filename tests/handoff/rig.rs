@@ -48,7 +48,7 @@ impl Kernels {
         &self.0[name]
     }
 
-    /// Adds `amount` to the first `len` elements of `xs`, whose home is `stream`.
+    /// Adds `amount` to the first `len` elements of `xs`.
     pub fn add<X>(&self, stream: &CudaStream, xs: &mut X, len: usize, amount: u32)
     where
         for<'a> LaunchArgs<'a>: PushKernelArg<&'a mut X>,
@@ -57,7 +57,7 @@ impl Kernels {
         PushKernelArg::<&mut X>::arg(&mut launch, xs);
         PushKernelArg::<&usize>::arg(&mut launch, &len);
         PushKernelArg::<&u32>::arg(&mut launch, &amount);
-        // SAFETY: the tests pass at least `len` of `u32`, on their home stream.
+        // SAFETY: the tests pass at least `len` of `u32`.
         unsafe { launch.launch(GRID) }.unwrap();
     }
 }

@@ -3,9 +3,9 @@
 use std::{sync::mpsc, thread};
 
 use cuda_allocator::{
-    DeviceArenaAlloc, Error, KernelHeap, Result,
+    DeviceArenaAlloc, Error, Graph, KernelHeap, Result, compile,
     cudarc::driver::{
-        CudaGraph, PushKernelArg,
+        CudaGraph, LaunchConfig, PushKernelArg,
         sys::{CUgraphInstantiate_flags, CUstreamCaptureMode},
     },
 };
@@ -105,51 +105,100 @@ fn making_a_heap_or_being_refused_one_leaves_a_capture_valid() -> Result<()> {
     Ok(())
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn a_wait_during_a_capture_is_refused_and_changes_nothing() -> Result<()> {
-    let rig = Rig::new()?;
-    let (mut heap, mut blocks) = (rig.audited_heap(4 * MIB)?, [0]);
-    rig.allocate(&heap, &mut blocks, &[48])?;
-    let before = heap.stats()?;
-    type Call<'a> = &'a dyn Fn(&mut KernelHeap) -> Result<()>;
-    let calls: [Call<'_>; 4] =
-        [&|heap| heap.reset(), &|heap| heap.grow(MIB), &|heap| heap.stats().map(drop), &|heap| {
-            heap.read::<u8>(blocks[0], 1).map(drop)
-        }];
-    for call in calls {
-        let mut result = Ok(());
-        assert!(capture(&rig, || result = call(&mut heap)).is_err());
-        assert!(matches!(result, Err(Error::Capturing { .. })), "{result:?}");
-    }
-    assert_eq!((heap.size(), heap.stats()?), (4 * MIB, before));
+/// Runs `action` on another thread, while this one is in `Graph::capture`, and then replays that graph.
+fn beside_the_crates_capture(rig: &Rig, action: impl FnOnce() + Send) -> Result<()> {
+    let (stream, mut buffer) = (rig.stream.context().new_stream()?, rig.upload(&[1u8; 16])?);
+    // SAFETY: the work uses nothing but the buffer.
+    let (mut graph, ()) = unsafe {
+        Graph::capture(&stream, || {
+            thread::scope(|scope| scope.spawn(action).join().unwrap());
+            Ok::<_, Error>(stream.memset_zeros(&mut buffer)?)
+        })
+    }?;
+    graph.launch()?;
+    assert_eq!(buffer.into_host()?[..], [0; 16]);
     Ok(())
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_heap_dropped_during_a_capture_stays_counted_until_the_next_wait() -> Result<()> {
-    let rig = Rig::new()?;
-    let heap = rig.heap(4 * MIB)?;
-    assert!(capture(&rig, || drop(heap)).is_err());
-    assert_eq!(rig.arena.stats().reserved, 4 * MIB);
-    assert!(matches!(rig.arena.last_error(), Some(Error::Capturing { .. })));
-    assert_eq!((rig.arena.trim(), rig.arena.stats().reserved), (4 * MIB, 0));
-    Ok(())
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn heaps_dropped_during_other_threads_captures_make_room_for_the_next() -> Result<()> {
+fn every_call_and_the_drop_work_beside_a_capture_and_leave_it_valid() -> Result<()> {
     let rig = Rig::new()?;
     let arena = DeviceArenaAlloc::builder(&rig.device).limit(64 * MIB).build()?;
-    for _ in 0..4 {
-        let heap = KernelHeap::new(&arena, 48 * MIB)?;
-        assert!(beside_a_capture(&rig, || drop(heap)).is_err());
-        assert_eq!(arena.stats().reserved, 48 * MIB);
+    for is_the_crates in [true, false] {
+        let (mut heap, mut blocks) = (KernelHeap::new(&arena, 48 * MIB)?, [0]);
+        rig.allocate(&heap, &mut blocks, &[48])?;
+        let calls = || {
+            assert_eq!((heap.stats().unwrap().blocks, heap.read::<u8>(blocks[0], 3).unwrap().len()), (1, 3));
+            heap.grow(MIB).and_then(|()| heap.reset()).unwrap();
+            assert_like_new(&heap);
+            drop(heap);
+            assert_eq!((arena.stats().reserved, arena.trim(), arena.last_error()), (0, 0, None));
+        };
+        if is_the_crates { beside_the_crates_capture(&rig, calls) } else { beside_a_capture(&rig, calls) }?;
     }
-    assert_like_new(&KernelHeap::new(&arena, 4 * MIB)?);
-    assert_eq!(arena.stats().reserved, 0);
+    Ok(())
+}
+
+/// That wait takes another route through the driver, which this test holds to waiting for every stream.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_wait_beside_a_capture_still_waits_for_every_kernel() -> Result<()> {
+    const SLOW: &str = r#"#include <cuda_allocator.cuh>
+        extern "C" __global__ void slow(cuda_allocator::Heap heap) {
+          for (int i = 0; i < 300; i++) __nanosleep(1000000);
+          heap.malloc(16);
+        }"#;
+    let rig = Rig::new()?;
+    let (heap, slow) = (rig.heap(4 * MIB)?, compile(&rig.device, SLOW)?.load_function("slow")?);
+    let (stream, one_thread) = (rig.stream.fork()?, LaunchConfig { block_dim: (1, 1, 1), ..grid(1) });
+    beside_the_crates_capture(&rig, || {
+        // SAFETY: the argument matches the kernel's.
+        unsafe { stream.launch_builder(&slow).arg(&heap).launch(one_thread) }.unwrap();
+        assert_eq!(heap.stats().unwrap().blocks, 1);
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn captures_and_waits_on_two_threads_never_meet() -> Result<()> {
+    let rig = Rig::new()?;
+    let (stream, mut buffer, arena) = (rig.stream.fork()?, rig.zeroed::<u8>(16)?, &rig.arena);
+    thread::scope(|scope| {
+        let waiting =
+            scope.spawn(|| (0..1000).try_for_each(|_| KernelHeap::new(arena, MIB)?.stats().map(drop)));
+        while !waiting.is_finished() {
+            // SAFETY: the work uses nothing but the buffer.
+            unsafe { Graph::capture(&stream, || Ok::<_, Error>(stream.memset_zeros(&mut buffer)?)) }?;
+        }
+        waiting.join().unwrap()
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_graph_keeps_its_heap() -> Result<()> {
+    const BLOCKS: usize = 1000;
+    let rig = Rig::new()?;
+    let arena = DeviceArenaAlloc::new(&rig.device)?;
+    let (heap, kernel, n) = (KernelHeap::new(&arena, 4 * MIB)?, rig.kernel("allocate"), BLOCKS as u32);
+    let (mut blocks, sizes) = (rig.zeroed::<u64>(BLOCKS)?, rig.upload(&[48u32; BLOCKS])?);
+    let mut tally = rig.zeroed::<Tally>(1)?;
+    // SAFETY: the arguments match the kernel's, whose module outlives the graph.
+    let (mut graph, _) = unsafe {
+        Graph::capture(&rig.stream, || {
+            assert!(matches!(heap.stats(), Err(Error::Capturing { .. })));
+            let mut launch = rig.stream.launch_builder(&kernel);
+            launch.arg(&heap).arg(&mut blocks).arg(&sizes).arg(&n).arg(&mut tally);
+            Ok::<_, Error>(launch.launch(grid(BLOCKS))?)
+        })
+    }?;
+    drop(heap);
+    assert_eq!(arena.trim(), 0);
+    graph.launch()?;
+    assert!(!blocks.to_vec()?.contains(&0));
+    drop(graph);
+    assert_eq!((arena.trim(), arena.stats().reserved), (4 * MIB, 0));
     Ok(())
 }
 

@@ -6,13 +6,9 @@ use std::{
 };
 
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, Error, Graph, KernelHeap, KernelList, ManagedAlloc, OnDevice, PinnedAlloc,
-    Result,
+    DeviceArenaAlloc, Error, Graph, KernelHeap, KernelList, ManagedAlloc, OnDevice, Result,
     collections::Vec,
-    cudarc::{
-        driver::{CudaContext, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, sys},
-        nvrtc::Ptx,
-    },
+    cudarc::driver::{CudaContext, CudaStream, DevicePtr, sys},
 };
 
 use super::{
@@ -32,6 +28,15 @@ fn set_up(mock: &Mock) -> (Arc<CudaContext>, DeviceArenaAlloc) {
 pub fn capture<T>(stream: &Arc<CudaStream>, work: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
     // SAFETY: the work uses only this crate's buffers.
     unsafe { Graph::capture(stream, work) }
+}
+
+/// The graph of work that cannot fail.
+pub fn graph_of(stream: &Arc<CudaStream>, work: impl FnOnce()) -> Graph {
+    let work = || {
+        work();
+        Ok(())
+    };
+    capture(stream, work).unwrap().0
 }
 
 pub fn on_another_thread<T: Send>(action: impl FnOnce() -> T + Send) -> T {

@@ -7,7 +7,7 @@ use cuda_allocator::{
 };
 
 use super::{
-    captures::capture,
+    captures::graph_of,
     rig::{Attribute, Mock, with_mock},
 };
 use crate::{MIB, Subject};
@@ -64,7 +64,7 @@ fn growing_trimming_and_dropping_end_no_capture() {
         serve(&alloc, &[20]);
     }
     fn own<A: Subject>(mock: &Mock, device: &Device) {
-        capture(&device.context().unwrap().new_stream().unwrap(), || Ok(live::<A>(device))).unwrap();
+        graph_of(&device.context().unwrap().new_stream().unwrap(), || live::<A>(device));
         assert_eq!(mock.held.get(), 0);
         assert!(
             serve(&A::limited(device, 512 * MIB), &[20, 40, 80]) <= 120,
@@ -129,7 +129,7 @@ fn a_pool_that_is_dropped_while_its_stream_captures_goes_later() {
         let buffer =
             || OnDevice::<Vec<u8, _>>::zeroed(A::limited(device, 512 * MIB), 256 * MIB, &stream).unwrap();
         let last = buffer();
-        capture(&stream, || Ok(drop(last))).unwrap();
+        graph_of(&stream, || drop(last));
         assert_eq!(mock.held.get(), 0, "the capture's end releases it");
 
         // Four of them would fill the card.

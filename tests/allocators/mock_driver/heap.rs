@@ -1,12 +1,12 @@
 //! A kernel heap's memory beside captures, modules and graphs, and the compiler's absence.
 
 use cuda_allocator::{
-    CompileOptions, DeviceArenaAlloc, Error, Graph, KernelHeap,
+    CompileOptions, DeviceArenaAlloc, Error, KernelHeap,
     cudarc::driver::{LaunchConfig, PushKernelArg},
 };
 
 use super::{
-    captures::{capture, on_another_thread},
+    captures::{capture, graph_of, on_another_thread},
     fork::PTX,
     plans::kernel,
     rig::{Attribute, Mock, with_mock},
@@ -33,7 +33,7 @@ fn a_heaps_waits_and_its_drop_end_no_capture() {
         let stream = mock.device(None).context().unwrap().new_stream().unwrap();
         let arenas = BOTH_SOURCES.map(|denied| arena(mock, denied));
         for arena in &arenas {
-            capture(&stream, || Ok(on_another_thread(|| use_and_drop_a_heap(arena)))).unwrap();
+            graph_of(&stream, || on_another_thread(|| use_and_drop_a_heap(arena)));
         }
         mock.during_a_foreign_capture(|| arenas.iter().for_each(use_and_drop_a_heap));
         assert_eq!(mock.held.get(), 0);
@@ -48,7 +48,7 @@ fn the_capturing_thread_is_refused_a_wait_and_keeps_its_capture() {
         let mut heap = KernelHeap::new(&arena(mock, None), MIB).unwrap();
         let (_, reset) = capture(&stream, || Ok(heap.reset())).unwrap();
         assert!(matches!(reset, Err(Error::Capturing { .. })));
-        capture(&stream, || Ok(drop(heap))).unwrap();
+        graph_of(&stream, || drop(heap));
         assert_eq!(mock.held.get(), 0);
     });
 }
@@ -102,11 +102,11 @@ fn a_graph_keeps_the_heap_that_it_captured() {
         let (device, arena) = (mock.device(None), arena(mock, None));
         let (stream, kernel) = (device.context().unwrap().new_stream().unwrap(), kernel(&device));
         let heap = KernelHeap::new(&arena, 10 * MIB).unwrap();
-        // SAFETY: the mock runs nothing.
-        let launch = || {
-            Ok(unsafe { stream.launch_builder(&kernel).arg(&heap).launch(LaunchConfig::for_num_elems(1)) }?)
-        };
-        let graph: Graph = capture(&stream, launch).unwrap().0;
+        let graph = graph_of(&stream, || {
+            // SAFETY: the mock runs nothing.
+            unsafe { stream.launch_builder(&kernel).arg(&heap).launch(LaunchConfig::for_num_elems(1)) }
+                .unwrap();
+        });
         drop(heap);
         assert_eq!((arena.trim(), arena.stats().reserved), (0, 10 * MIB));
         drop(graph);

@@ -6,11 +6,10 @@ use cuda_allocator::{
     DeviceArenaAlloc, Error, IntoDevice, KernelTable, ManagedAlloc, Nested, OnDevice, PinnedAlloc,
     collections::Vec,
     cudarc::driver::{CudaFunction, CudaStream, DriverError, LaunchArgs, LaunchConfig, PushKernelArg, sys},
-    ext::AllocExt,
 };
 
 use super::{
-    captures::capture,
+    captures::graph_of,
     peers::gpus,
     plans::kernel,
     rig::{Mock, with_mock},
@@ -145,14 +144,12 @@ fn a_launch_that_cannot_join_a_capture_fails_and_its_pool_says_why() {
         let (arena, default) = (rig.pool::<DeviceArenaAlloc>(), rig.home.context().default_stream());
         let [mut xs, ys] =
             [&rig.home, &rig.away].map(|it| OnDevice::<Vec<u32, _>>::zeroed(&arena, 4, it).unwrap());
-        capture(&rig.home, || {
+        graph_of(&rig.home, || {
             assert_refused(mock, &default, default.launch_builder(&rig.kernel).arg(&mut xs).arg(&ys));
             let mut timed = default.launch_builder(&rig.kernel);
             timed.arg(&xs).record_kernel_launch(sys::CUevent_flags::CU_EVENT_DEFAULT);
             assert!(launch(&mut timed).is_err());
-            Ok(())
-        })
-        .unwrap();
+        });
         assert!(matches!(arena.last_error(), Some(Error::Capturing { .. })));
     });
 }
@@ -179,7 +176,7 @@ fn a_captured_launch_on_another_stream_joins_the_graph_and_is_held() {
             let rig = Rig::new(mock, has_tracking);
             let mut xs = OnDevice::<Vec<u32, _>>::zeroed(rig.pool::<PinnedAlloc>(), 4, &rig.home).unwrap();
             rig.start();
-            let (mut graph, ()) = capture(&rig.home, || Ok(rig.launch_next(&rig.away, &mut xs))).unwrap();
+            let mut graph = graph_of(&rig.home, || rig.launch_next(&rig.away, &mut xs));
             assert!(mock.follows_the_last_launch(&rig.home));
             xs.into_host().unwrap();
             assert!(matches!(graph.launch(), Err(Error::CannotReplay { .. })));
