@@ -67,14 +67,12 @@ impl Capture {
             });
         }
         origin.refuse_capture(OPERATION)?;
-        // The memory of a warm-up can then return while the capture goes on, and serve it.
-        origin.record_drops();
         let notice = Some(CaptureNotice::new(origin.context()));
-        let calling = lock(&origin.ledger.calling);
-        stream.begin_capture()?;
-        let id = stream.capture_id().and_then(|id| id.ok_or(Error::Capturing { operation: OPERATION }));
-        let id = id.inspect_err(|_| drop(stream.end_capture()))?;
-        drop(calling);
+        let id = origin.enter_capture(|| {
+            stream.begin_capture()?;
+            let id = stream.capture_id().and_then(|id| id.ok_or(Error::Capturing { operation: OPERATION }));
+            id.inspect_err(|_| drop(stream.end_capture()))
+        })?;
         let capture = Arc::new(Self {
             id,
             origin,
@@ -126,11 +124,7 @@ impl Capture {
             return Ok(());
         }
         let Some(home) = Home::known(stream) else { return stream.follow(self.origin.get()) };
-        home.record_drops();
-        // Otherwise another thread's `trim` could record its event into the graph.
-        let calling = lock(&home.ledger.calling);
-        stream.follow(self.origin.get())?;
-        drop(calling);
+        home.enter_capture(|| stream.follow(self.origin.get()))?;
         self.note_stream(&home);
         Ok(())
     }
@@ -229,9 +223,14 @@ impl Capture {
         // A join fails only in a spoilt capture, which the next call reports.
         let _ = visits.values().try_for_each(|end| origin.wait_for(end.get()));
         let _ = others().try_for_each(|other| origin.follow(other));
-        let calling = lock(&self.origin.ledger.calling);
+        let mut calling = lock(&self.origin.ledger.calling);
         let executable = origin.end_capture();
+        *calling = None;
         drop((calling, notice));
+        for other in streams.values() {
+            // Another thread's capture may have taken the stream already.
+            lock(&other.ledger.calling).take_if(|capturing| capturing.thread == self.thread);
+        }
         lock(ACTIVE.get()).retain(|capture| capture.id != self.id);
         ACTIVE_COUNT.fetch_sub(1, Ordering::SeqCst);
 

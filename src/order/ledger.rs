@@ -60,8 +60,16 @@ pub(super) struct Ledger {
     has_debts: AtomicBool,
     /// Someone has looked for the memory behind the open mark.
     pub(super) is_wanted: AtomicBool,
-    /// Held while debts are paid, a mark is recorded, or the stream begins, joins or ends a capture of ours.
-    pub(super) calling: Mutex<()>,
+    /// Held while debts are paid, an event is recorded for another stream or for a mark, or the stream begins, joins or
+    /// ends a capture of ours.
+    pub(super) calling: Mutex<Option<Capturing>>,
+}
+
+/// The stream is in a capture of ours.
+pub(super) struct Capturing {
+    pub(super) thread: ThreadId,
+    /// The end of its work from before, which other threads wait for in the place of the stream.
+    pub(super) earlier_work: UseEnd,
 }
 
 #[derive(Default)]
@@ -72,7 +80,7 @@ struct Open {
 }
 
 /// Proof that the caller holds [`Ledger::calling`].
-pub(super) type Calling<'a> = MutexGuard<'a, ()>;
+pub(super) type Calling<'a> = MutexGuard<'a, Option<Capturing>>;
 
 impl Ledger {
     fn of(stream: &Stream) -> Arc<Self> {
@@ -101,7 +109,7 @@ impl Ledger {
                 open: Mutex::default(),
                 has_debts: AtomicBool::new(false),
                 is_wanted: AtomicBool::new(false),
-                calling: Mutex::new(()),
+                calling: Mutex::new(None),
             });
             *known = Arc::downgrade(&ledger);
             ledger
@@ -173,6 +181,15 @@ impl Home {
     pub(super) fn known(stream: StreamRef<'_>) -> Option<Self> {
         let ledger = lock(LEDGERS.get()).get(&Key::of(stream))?.upgrade()?;
         Some(Self { stream: ledger.stream.clone(), ledger })
+    }
+
+    /// Has `enter` put the stream into a capture of this thread's, while no other thread calls anything on it.
+    pub(super) fn enter_capture<T>(&self, enter: impl FnOnce() -> Result<T>) -> Result<T> {
+        // The memory of a warm-up can then return while the capture goes on, and serve it.
+        self.record_drops();
+        let mut calling = lock(&self.ledger.calling);
+        let earlier_work = UseEnd::Event(Arc::new(self.get().mark()?));
+        enter().inspect(|_| *calling = Some(Capturing { thread: thread::current().id(), earlier_work }))
     }
 
     /// For calls that cannot be captured. In a capture of this thread's the stream would join it.

@@ -7,13 +7,17 @@
 //! In a capture of ours nothing runs, so a use only orders itself among those of the same capture, and has the
 //! graph hold the buffer. Each launch then orders itself as one use.
 
-use std::sync::{Arc, OnceLock, Weak, atomic::Ordering};
+use std::{
+    sync::{Arc, OnceLock, Weak, atomic::Ordering},
+    thread,
+};
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
 use super::{
     Access, Capture, Home, Mark,
-    ledger::Key,
+    ledger::{Capturing, Key},
+    lock,
     uses::{Guest, Place, UseEnd, Uses},
 };
 use crate::{
@@ -339,31 +343,41 @@ impl Timeline {
     fn visit(&self, stream: &CudaStream, access: Access, can_record: bool) -> Result<Ending<'_>> {
         driver::refuse_inherited()?;
         StreamRef::with(stream, |guest| {
-            let home = self.home.get();
-            let home_captures = !self.home.is_out_of_reach() && !home.is_default() && home.is_capturing()?;
-            let capture = Capture::claim(guest)?;
-            if home_captures {
-                join(guest, home, CANNOT_JOIN)?;
-            }
-            if let Some(capture) = capture {
+            let (home, capture) = (self.home.get(), Capture::claim(guest)?);
+            self.home.record_drops_if_wanted();
+            // Held so that no capture of ours begins or ends on the home between the look at it and the calls on it.
+            let calling = lock(&self.home.ledger.calling);
+            let in_others_capture = calling.as_ref().filter(|it| it.thread != thread::current().id());
+            let is_askable =
+                in_others_capture.is_none() && !self.home.is_out_of_reach() && !home.is_default();
+            let home_captures = is_askable && home.is_capturing()?;
+            if home_captures || capture.is_some() {
+                drop(calling);
                 if home_captures {
-                    capture.note_stream(&self.home);
+                    join(guest, home, CANNOT_JOIN)?;
+                    capture.iter().for_each(|capture| capture.note_stream(&self.home));
                 }
-                return self.visit_in(&capture, guest, access, can_record);
-            }
-            if home_captures {
-                // The home waits for earlier visitors on the CPU, which orders the guest too.
-                return self.begin(access).map(|()| Ending::Nothing);
+                return match capture {
+                    Some(capture) => self.visit_in(&capture, guest, access, can_record),
+                    // The home waits for earlier visitors on the CPU, which orders the guest too.
+                    None => self.begin(access).map(|()| Ending::Nothing),
+                };
             }
             self.refuse_if_captured()?;
-            self.home.record_drops_if_wanted();
-            self.settle(access)?;
             self.uses().touch();
-            if guest.is_capturing()? {
-                // A capture cannot follow a running stream, and nothing of it runs until its graph is launched.
-                return home.synchronize().map(|()| Ending::Nothing);
+            // A capture cannot follow a running stream, and nothing of it runs until its graph is launched.
+            let guest_captures = guest.is_capturing()?;
+            if let Some(Capturing { earlier_work, .. }) = in_others_capture {
+                let follow = |end: UseEnd| if guest_captures { end.wait() } else { end.hold_back(guest) };
+                self.uses().ends(access).chain([earlier_work.clone()]).try_for_each(follow)?;
+            } else {
+                self.settle(access)?;
+                if guest_captures { home.synchronize() } else { guest.follow(home) }?;
             }
-            guest.follow(home)?;
+            drop(calling);
+            if guest_captures {
+                return Ok(Ending::Nothing);
+            }
             if can_record
                 && let Some(UseEnd::Guard(end)) =
                     self.uses().enlist(guest.context(), Guest::Running(guest.unique_id()?), 0, access)?

@@ -225,7 +225,7 @@ impl Uses {
     }
 
     pub(super) fn have_passed(&self) -> Result<bool> {
-        self.ends().try_fold(true, |passed, end| Ok(passed && end.has_passed()?))
+        self.ends(Access::Write).try_fold(true, |passed, end| Ok(passed && end.has_passed()?))
     }
 
     /// Forgets the visitors that have been waited for, if there are many.
@@ -261,10 +261,10 @@ impl Uses {
         conflicting.map(|(_, event, _)| event.clone()).collect()
     }
 
-    /// The ends of all the uses that the home has yet to wait for.
-    fn ends(&self) -> impl Iterator<Item = UseEnd> {
-        let away = self.away(Access::Write).into_iter().map(UseEnd::Event);
-        self.running(Access::Write).map(|visitor| visitor.end.clone()).chain(away)
+    /// The ends of the uses that conflict with `access`, and that the home has yet to wait for.
+    pub(super) fn ends(&self, access: Access) -> impl Iterator<Item = UseEnd> {
+        let away = self.away(access).into_iter().map(UseEnd::Event);
+        self.running(access).map(|visitor| visitor.end.clone()).chain(away)
     }
 }
 
@@ -274,7 +274,7 @@ impl Drop for Uses {
         match (state.free.take(), state.home.clone()) {
             // The ledger's lock may be held for ever.
             (free, _) if driver::is_inherited() => mem::forget(free),
-            (Some(free), home) => free(home.fence_after(self.ends())),
+            (Some(free), home) => free(home.fence_after(self.ends(Access::Write))),
             (None, _) => {}
         }
     }

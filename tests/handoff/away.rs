@@ -187,3 +187,38 @@ fn another_context_is_ordered_where_it_reaches_the_memory_and_refused_elsewhere(
     assert!(launched.is_err());
     assert!(matches!(rig.arena.last_error(), Some(Error::WrongDevice { .. })));
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn other_threads_read_a_buffer_while_its_home_keeps_capturing() {
+    let rig = Rig::new();
+    let ([home, away, _], arena, copy) = (&rig.streams, &rig.arena, rig.kernels.get("copy"));
+    let (mut weights, mut counter) = (zeroed(arena, LEN, home), zeroed(arena, 1, home));
+    let gate = rig.gate(home);
+    rig.kernels.add(home, &mut weights, LEN, 7);
+    let read = |by_kernel: bool| {
+        let mut seen = zeroed(arena, LEN, away);
+        if by_kernel {
+            // SAFETY: the arguments match the kernel.
+            unsafe { away.launch_builder(copy).arg(&mut seen).arg(&weights).arg(&LEN).launch(GRID) }.unwrap();
+        } else {
+            away.memcpy_dtod(&weights, &mut seen).unwrap();
+        }
+        seen
+    };
+    let (_, seen) =
+        graph(home, || thread::scope(|scope| scope.spawn(|| [true, false].map(read)).join().unwrap()));
+    gate.open();
+    seen.into_iter().for_each(|seen| assert_all(&seen.into_host().unwrap(), 7));
+
+    let mut captures = 0;
+    thread::scope(|scope| {
+        let reader =
+            scope.spawn(|| (0..3000).for_each(|turn| assert_all(&read(turn % 2 == 0).to_vec().unwrap(), 7)));
+        while !reader.is_finished() {
+            graph(home, || rig.kernels.add(home, &mut counter, 1, 1)).0.launch().unwrap();
+            captures += 1;
+        }
+    });
+    assert_eq!(counter.to_vec().unwrap(), [captures]);
+}

@@ -5,11 +5,13 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 use cuda_allocator::{
     DeviceArenaAlloc, Error, IntoDevice, KernelTable, ManagedAlloc, Nested, OnDevice, PinnedAlloc,
     collections::Vec,
-    cudarc::driver::{CudaFunction, CudaStream, DriverError, LaunchArgs, LaunchConfig, PushKernelArg, sys},
+    cudarc::driver::{
+        CudaFunction, CudaStream, DevicePtr, DriverError, LaunchArgs, LaunchConfig, PushKernelArg, sys,
+    },
 };
 
 use super::{
-    captures::graph_of,
+    captures::{graph_of, on_another_thread},
     peers::gpus,
     plans::kernel,
     rig::{Mock, with_mock},
@@ -180,6 +182,30 @@ fn a_captured_launch_on_another_stream_joins_the_graph_and_is_held() {
             assert!(mock.follows_the_last_launch(&rig.home));
             xs.into_host().unwrap();
             assert!(matches!(graph.launch(), Err(Error::CannotReplay { .. })));
+        }
+    });
+}
+
+#[test]
+fn a_buffer_serves_other_threads_while_its_home_is_in_a_capture() {
+    with_mock(|mock| {
+        let rig = Rig::new(mock, true);
+        let (arena, context) = (rig.pool::<DeviceArenaAlloc>(), rig.home.context());
+        let (kernel, origin) = (&rig.kernel, context.new_stream().unwrap());
+        let mut xs = OnDevice::<Vec<u32, _>>::zeroed(&arena, 4, &rig.home).unwrap();
+        // The home begins the capture, or joins it. The last write was on the home, or is not yet known there.
+        for (capturing, writer) in
+            [&rig.home, &origin].into_iter().flat_map(|it| [(it, &rig.home), (it, &rig.away)])
+        {
+            launch(writer.launch_builder(kernel).arg(&mut xs)).unwrap();
+            graph_of(capturing, || {
+                drop(xs.device_ptr(&rig.home));
+                let stream = context.default_stream();
+                on_another_thread(|| assert_ne!(xs.device_ptr(&stream).0, 0));
+                assert!(mock.follows_the_last_launch(&stream));
+                on_another_thread(|| launch(stream.launch_builder(kernel).arg(&xs)).unwrap());
+            });
+            rig.launch_next(&rig.home, &mut xs);
         }
     });
 }
