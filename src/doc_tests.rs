@@ -22,6 +22,7 @@ pages! {
     lists: "docs/lists.md",
     memory: "docs/memory.md",
     nested: "docs/nested.md",
+    pinned: "docs/pinned.md",
     #[cfg(target_os = "linux")]
     processes: "docs/processes.md",
     several_gpus: "docs/several-gpus.md",

@@ -76,7 +76,7 @@ impl Bench<'_> {
                 items.push(Item { sum: 0, values: AllocExt::try_zeroed_vec(&alloc, index % 9)? });
             }
             let (there, mut items) = timed_on(stream, || Ok(items.into_device(stream)?))?;
-            // SAFETY: the kernel's struct matches, and this is the home stream.
+            // SAFETY: the kernel's struct matches.
             let mut launch = || Ok(unsafe { stream.launch_builder(add_up).arg(&mut items).launch(config) }?);
             let (first, next) = (timed_on(stream, &mut launch)?.0, timed_on(stream, &mut launch)?.0);
             let (back, items) = timed_on(stream, || Ok(items.into_host()?))?;

@@ -27,7 +27,7 @@ pub async fn decode(
     let mut cache = Buffer::with_max_len(arena, MAX_ROWS * width, main)?;
     let (mut request, mut answer) = (Buffer::zeroed(pinned, 2, main)?, Buffer::zeroed(pinned, 1, sampling)?);
 
-    // SAFETY: the arguments match the kernels' and are at home on `main`. Each buffer is written before it is read,
+    // SAFETY: the arguments match the kernels'. Each buffer is written before it is read,
     // the cache has the request's row at every launch, and `kernels` outlives the graph.
     let (mut step, query) = unsafe {
         Graph::capture(main, || {
@@ -62,7 +62,7 @@ pub async fn decode(
         let mut scores = Buffer::zeroed(arena, rows as usize, zeroing)?;
         scores.move_to(main)?;
         let mut score = main.launch_builder(&kernels.score);
-        // SAFETY: the arguments match the kernel's and are at home on `main`, and there is a block for each row.
+        // SAFETY: the arguments match the kernel's, and there is a block for each row.
         unsafe { score.arg(&mut scores).arg(&cache).arg(&query).arg(&WIDTH).launch(blocks(rows)) }?;
         scores.move_to(sampling)?;
         // SAFETY: the same on `sampling`, and `weigh` writes every weight.

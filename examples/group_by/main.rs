@@ -61,7 +61,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     loop {
         let (start, failures_before) = (Instant::now(), groups.failures()?);
         let mut launch = stream.launch_builder(&kernel);
-        // SAFETY: the arguments match the kernel's, and their home is this stream.
+        // SAFETY: the arguments match the kernel's.
         unsafe { launch.arg(&mut groups).arg(&sales).arg(&mut is_left).arg(&ROWS).launch(config) }?;
         let left = groups.failures()? - failures_before;
         println!(

@@ -59,8 +59,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let orders = orders.into_device(&stream)?;
     let mut prices = OnDevice::<Vec<u32, _>>::zeroed(&arena, orders.len(), &stream)?;
     let config = LaunchPlan::for_kernel(&device, &kernel).build(ORDERS)?.config();
-    // SAFETY: the arguments match the kernel's, their home is this stream, and it writes only prices
-    // and the map's values.
+    // SAFETY: the arguments match the kernel's, and it writes only prices and the map's values.
     unsafe {
         stream
             .launch_builder(&kernel)

@@ -68,7 +68,7 @@ fn in_shards<A: ZeroCopyAlloc>(writers: &[Writer], array: CudaVec<u64, A>) -> Re
     let mut shards = array.split(&streams(writers))?;
     for (mut shard, writer) in shards.iter_mut().zip(writers) {
         let (range, mut launch) = (shard.range(), writer.stream.launch_builder(&writer.in_shard));
-        // SAFETY: the stream is the shard's home, and the kernel writes within its range.
+        // SAFETY: the kernel writes within the shard's range.
         unsafe {
             launch
                 .arg(&mut shard)
@@ -91,7 +91,7 @@ fn apart_and_merged<A: ZeroCopyAlloc>(
     for (i, writer) in writers.iter().enumerate() {
         let mut array = OnDevice::<CudaVec<u64, _>>::zeroed(&writer.arena, LEN, &writer.stream)?;
         let mut launch = writer.stream.launch_builder(&writer.interleaved);
-        // SAFETY: the stream is the array's home, and the kernel writes below `LEN`.
+        // SAFETY: the kernel writes below `LEN`.
         unsafe {
             launch
                 .arg(&mut array)

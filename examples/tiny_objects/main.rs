@@ -39,7 +39,7 @@ fn main() -> Result<()> {
 
     let (objects, mut seen) = (objects.into_device(&stream)?, stream.alloc_zeros::<u8>(OBJECTS)?);
     let config = LaunchConfig::for_num_elems(OBJECTS as u32);
-    // SAFETY: the arguments match the kernel's, `seen` has a byte for each object, and this is the objects' home.
+    // SAFETY: the arguments match the kernel's, and `seen` has a byte for each object.
     unsafe { stream.launch_builder(&kernel).arg(&objects).arg(&mut seen).launch(config) }?;
     assert!(stream.clone_dtoh(&seen)?.into_iter().eq((0..OBJECTS).map(value)), "the kernel read other bytes");
 

@@ -43,7 +43,7 @@ impl Side {
         let len = xs.len();
         let mut launch = self.stream.launch_builder(&self.kernel);
         launch.arg(&mut *xs).arg(&len).arg(&factor).arg(&amount);
-        // SAFETY: the arguments match the kernel, and this stream is the buffer's home.
+        // SAFETY: the arguments match the kernel.
         unsafe { launch.launch(LaunchConfig::for_num_elems(LEN)) }?;
         // The other process must not hear of its turn until this one's work is done.
         xs.completion()?.wait()?;

@@ -56,7 +56,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         resident.copy_from(&block)?;
         let (count, scan) = (VOXELS as u32, scan as u32);
         let mut launch = stream.launch_builder(&kernel);
-        // SAFETY: the arguments match the kernel's, and this is the buffers' home stream.
+        // SAFETY: the arguments match the kernel's.
         unsafe { launch.arg(&resident).arg(&count).arg(&mut totals).arg(&scan).launch(GRID) }?;
         kept.push_back(block);
         most_kept = most_kept.max(kept.len());

@@ -41,8 +41,8 @@ macro_rules! methods {
             /// Gives back all the memory that holds no live block, and returns how much `reserved`
             /// fell. It empties every thread's cache, and may wait for the GPU. What the driver will
             /// not take back stays in the pool, and [`last_error`](Self::last_error) says why. An arena
-            /// also releases kernel heaps that were dropped during a capture, and for those it waits for
-            /// the whole context.
+            /// also releases dropped kernel heaps whose last module or graph has gone, and for those it
+            /// waits for the whole context.
             ///
             /// ```
             /// # let alloc = cuda_allocator::PinnedAlloc::new(&cuda_allocator::Device::auto())?;

@@ -53,8 +53,7 @@ macro_rules! allocator {
         /// Blocks of 256 bytes or more are aligned to 256 and all others to 16, whatever their
         /// layout asks, and any alignment up to 2 MiB is served.
         ///
-        /// Before the pool grows it gives idle memory back. For pinned and managed memory that waits for
-        /// running kernels, unless [`Builder::reserve`] has made growth needless.
+        /// An allocation waits for the GPU only where it would otherwise be refused.
         #[derive(Clone, Debug)]
         pub struct $name(Arc<SharedPool>);
 
@@ -95,6 +94,9 @@ macro_rules! allocator {
 
 allocator! {
     /// Allocates page-locked RAM, which every GPU reads and writes over the bus.
+    ///
+    /// The GPU knows a block by [another address](Self::device_address) than the CPU does. So cudarc copies a plain
+    /// slice of it as it does ordinary memory, and [`as_pinned`](crate::ext::SliceExt) is the fast way.
     ///
     /// ```
     /// use cuda_allocator::{Device, PinnedAlloc};

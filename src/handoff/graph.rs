@@ -20,9 +20,9 @@ use crate::{
 
 /// Work that was captured once and can be launched many times, at the cost of one launch.
 ///
-/// It holds every buffer that the work uses, and the memory of those that were made in it. A held buffer may be
-/// dropped, and its memory then returns with the graph. Each launch is ordered among the buffers' other uses, on
-/// whatever streams those are. Dropping the graph does not wait.
+/// It holds every buffer and kernel heap that the work takes, and the memory of the buffers that were made in it. A held
+/// one may be dropped, and its memory then outlasts the graph's last launch. Each launch is ordered among the buffers'
+/// other uses, on whatever streams those are. Dropping the graph does not wait.
 ///
 /// ```no_run
 /// use cuda_allocator::{Device, DeviceArenaAlloc, Error, Graph, IntoDevice, OnDevice, collections::Vec};
@@ -51,12 +51,12 @@ impl Graph {
     ///
     /// `work` may make and drop buffers with `zeroed`, `uninit` and `try_clone`. One that it keeps is written anew
     /// by each launch. Any other stream of the context but the default joins the capture when `work` first uses a
-    /// buffer on it, other than a [`Shared`](crate::Shared), and is joined back at the end. This crate's calls that
+    /// buffer on it, and is joined back at the end. This crate's calls that
     /// involve the CPU, such as `into_device` or `wait`, are refused on every stream, and the capture stays valid.
     ///
     /// # Safety
     /// At every [`launch`](Self::launch), until the GPU has run it:
-    /// - All else that the work uses is alive, such as its kernels' modules, a `CudaSlice`, a kernel heap or memory
+    /// - All else that the work uses is alive, such as its kernels' modules, a `CudaSlice`, or memory or a heap
     ///   that was passed by address, and the conditions of the work's own `unsafe` calls hold again. A buffer that
     ///   was given to a launch builder or to `device_ptr` before `work` began counts as passed by address.
     /// - During the call to `launch`, no held buffer is in another thread's call, in a launch builder that is launched

@@ -43,16 +43,16 @@ pub(super) const INTO_DEVICE: &str = "`into_device`";
 ///
 /// let mut xs = OnDevice::from_slice(&arena, &[1i32, 2, 3], &stream)?;
 /// let config = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (3, 1, 1), shared_mem_bytes: 0 };
-/// // SAFETY: the argument matches the kernel's, each thread has an element, and `stream` is the home.
+/// // SAFETY: the argument matches the kernel's, and each thread has an element.
 /// unsafe { stream.launch_builder(&twice).arg(&mut xs).launch(config) }?;
 /// assert_eq!(xs.into_host()?, [2, 4, 6]);
 /// # Ok::<(), cuda_allocator::Error>(())
 /// ```
 ///
 /// # Launching
-/// cudarc does not tell an argument which stream it is launched on. So it is part of `launch`'s safety
-/// condition that the stream is the argument's [home](Self::stream), and that the kernel writes only
-/// through arguments that were passed as `&mut`.
+/// A kernel may take it on any stream, and is ordered among its other uses. That is cheapest on its
+/// [home](Self::stream). It is part of `launch`'s safety condition that the kernel writes only through arguments that
+/// were passed as `&mut`. A launch that cannot be ordered fails, and the allocator's `last_error` says why.
 pub struct OnDevice<C: IntoDevice> {
     pub(super) loan: Loan<C>,
 }
@@ -81,7 +81,7 @@ impl<C: IntoDevice> OnDevice<C> {
         self.loan.reclaim("`into_host`")
     }
 
-    /// The home stream: the one to launch on.
+    /// The home stream, on which its own calls run and a use costs least.
     pub fn stream(&self) -> &Arc<CudaStream> {
         self.timeline().home().cudarc()
     }
@@ -93,7 +93,6 @@ impl<C: IntoDevice> OnDevice<C> {
     /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
     /// let other = xs.stream().context().new_stream()?;
     /// xs.move_to(&other)?;
-    /// // Launch on `other` from here on.
     /// # Ok(()) }
     /// ```
     ///

@@ -107,8 +107,9 @@ impl<C: DeviceArray> Shards<C> {
 /// ```
 ///
 /// # Launching
-/// It is part of `launch`'s safety condition that the stream is one of those given to `share`, and that
-/// no element written on one of them is read or written on another.
+/// Kernels on the streams that were given to `share` run side by side. So it is part of `launch`'s safety condition
+/// that no element written on one of them is read or written on another. A kernel on any other stream comes after their
+/// work so far, and before their later work.
 pub struct Shared<C: DeviceArray> {
     pub(super) loan: Loan<C>,
 }

@@ -154,7 +154,8 @@ impl<C: DeviceArray> OnDevice<C> {
     /// Overwrites the elements with `values`, after their earlier uses. For a range, call it on a
     /// [view](Self::slice_mut).
     ///
-    /// It returns once `values`, which may be any memory, has been read. It may wait for the home stream.
+    /// It returns once `values`, which may be any memory, has been read. It may wait for the home stream. A slice of a
+    /// [`PinnedAlloc`](crate::PinnedAlloc) is copied at the speed of the bus.
     ///
     /// ```no_run
     /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};

@@ -131,7 +131,7 @@ macro_rules! view {
                 self.section.start..self.section.start + self.section.len
             }
 
-            /// The home stream: the one to launch on.
+            /// The array's [home stream](crate::OnDevice::stream).
             pub fn stream(&self) -> &Arc<CudaStream> {
                 self.timeline.home().cudarc()
             }
