@@ -35,7 +35,9 @@ const ENTRY_TIME: Duration = Duration::from_millis(100);
 pub(crate) enum Activity {
     Idle,
     Busy,
-    /// Asking could end a capture, the driver is older than CUDA 12.5, or the context has failed.
+    /// Asking could end a capture, so a later call must.
+    MaybeCapturing,
+    /// No call can learn it: the driver or the system lacks the means, or the context has failed.
     Unknown,
 }
 
@@ -130,8 +132,9 @@ impl Context {
     pub(crate) fn wait_until_idle(&self, patience: Duration) -> Activity {
         let deadline = Instant::now().checked_add(patience);
         for _ in 0..2 {
-            let Some(end) = self.end_of_all_work(|capturing| capturing == Some(false)) else {
-                return Activity::Unknown;
+            let end = match self.end_of_all_work(|capturing| capturing == Some(false)) {
+                Ok(end) => end,
+                Err(reason) => return reason,
             };
             match passes_by(&end, Some(Instant::now() + GLANCE), Duration::ZERO) {
                 Activity::Busy => {}
@@ -148,14 +151,18 @@ impl Context {
 
     /// An event after the work so far on all the context's streams, unless one is known or suspected to capture.
     pub(super) fn mark_all_streams(&self) -> Option<Event> {
-        self.end_of_all_work(|capturing| capturing != Some(true))
+        self.end_of_all_work(|capturing| capturing != Some(true)).ok()
     }
 
-    fn end_of_all_work(&self, dares: impl FnOnce(Option<bool>) -> bool) -> Option<Event> {
-        refuse_inherited().ok()?;
+    fn end_of_all_work(&self, dares: impl FnOnce(Option<bool>) -> bool) -> Result<Event, Activity> {
+        refuse_inherited().map_err(|_| Activity::Unknown)?;
         // Held meanwhile, so that no capture of this crate's begins.
         let mut traffic = traffic();
-        dares(traffic.may_be_capturing(self)).then(|| Event::after_all_of(self))?
+        match traffic.may_be_capturing(self) {
+            capturing if dares(capturing) => Event::after_all_of(self).ok_or(Activity::Unknown),
+            Some(_) if self.memory().is_ok() => Err(Activity::MaybeCapturing),
+            _ => Err(Activity::Unknown),
+        }
     }
 }
 

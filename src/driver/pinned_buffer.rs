@@ -40,12 +40,12 @@ impl PinnedBuffer {
         ptr::with_exposed_provenance_mut(self.0.address)
     }
 
-    /// Frees the dropped buffers of every context that is idle. It waits for no kernel.
+    /// Frees the dropped buffers of every context that is idle, or can never be seen to be. They keep it alive.
     pub(crate) fn free_spares() {
         let mut rest = mem::take(&mut *spares());
         while let Some(context) = rest.first().map(|spare| spare.context.clone()) {
             let own: Vec<_> = rest.extract_if(.., |spare| spare.context == context).collect();
-            if context.wait_until_idle(Duration::ZERO) == Activity::Idle {
+            if matches!(context.wait_until_idle(Duration::ZERO), Activity::Idle | Activity::Unknown) {
                 // SAFETY: their buffers are gone. If the call fails the context is lost, and the memory with it.
                 own.iter().for_each(|spare| _ = unsafe { memory::free_pinned(&context, spare.address) });
             } else {

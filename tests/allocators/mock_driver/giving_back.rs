@@ -1,5 +1,7 @@
 //! Memory goes back without a hang beside a kernel that waits for the CPU, and without harm to a capture.
 
+use std::sync::Arc;
+
 use cuda_allocator::{
     Device, DeviceArenaAlloc, ManagedAlloc, OnDevice, PinnedAlloc,
     collections::Vec,
@@ -148,5 +150,26 @@ fn a_pool_that_is_dropped_while_its_stream_captures_goes_later() {
     with_mock(|mock| {
         on_waiting_sources!(mock, case);
         case::<DeviceArenaAlloc>(mock, &mock.device(None));
+    });
+}
+
+#[test]
+fn no_staging_is_left_to_keep_a_failed_context_alive() {
+    with_mock(|mock| {
+        for is_capturing in [false, true] {
+            let device = mock.device(None);
+            let (arena, stream) = (DeviceArenaAlloc::new(&device).unwrap(), device.default_stream().unwrap());
+            let buffer = OnDevice::from_slice(arena, &vec![0u8; MIB], &stream).unwrap();
+            let context = Arc::downgrade(device.context().unwrap());
+            mock.trapped.set(1);
+            let all = (buffer, stream, device);
+            if is_capturing {
+                mock.during_a_foreign_capture(|| drop(all))
+            } else {
+                drop(all)
+            }
+            mock.trapped.set(0);
+            assert_eq!(context.strong_count(), 0);
+        }
     });
 }
