@@ -285,13 +285,16 @@ errors! {
     #[non_exhaustive]
     Link { log: String },
 
-    /// A Rust kernel found its heap full in a call that cannot return an error, and trapped.
+    /// A linked kernel found its heap full, and a trap or a fault then ended the context. `fault` is the driver's
+    /// name for that. A null counts until the heap is reset or grows, so one that was handled can be blamed for a
+    /// later fault with another cause.
     #[error(
-        "a kernel's heap ran out at a request for {requested} bytes, and its trap has ended the context; use a \
-         larger heap, or `try_reserve` and the other `try_` forms"
+        "a kernel's heap was full at a request for {requested} bytes, and {fault} then ended the context; use a \
+         larger heap, or check for null in C++ and use the `try_` forms in Rust (if the kernels do, the fault \
+         has another cause)"
     )]
     #[non_exhaustive]
-    KernelOutOfMemory { requested: u64 },
+    KernelOutOfMemory { requested: u64, fault: String },
 
     /// A Rust kernel panicked, and trapped.
     #[error("a kernel panicked at {location} ({message}), and its trap has ended the context")]

@@ -78,12 +78,12 @@ pub(crate) fn reserve_stack<'a>(
     }
 }
 
-/// The address of a module's variable, which must have `bytes`.
+/// The address of a module's variable, which must have room for `bytes`.
 pub(crate) fn variable(context: &Context, module: &Arc<CudaModule>, name: &str, bytes: usize) -> Result<u64> {
     let _entered = context.enter()?;
     let stream = context.cudarc().default_stream();
     let view = module.get_global(name, &stream).map_err(|error| describe("cuModuleGetGlobal", error))?;
-    if view.len() != bytes {
+    if view.len() < bytes {
         return Err(Error::Link { log: format!("the PTX defines {name}, which is the heap's own name") });
     }
     Ok(view.device_ptr(&stream).0)

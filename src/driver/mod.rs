@@ -13,6 +13,7 @@ pub(crate) mod module;
 pub(crate) mod nvrtc;
 mod pinned_buffer;
 mod process;
+pub(crate) mod report;
 pub(crate) mod stream;
 pub(crate) mod vmm;
 
@@ -27,7 +28,7 @@ pub(crate) use process::{is_inherited, refuse_inherited};
 
 use crate::error::{Error, Result};
 
-/// The error for a failed driver call.
+/// The error for a failed driver call. For a fault whose cause a linked kernel has reported, it is that cause.
 pub(crate) fn describe(call: &'static str, error: DriverError) -> Error {
     let code = error.0 as u32;
     let text = |text: &CStr| text.to_string_lossy().into_owned();
@@ -39,7 +40,8 @@ pub(crate) fn describe(call: &'static str, error: DriverError) -> Error {
         }
         Err(_) => (format!("{:?}", error.0), None),
     };
-    Error::Driver { call, code, name, description: description.map_or("no description".into(), text) }
+    let description = description.map_or("no description".into(), text);
+    report::cause_of(code, &name).unwrap_or(Error::Driver { call, code, name, description })
 }
 
 /// Lets `?` work on cudarc's calls in a function that returns [`Result`].

@@ -99,8 +99,10 @@ impl KernelHeap {
     ///
     /// - it overlaps no call that takes `&mut self`, nor the time from the start of the drop or of
     ///   [`release_on`](Self::release_on) to that release, which they may put off;
-    /// - it frees no block of another allocator, such as one from CUDA's `malloc` in another module;
-    /// - it does not rely on a warp's lanes running in step, as PTX for a GPU before compute 7.0 could.
+    /// - it frees no block of another allocator, such as one from CUDA's `malloc` in another module.
+    ///
+    /// If a kernel traps or faults after the heap gave it null, the calls that then fail give
+    /// [`Error::KernelOutOfMemory`]. So does `?` on an error of cudarc's.
     ///
     /// The driver compiles the PTX, which takes seconds until its cache has it. This call waits for the default
     /// stream, and the driver may wait for running kernels. It raises the context's `CU_LIMIT_STACK_SIZE`, if that
@@ -116,8 +118,8 @@ impl KernelHeap {
     ///
     /// # Errors
     /// [`Error::Link`], with the driver's log, if the PTX is malformed, is too new for the driver or the GPU, or
-    /// needs a symbol that it does not define. The same error for a cubin or a file that cannot be read.
-    /// Otherwise the driver's.
+    /// needs a symbol that it does not define. The same error for a cubin, for a file that cannot be read, and for
+    /// PTX below compute 7.0 that may rely on a warp's lanes running in step. Otherwise the driver's.
     pub fn link(&self, ptx: Ptx) -> Result<Arc<CudaModule>> {
         self.memory.links().load(self.memory.device(), self.region, &ptx)
     }
@@ -175,17 +177,19 @@ impl KernelHeap {
         // Kernels must not learn of pages whose metadata a failure left unwritten.
         self.format(grown, self.region.pages as usize)?;
         (self.region, self.size) = (grown, size);
-        self.memory.links().follow(self.memory.context(), grown)
+        self.memory.links().follow(self.memory.context(), grown)?;
+        self.memory.links().forget_null(self.memory.context())
     }
 
     /// Frees every block at once, zeroes the counters, and so mends a damaged heap.
     ///
     /// # Errors
     /// [`Error::Capturing`], or an earlier kernel's fault: [`Error::KernelOutOfMemory`] or
-    /// [`Error::KernelPanicked`] for a Rust kernel that is linked to this heap, and otherwise the driver's error.
+    /// [`Error::KernelPanicked`] for a linked kernel, and otherwise the driver's error.
     pub fn reset(&mut self) -> Result<()> {
         self.memory.wait()?;
-        self.format(self.region, 0)
+        self.format(self.region, 0)?;
+        self.memory.links().forget_null(self.memory.context())
     }
 
     /// What the heap holds, and why a `malloc` gave null. It checks all the metadata.
@@ -259,11 +263,6 @@ impl KernelHeap {
     /// The address of the first page, and the number of pages.
     pub(crate) fn pages(&self) -> (u64, u64) {
         (self.region.base, self.region.pages.into())
-    }
-
-    /// Puts the cause that a linked kernel reported in the place of the driver's error for its trap.
-    pub(crate) fn explain(&self, error: Error) -> Error {
-        self.memory.links().explain(error)
     }
 
     /// Waits for the context, and then reads through its default stream.

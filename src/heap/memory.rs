@@ -151,7 +151,7 @@ impl HeapMemory {
             // It would come before the kernels that this thread has captured.
             return Err(Error::Capturing { operation: OPERATION });
         }
-        self.context.synchronize().map_err(|error| self.links.explain(error))
+        self.context.synchronize()
     }
 
     /// Maps what `pages` pages and their metadata still lack. A failure changes nothing.

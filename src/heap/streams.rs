@@ -35,10 +35,10 @@ impl KernelHeap {
     /// [`Error::WrongDevice`], [`Error::Capturing`] if this stream captures a graph, which stays valid, or
     /// an earlier kernel's fault, as for [`reset`](Self::reset).
     pub fn failures_on(&self, stream: &CudaStream) -> Result<u64> {
+        let stream = self.waitable(stream)?;
         // The copy follows the stream's work, so one wait serves for both.
         // SAFETY: `waitable` has checked the stream's context.
-        let control = self.waitable(stream).and_then(|it| unsafe { self.inspect_through(it) }.control());
-        let control = control.map_err(|error| self.explain(error))?;
+        let control = unsafe { self.inspect_through(stream) }.control()?;
         check_reports(&control).map(|()| control.failures.value)
     }
 
@@ -137,8 +137,7 @@ impl KernelHeap {
     }
 
     fn wait_on(&self, streams: &[&CudaStream]) -> Result<()> {
-        let waited = streams.iter().try_for_each(|stream| self.waitable(stream)?.synchronize());
-        waited.map_err(|error| self.explain(error))
+        streams.iter().try_for_each(|stream| self.waitable(stream)?.synchronize())
     }
 
     /// Waits for `streams`, and then reads through the first. A stream of our own could share a hardware

@@ -149,13 +149,13 @@ fn after_a_trap(how: u32, check: impl FnOnce(&Error)) -> Result<()> {
     let heap = rig.heap(4 * MIB)?;
     let (kernels, mut results) = (Kernels::new(&rig, &heap)?, rig.zeroed::<u64>(900_000)?);
     kernels.launch("fail", &mut results, 900_000, how)?;
-    assert!(rig.stream.synchronize().is_err());
-    let error = heap.stats().unwrap_err();
+    let error = Error::from(rig.stream.synchronize().unwrap_err());
     check(&error);
+    assert_eq!(heap.stats().unwrap_err(), error);
     assert_eq!(heap.failures_on(&rig.stream).as_ref(), Err(&error));
     assert_eq!(heap.stats_on(&[&rig.stream]).unwrap_err(), error);
     drop(heap);
-    assert_eq!(rig.arena.last_error(), Some(error));
+    assert_eq!(results.into_host().unwrap_err(), error);
     Ok(())
 }
 

@@ -54,6 +54,19 @@ extern "C" __global__ void replace_blocks(void** blocks, unsigned n, u64 bytes) 
   blocks[i] = bytes == 0 ? nullptr : bytes % 2 ? __nv_aligned_device_malloc(bytes, 4096) : malloc(bytes);
 }
 
+extern "C" __global__ void use_unchecked(unsigned** blocks, unsigned n, u64 bytes) {
+  unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= n) return;
+  unsigned* block = static_cast<unsigned*>(malloc(bytes));
+  *block = i;
+  blocks[i] = block;
+}
+
+extern "C" __global__ void trap_on_null(void** blocks, unsigned n, u64 bytes) {
+  unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n && !(blocks[i] = malloc(bytes))) __trap();
+}
+
 #ifdef ALL_CONSTANT_MEMORY
 __constant__ float table[16384];
 extern "C" __global__ void look_up(float* values) { values[threadIdx.x] = table[threadIdx.x]; }

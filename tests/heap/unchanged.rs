@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cuda_allocator::{
     CompileOptions, Error, KernelHeap, Result,
     cudarc::{
-        driver::{CudaModule, PushKernelArg},
+        driver::{CudaModule, LaunchConfig, PushKernelArg},
         nvrtc::Ptx,
     },
 };
@@ -26,7 +26,7 @@ fn ptx() -> Result<Ptx> {
     ptx_with("-lineinfo")
 }
 
-/// Runs a kernel with a thread for each of `words`. Only `replace_blocks` takes `bytes`.
+/// Runs a kernel with a thread for each of `words`. Not all take `bytes`.
 fn run(rig: &Rig, module: &Arc<CudaModule>, name: &str, words: &mut [u64], bytes: u64) -> Result<()> {
     let (kernel, mut buffer, n) = (module.load_function(name)?, rig.upload(words)?, words.len() as u32);
     // SAFETY: the arguments begin with the kernel's, and each test passes what the kernel expects to find.
@@ -127,6 +127,89 @@ fn a_module_may_fill_the_constant_memory() -> Result<()> {
     let module = heap.link(ptx_with("-DALL_CONSTANT_MEMORY")?)?;
     assert_eq!((replace(&rig, &module, &mut [0; 10], 16)?, heap.stats()?.blocks), (10, 10));
     Ok(())
+}
+
+/// `source` as nvcc 12 would give it by default, which NVRTC 13 cannot.
+fn for_compute_52(source: &str, flag: &str) -> Result<Ptx> {
+    let image = CompileOptions::new().flag("-arch=compute_75").flag(flag).image(source, (7, 5))?;
+    Ok(Ptx::from_binary(String::from_utf8_lossy(&image).replace(".target sm_75", ".target sm_52").into()))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn old_ptx_gives_the_right_sums_or_an_error_that_names_the_flag() -> Result<()> {
+    const SUMS: &str = include_str!("warp_sums.cu");
+    const THREADS: u32 = 1 << 13;
+    let rig = Rig::new()?;
+    let heap = rig.audited_heap(64 * MIB)?;
+    for way in ["-DVOLATILE", "-DSHARED", "-DGLOBAL"] {
+        assert!(log_of(&heap, for_compute_52(SUMS, way)?).contains("-arch=compute_70"), "{way}");
+    }
+    let kernel = heap.link(for_compute_52(SUMS, "-DBARRIERS")?)?.load_function("warp_sums")?;
+    let mut numbers = rig.upload(&Vec::from_iter(0..u64::from(THREADS)))?;
+    let whole_warps =
+        LaunchConfig { grid_dim: (THREADS / 256, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
+    // SAFETY: the arguments match the kernel's, and there is a number for each thread.
+    unsafe { rig.stream.launch_builder(&kernel).arg(&mut numbers).arg(&THREADS).launch(whole_warps) }?;
+    let sums = (0..u64::from(THREADS)).step_by(32).map(|first| 32 * first + 496);
+    assert!(numbers.into_host()?.iter().copied().step_by(32).eq(sums));
+    assert_eq!(replace(&rig, &heap.link(for_compute_52(SOURCE, "-DPLAIN")?)?, &mut [0; 10], 16)?, 10);
+    Ok(())
+}
+
+/// Runs `fault` in a process of its own, since it ends the context. It gets a heap whose module has handled nulls.
+fn after_handled_nulls(fault: impl FnOnce(&Rig, KernelHeap, Arc<CudaModule>) -> Result<()>) -> Result<()> {
+    if !crate::alone::is_alone(|_| {}) {
+        return Ok(());
+    }
+    let rig = Rig::new()?;
+    let heap = rig.heap(4 * MIB)?;
+    let module = heap.link(ptx()?)?;
+    assert_eq!(replace(&rig, &module, &mut [0; 1000], 8 * MIB)?, 0);
+    fault(&rig, heap, module)
+}
+
+#[track_caller]
+fn assert_was_full(error: Error, bytes: u64) {
+    assert!(matches!(error, Error::KernelOutOfMemory { requested, .. } if requested == bytes), "{error}");
+    assert!(error.to_string().contains("CUDA_ERROR_"), "{error}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_fault_on_a_null_says_that_the_heap_was_full() -> Result<()> {
+    after_handled_nulls(|rig, mut heap, module| {
+        heap.reset()?;
+        assert_was_full(run(rig, &module, "use_unchecked", &mut vec![0; 1 << 20], 1000).unwrap_err(), 1000);
+        assert_was_full(heap.stats().unwrap_err(), 1000);
+        drop((module, heap));
+        let error = rig.stream.synchronize().unwrap_err();
+        assert_was_full(error.into(), 1000);
+        // That thread has no current context.
+        assert_was_full(std::thread::spawn(move || error.into()).join().unwrap(), 1000);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_trap_on_a_null_says_that_the_heap_was_full() -> Result<()> {
+    after_handled_nulls(|rig, mut heap, module| {
+        heap.grow(4 * MIB)?;
+        assert_was_full(run(rig, &module, "trap_on_null", &mut [0], 5 << 30).unwrap_err(), 5 << 30);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_null_before_a_reset_is_not_blamed_for_a_fault() -> Result<()> {
+    after_handled_nulls(|rig, mut heap, module| {
+        heap.reset()?;
+        let error = run(rig, &module, "measure_shapes", &mut [0], 0).unwrap_err();
+        assert!(matches!(error, Error::Driver { .. }), "{error}");
+        Ok(())
+    })
 }
 
 fn log_of(heap: &KernelHeap, ptx: impl Into<Ptx>) -> String {

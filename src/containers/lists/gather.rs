@@ -95,7 +95,7 @@ impl KernelHeap {
                 "see `gather`'s limits"
             );
         }
-        gather(self, lists, arena).map_err(|error| self.explain(error))
+        gather(self, lists, arena)
     }
 }
 

@@ -5,10 +5,11 @@
 using cuda_allocator::Heap;
 using namespace cuda_allocator::detail;
 
-// Why a Rust kernel trapped, in the host's memory. `report.rs` mirrors it.
+// Why a kernel may have ended the context, in the host's memory. `driver/report.rs` mirrors it.
 struct Report {
   enum Cause : u32 { none, exhaustion, panic };
 
+  u64 null_bytes;  // of an early request that got null, or 0
   u64 bytes;
   u32 cause, line, column, unused;
   char message[256], file[256];  // padded with zeros
@@ -20,11 +21,12 @@ struct Link {
   Report* report;
 };
 
-static_assert(sizeof(Report) == 536 && sizeof(Link) == 32);
+static_assert(sizeof(Report) == 544 && sizeof(Link) == 32);
 
 extern "C" {
 __constant__ Link __cuda_allocator_link;
 __device__ u32 __cuda_allocator_reporting;
+__device__ u32 __cuda_allocator_null_noted;  // the host zeroes it together with `null_bytes`
 }
 
 // Nothing here calls most of them, so the compiler must be told to keep them.
@@ -43,9 +45,27 @@ static CUDA_ALLOCATOR_FN Heap heap_of(u64 a, u64 b, u64 c) {
   return heap;
 }
 
+// Tells the host of a null from the linked heap, before the caller can fault on it. Warps that get here at once each
+// write, so that none waits for another, and all later ones find the flag set.
+static CUDA_ALLOCATOR_FN void note_null(u64 base, size_t bytes) {
+  if (base != __cuda_allocator_link.heap[0] || load<relaxed>(&__cuda_allocator_null_noted)) return;
+  u32 lanes = active_lanes();
+  if (rank_in(lanes) == 0) {
+    *static_cast<volatile u64*>(&__cuda_allocator_link.report->null_bytes) = bytes ? bytes : 1;
+    __threadfence_system();
+    *static_cast<volatile u32*>(&__cuda_allocator_null_noted) = 1;
+  }
+  converge(lanes);
+}
+
 CALL void* __cuda_allocator_allocate_in(u64 a, u64 b, u64 c, size_t bytes, size_t alignment, u32 counts) {
+  // The size waits in local memory. In registers it would cost every kernel four to six more, and so some warps.
+  volatile size_t parked_bytes = bytes;
   void* block = allocate_aligned(region_of(a, b, c), alignment, bytes);
-  if (!block && counts) tally(region_of(a, b, c).control()->failures);
+  if (!block && counts) {
+    tally(region_of(a, b, c).control()->failures);
+    note_null(a, parked_bytes);
+  }
   return block;
 }
 

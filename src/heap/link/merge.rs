@@ -65,6 +65,24 @@ fn replacement(name: &str) -> Option<&str> {
     })
 }
 
+/// Whether the target is one for which the driver keeps a warp's lanes in step. [`merge`] raises any such.
+pub(super) fn runs_in_lockstep(ptx: &str) -> bool {
+    let target = Tokens::new(ptx).skip_while(|token| token.text != ".target").nth(1);
+    target.and_then(|target| level(target.text)).is_some_and(|target| target < (70, 0))
+}
+
+/// Whether it declares a function that [`merge`] would supply.
+pub(super) fn calls_the_heap(ptx: &str) -> bool {
+    let mut tokens = Tokens::new(ptx);
+    while tokens.any(|token| token.text == ".extern") {
+        if matches!(declaration(&mut tokens), Some((Declared::Function(name), _)) if replacement(name).is_some())
+        {
+            return true;
+        }
+    }
+    false
+}
+
 /// `ptx` with `calls` after its top, and with its undefined allocation functions pointed at them.
 pub(super) fn merge(ptx: &str, calls: Calls) -> String {
     let mut merged = Rewrite { source: ptx, copied: 0, text: String::new() };

@@ -1,7 +1,7 @@
 //! Gives a heap to PTX that was not compiled with the header.
 
+mod lockstep;
 mod merge;
-mod report;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -11,14 +11,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::{driver::CudaModule, nvrtc::Ptx};
-use merge::{Calls, merge};
-use report::Mailbox;
+use merge::{Calls, calls_the_heap, merge, runs_in_lockstep};
 use tokens::defined_by;
 
 use super::layout::Region;
 use crate::{
     device::Device,
-    driver::{self, Context, jit, linear},
+    driver::{self, Context, jit, linear, report::Mailbox},
     error::{Error, Result},
 };
 
@@ -31,8 +30,10 @@ const UNCOUNTED_STACK_BYTES: usize = 768;
 const OUT_OF_CONSTANT_MEMORY: &str = "too much global constant data";
 
 const LINK_VARIABLE: &str = "__cuda_allocator_link";
+/// A `u32` that is not zero once the module has reported a null, after which it reports no more.
+const NULL_NOTED_VARIABLE: &str = "__cuda_allocator_null_noted";
 
-/// That variable, as in `calls.cu`. With all zeros, the module's `malloc` gives null.
+/// [`LINK_VARIABLE`], as in `calls.cu`. With all zeros, the module's `malloc` gives null.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Link {
@@ -45,18 +46,27 @@ static_assertions::const_assert_eq!(size_of::<Link>(), 32);
 #[derive(Debug)]
 struct Linked {
     module: Weak<CudaModule>,
-    /// The address of its [`Link`].
-    variable: u64,
+    /// The addresses of its two variables.
+    link: u64,
+    null_noted: u64,
 }
 
 impl Linked {
-    /// Waits for the default stream. A module that has gone needs nothing.
     fn write(&self, context: &Context, link: Link) -> Result<()> {
+        self.upload(context, bytemuck::bytes_of(&link), self.link)
+    }
+
+    fn note_the_next_null(&self, context: &Context) -> Result<()> {
+        self.upload(context, bytemuck::bytes_of(&0u32), self.null_noted)
+    }
+
+    /// Sets one of its variables, and waits for the default stream. A module that has gone needs nothing.
+    fn upload(&self, context: &Context, value: &[u8], variable: u64) -> Result<()> {
         // If this becomes the module's last owner, cudarc's drop makes the context current.
         let _entered = context.enter()?;
         let Some(_loaded) = self.module.upgrade() else { return Ok(()) };
         // SAFETY: the module is loaded, and `load` has checked the variable's size.
-        unsafe { linear::upload(context, bytemuck::bytes_of(&link), self.variable) }
+        unsafe { linear::upload(context, value, variable) }
     }
 }
 
@@ -75,6 +85,16 @@ impl Links {
         let capability = device.capabilities().compute_capability;
         let calls = Calls::best_for(capability, driver::version()?);
         let text = text::text_of(ptx)?;
+        if runs_in_lockstep(&text)
+            && let Some(reason) = lockstep::reliance(&text)
+        {
+            // Without the heap's calls, the module can keep its target.
+            return if calls_the_heap(&text) {
+                Err(lockstep_refusal(&reason))
+            } else {
+                jit::load(context, &text)
+            };
+        }
         let module = match jit::load(context, &merge(&text, calls)) {
             Err(Error::Link { log }) if log.contains(OUT_OF_CONSTANT_MEMORY) => {
                 jit::load(context, &merge(&text, calls.without_constant_memory()))
@@ -84,14 +104,15 @@ impl Links {
         if defined_by(&text, ".func").next().is_some() {
             jit::reserve_stack(context, &module, defined_by(&text, ".entry"), UNCOUNTED_STACK_BYTES)?;
         }
-        let variable = jit::variable(context, &module, LINK_VARIABLE, size_of::<Link>())?;
+        let link = jit::variable(context, &module, LINK_VARIABLE, size_of::<Link>())?;
+        let null_noted = jit::variable(context, &module, NULL_NOTED_VARIABLE, size_of::<u32>())?;
 
         let mut modules = self.modules()?;
         if self.mailbox.get().is_none() {
             let mailbox = Mailbox::new(context)?;
             self.mailbox.get_or_init(|| mailbox);
         }
-        let linked = Linked { module: Arc::downgrade(&module), variable };
+        let linked = Linked { module: Arc::downgrade(&module), link, null_noted };
         linked.write(context, self.link_to(heap))?;
         modules.retain(|linked| linked.module.strong_count() > 0);
         modules.push(linked);
@@ -108,10 +129,12 @@ impl Links {
         self.modules().is_ok_and(|modules| modules.iter().any(|linked| linked.module.strong_count() > 0))
     }
 
-    /// Puts the cause that a kernel reported in the place of the driver's error for its trap.
-    pub(super) fn explain(&self, error: Error) -> Error {
-        let reported = self.mailbox.get().filter(|_| matches!(error, Error::Driver { .. }));
-        reported.and_then(Mailbox::error).unwrap_or(error)
+    /// Keeps a null so far from being blamed for a later fault. No kernel of theirs may be running.
+    pub(super) fn forget_null(&self, context: &Context) -> Result<()> {
+        if !self.mailbox.get().is_some_and(Mailbox::take_null) {
+            return Ok(());
+        }
+        self.modules()?.iter().try_for_each(|linked| linked.note_the_next_null(context))
     }
 
     fn link_to(&self, heap: Region) -> Link {
@@ -123,4 +146,13 @@ impl Links {
         driver::refuse_inherited()?;
         Ok(self.modules.lock().unwrap_or_else(PoisonError::into_inner))
     }
+}
+
+fn lockstep_refusal(reason: &str) -> Error {
+    let log = format!(
+        "it is for a GPU before compute 7.0, and may rely on a warp's lanes running in step, which they do not \
+         in a linked module: {reason}. Compile it with `-arch=compute_70` or later (clang: \
+         `--cuda-gpu-arch=sm_70`, rustc: `-Ctarget-cpu=sm_70`), with `__syncwarp()` wherever lanes exchange data"
+    );
+    Error::Link { log }
 }

@@ -8,6 +8,7 @@ use std::{env, fs, process::Command, thread};
 use proptest::prelude::*;
 
 use super::{
+    lockstep::reliance,
     merge::{Calls, merge},
     tokens::defined_by,
 };
@@ -67,6 +68,13 @@ proptest! {
     ) {
         prop_assert_eq!(merge(&text, Calls::PORTABLE).matches('\n').count(), text.matches('\n').count());
     }
+
+    #[test]
+    fn any_text_can_be_searched_for_lockstep(
+        text in r"\.entry k\(a\) \{((ld|st|mad|mov|bra|\.loc|\.param|\.shared|\.func|a|%r|[\n@:;{}\[\]é]) ){0,40}"
+    ) {
+        reliance(&text);
+    }
 }
 
 /// What `command` makes of a file that holds `input`, or its log.
@@ -102,6 +110,28 @@ fn nvccs_ptx_links() {
         let ptx = output_of(&nvcc, include_str!("../../../tests/heap/unchanged.cu")).unwrap();
         assert_links(&String::from_utf8(ptx).unwrap());
     }
+}
+
+/// nvcc 13 has no target below 7.5, but the search does not look at the target.
+#[test]
+#[ignore = "needs nvcc"]
+fn nvccs_ptx_relies_on_lockstep_only_where_its_source_does() {
+    let reliance_of = |options: &str, source| {
+        let ptx = output_of(&format!("nvcc -x cu -arch=compute_75 -ptx {options}"), source).unwrap();
+        reliance(str::from_utf8(&ptx).unwrap())
+    };
+    for source in [
+        include_str!("../../../tests/heap/unchanged.cu"),
+        include_str!("../../../examples/drop_in/expressions.cu"),
+        include_str!("../../../benches/kernel_heap/linked_list.cu"),
+    ] {
+        assert_eq!([reliance_of("-lineinfo", source), reliance_of("-G", source)], [None, None]);
+    }
+    let sums = include_str!("../../../tests/heap/warp_sums.cu");
+    for way in ["VOLATILE", "SHARED", "GLOBAL"] {
+        assert!(reliance_of(&format!("-lineinfo -D{way}"), sums).is_some(), "{way}");
+    }
+    assert_eq!(reliance_of("-DBARRIERS", sums), None);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod fork;
 mod giving_back;
 mod heap;
 mod launches;
+mod linking;
 mod nested;
 mod nvrtc;
 mod peers;

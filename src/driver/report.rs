@@ -1,0 +1,232 @@
+//! Why a linked kernel ended its context. That loses the context's memory, so the kernel writes the cause to the
+//! host's. Any later call can be the first to fail, so every mailbox is listed here for [`super::describe`].
+
+use std::{
+    mem::offset_of,
+    ptr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+};
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::{CudaContext, sys};
+
+use super::{Context, PinnedBuffer, is_inherited, memory::pinned_device_address};
+use crate::error::{Error, Result};
+
+const EXHAUSTION: u32 = 1;
+const PANIC: u32 = 2;
+
+/// As in `calls.cu`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Report {
+    null_bytes: u64,
+    bytes: u64,
+    cause: u32,
+    line: u32,
+    column: u32,
+    unused: u32,
+    message: [u8; 256],
+    file: [u8; 256],
+}
+
+static_assertions::const_assert_eq!(size_of::<Report>(), 544);
+
+impl Report {
+    /// Whether a kernel wrote it just before a trap. A null alone may have been handled.
+    fn is_of_a_trap(&self) -> bool {
+        matches!(self.cause, EXHAUSTION | PANIC)
+    }
+
+    fn is_empty(&self) -> bool {
+        !self.is_of_a_trap() && self.null_bytes == 0
+    }
+
+    fn error(&self, fault: &str) -> Error {
+        let text = |padded: &[u8]| String::from_utf8_lossy(padded).trim_end_matches('\0').to_owned();
+        match self.cause {
+            PANIC => Error::KernelPanicked {
+                location: format!("{}:{}:{}", text(&self.file), self.line, self.column),
+                message: text(&self.message),
+            },
+            EXHAUSTION => Error::KernelOutOfMemory { requested: self.bytes, fault: fault.into() },
+            _ => Error::KernelOutOfMemory { requested: self.null_bytes, fault: fault.into() },
+        }
+    }
+}
+
+enum Listed {
+    /// The address of a [`Mailbox`], which changes this entry before it frees the memory.
+    Open(usize),
+    /// What a mailbox held when it was dropped in a context that had ended.
+    Closed(Box<Report>),
+}
+
+struct Entry {
+    /// It is weak so that the program can still release an ended context, and start a new one.
+    context: Weak<CudaContext>,
+    listed: Listed,
+}
+
+impl Entry {
+    fn report(&self) -> Report {
+        match &self.listed {
+            // SAFETY: an entry is reached only under the list's lock, so the mailbox still has its memory.
+            Listed::Open(address) => unsafe { read(*address) },
+            Listed::Closed(report) => **report,
+        }
+    }
+}
+
+/// `None` in the child of a `fork`, where the lock may be held for ever. No driver call is made under it.
+fn entries() -> Option<MutexGuard<'static, Vec<Entry>>> {
+    static ENTRIES: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
+    (!is_inherited()).then(|| ENTRIES.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// # Safety
+/// `address` is that of a live [`Mailbox`]'s memory, in the process that made it.
+unsafe fn read(address: usize) -> Report {
+    // SAFETY: pinned memory is aligned for any type, and any bytes are a report. The read is volatile because a
+    // device writes them.
+    unsafe { ptr::with_exposed_provenance::<Report>(address).read_volatile() }
+}
+
+/// Whether the status is a kernel's fault, after which every call in its context gives the same.
+fn ends_a_context(status: u32) -> bool {
+    use sys::CUresult::*;
+    let faults = [
+        CUDA_ERROR_ILLEGAL_ADDRESS,
+        CUDA_ERROR_ASSERT,
+        CUDA_ERROR_HARDWARE_STACK_ERROR,
+        CUDA_ERROR_ILLEGAL_INSTRUCTION,
+        CUDA_ERROR_MISALIGNED_ADDRESS,
+        CUDA_ERROR_INVALID_ADDRESS_SPACE,
+        CUDA_ERROR_INVALID_PC,
+        CUDA_ERROR_LAUNCH_FAILED,
+    ];
+    faults.iter().any(|&fault| fault as u32 == status)
+}
+
+/// Asks with a call that waits for nothing and spoils no capture. It bypasses `call!`, whose errors lead here.
+fn has_ended(context: sys::CUcontext) -> bool {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: callers pass a context that they hold or that is current. The out-pointers are to locals, and the
+    // thread gets its context and its mode back.
+    unsafe {
+        let pushed = sys::cuCtxPushCurrent_v2(context);
+        if pushed != sys::CUresult::CUDA_SUCCESS {
+            return ends_a_context(pushed as u32);
+        }
+        sys::cuThreadExchangeStreamCaptureMode(&mut mode);
+        let status = sys::cuMemGetInfo_v2(&mut 0, &mut 0);
+        sys::cuThreadExchangeStreamCaptureMode(&mut mode);
+        sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+        ends_a_context(status as u32)
+    }
+}
+
+/// What a kernel reported before the fault with this status and name, if it is a fault and one did.
+pub(super) fn cause_of(status: u32, name: &str) -> Option<Error> {
+    if !ends_a_context(status) {
+        return None;
+    }
+    let reported = |entry: &Entry| {
+        let report = Some(entry.report()).filter(|report| !report.is_empty())?;
+        Some((Context::new(entry.context.upgrade()?), report))
+    };
+    let mut reports: Vec<_> = entries()?.iter().filter_map(reported).collect();
+    if reports.is_empty() {
+        return None;
+    }
+    reports.sort_by_key(|(_, report)| !report.is_of_a_trap());
+
+    // A call fails with its context current. An error of cudarc's carries no context, though, and can be converted
+    // later or on another thread. If the current context is sound, the fault is therefore that of an ended one.
+    let mut current = ptr::null_mut();
+    // SAFETY: a mailbox was made, so the driver is loaded. The out-pointer is to a local.
+    unsafe { sys::cuCtxGetCurrent(&mut current) };
+    let own = reports.iter().find(|(context, _)| context.cudarc().cu_ctx() == current);
+    let found = own.or_else(|| {
+        let is_from_elsewhere = current.is_null() || !has_ended(current);
+        reports.iter().find(|(context, _)| is_from_elsewhere && has_ended(context.cudarc().cu_ctx()))
+    });
+    found.map(|(_, report)| report.error(name))
+}
+
+/// Room for one report, which the GPU can write.
+#[derive(Debug)]
+pub(crate) struct Mailbox {
+    context: Context,
+    buffer: PinnedBuffer,
+    device_address: u64,
+}
+
+impl Mailbox {
+    pub(crate) fn new(context: &Context) -> Result<Self> {
+        let buffer = PinnedBuffer::new(context, size_of::<Report>())?;
+        // SAFETY: the buffer has that many bytes, and no kernel knows of it yet.
+        unsafe { buffer.as_ptr().write_bytes(0, size_of::<Report>()) };
+        let address = buffer.as_ptr().expose_provenance();
+        let device_address = pinned_device_address(context, address)?;
+        let mut entries = entries().ok_or(Error::Forked)?;
+        entries.retain(|entry| entry.context.strong_count() > 0);
+        entries.push(Entry { context: Arc::downgrade(context.cudarc()), listed: Listed::Open(address) });
+        Ok(Self { context: context.clone(), buffer, device_address })
+    }
+
+    pub(crate) fn device_address(&self) -> u64 {
+        self.device_address
+    }
+
+    /// Forgets that a kernel got null, and says whether one had. No kernel of its modules may be running.
+    pub(crate) fn take_null(&self) -> bool {
+        // The lock keeps readers away.
+        let Some(_entries) = entries() else { return false };
+        // SAFETY: the field lies in our buffer and is aligned. It is volatile because a device writes it.
+        unsafe {
+            let null_bytes = self.buffer.as_ptr().add(offset_of!(Report, null_bytes)).cast::<u64>();
+            let had_null = null_bytes.read_volatile() != 0;
+            null_bytes.write_volatile(0);
+            had_null
+        }
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        if is_inherited() {
+            return;
+        }
+        let (address, context) = (self.buffer.as_ptr().addr(), self.context.cudarc());
+        // SAFETY: the buffer is ours, and is dropped after this.
+        let report = unsafe { read(address) };
+        // The fault goes on failing calls after the heap has gone.
+        let is_kept = !report.is_empty() && has_ended(context.cu_ctx());
+        let Some(mut entries) = entries() else { return };
+        entries.retain(|entry| !matches!(entry.listed, Listed::Open(open) if open == address));
+        if is_kept {
+            entries
+                .push(Entry { context: Arc::downgrade(context), listed: Listed::Closed(Box::new(report)) });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_becomes_an_error_whatever_its_bytes() {
+        let mut report = Report { bytes: 96, line: 12, column: 5, ..Report::zeroed() };
+        report.file[..6].copy_from_slice(b"lib.rs");
+        assert!(report.is_empty() && Report { cause: 9, ..report }.is_empty());
+        report.null_bytes = 40;
+        let text = |cause, report| Report { cause, ..report }.error("FAULT").to_string();
+        assert!(text(0, report).contains("40 bytes") && text(0, report).contains("FAULT"));
+        assert!(text(EXHAUSTION, report).contains("96 bytes"));
+        report.message = [0xff; 256];
+        report.message[..4].copy_from_slice(b"oops");
+        assert!(text(PANIC, report).contains("lib.rs:12:5 (oops\u{fffd}"));
+    }
+}
