@@ -14,9 +14,8 @@ namespace cuda_allocator {
 //   for (auto i : grid_stride(count)) subtotals.add(table, keys[i], 1, add);
 //   subtotals.finish(table, add);
 //
-// Every thread of the block calls `start` and later `finish`, once each and at the same place, as for `__syncthreads`.
-// One thread can return from `finish` while others still add to the table. So from `start` until a later barrier or the
-// kernel's end, the totals are incomplete, and no thread may erase a key that the block adds to.
+// Every thread of the block calls `start` and later `finish`, each at the same place, as for `__syncthreads`. The block
+// may then start again.
 //
 // Have about twice as many cells as there are common keys. Their number is rounded down to a multiple of four. Each
 // takes a key rounded up to 8 bytes, a value and four bytes, of a block's 48 KiB.
@@ -44,7 +43,7 @@ class Subtotals {
     return is_added;
   }
 
-  // Waits for the block's threads, and adds each subtotal to the table.
+  // Adds each subtotal to the table. When it returns in any thread, the table has all that the block has added.
   template <class Combine>
   CUDA_ALLOCATOR_FN void finish(Table<K, V> table, Combine combine) {
     __syncthreads();
@@ -54,7 +53,11 @@ class Subtotals {
       K& key = *reinterpret_cast<K*>(bytes);
       Entry::read_key(key_in(cell), key);
       if (V* total = table.find(key)) combine(total, *subtotal(cell));
+      tags_[cell] = EMPTY_CELL;
     }
+    // The fence lets any one thread tell other blocks that this one's totals are in the table.
+    __threadfence();
+    __syncthreads();
   }
 
  private:

@@ -175,6 +175,28 @@ extern "C" __global__ void add_up_12(Table<Array<u32, 3>, Array<u64, 2>> table, 
   add_up<Array<u32, 3>, 7>(table, keys, refused, len);
 }
 
+// In each round, every thread adds one to each of its block's own keys. Straight after `finish` it reads a total that
+// another warp has added to the table, in one of two ways. It counts the wrong ones.
+extern "C" __global__ void read_after_finish(Table<u64, u64> table, u64* wrong, u32 keys, u32 rounds) {
+  __shared__ Subtotals<u64, u64, 1024> subtotals;
+  auto add = [](u64* total, u64 amount) { atomicAdd(total, amount); };
+  // The first warp does not dawdle, so without a barrier it would read before the others have added.
+  auto add_late = [](u64* total, u64 amount) {
+    if (threadIdx.x >= 32) __nanosleep(20000);
+    atomicAdd(total, amount);
+  };
+  u64 first = u64(blockIdx.x) * keys;
+  for (u32 round = 0; round < rounds; round++) {
+    subtotals.start();
+    for (u32 key = 0; key < keys; key++) subtotals.add(table, first + (key + threadIdx.x) % keys, 1, add);
+    subtotals.finish(table, add_late);
+    u64 key = first + (threadIdx.x + round) % keys, total = 0;
+    if (round % 2) table.get(key, total);
+    else if (const u64* found = table.find(key)) total = *found;
+    if (total != u64(round + 1) * blockDim.x) atomicAdd(wrong, 1ull);
+  }
+}
+
 // For full warps and more keys than cells. It counts the calls that a lane came out of without the rest of its warp.
 extern "C" __global__ void count_partings(Table<u64, u64> table, u64* partings, u32 keys) {
   __shared__ Subtotals<u64, u64, 64> subtotals;

@@ -58,6 +58,22 @@ fn a_full_table_refuses_rows_at_once_and_loses_no_subtotal() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn totals_are_complete_when_finish_returns() -> Result<()> {
+    let (rig, config, rounds) = (Rig::new()?, grid(16_000), 6u32);
+    let kernel = rig.kernel("read_after_finish");
+    for keys in [1u32, 100, 1500] {
+        let mut table = rig.table::<u64, u64>((config.grid_dim.0 * keys) as usize)?;
+        let mut wrong = OnDevice::from_slice(&rig.arena, &[0u64], &rig.stream)?;
+        let mut launch = rig.stream.launch_builder(&kernel);
+        // SAFETY: the arguments match the kernel's.
+        unsafe { launch.arg(&mut table).arg(&mut wrong).arg(&keys).arg(&rounds).launch(config) }?;
+        assert_eq!((wrong.to_vec()?[0], table.failures()?), (0, 0), "{keys} keys");
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn lanes_that_add_together_return_together() -> Result<()> {
     let (rig, keys) = (Rig::new()?, 200u32);
     let (mut table, kernel) = (rig.table::<u64, u64>(keys as usize)?, rig.kernel("count_partings"));
