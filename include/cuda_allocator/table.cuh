@@ -2,10 +2,7 @@
 #pragma once
 
 #include "cuda_allocator/detail/buckets.cuh"
-
-#if !defined(__CUDACC__)
-#include <cstring>
-#endif
+#include "cuda_allocator/detail/key.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -14,8 +11,9 @@ namespace buckets {
 // An entry's words, put together in registers.
 template <class K, u32 VALUE_BYTES>
 struct Entry {
-  static_assert(__has_unique_object_representations(K),
-                "keys are compared as bytes, so they have no padding, and hold a float as its bits");
+  static_assert(keys::is_comparable<K>(),
+                "a key has no padding, and its floats lie in plain structs or arrays, not in a union or in a class "
+                "with constructors");
   static_assert(sizeof(K) + VALUE_BYTES <= MOST_ENTRY_BYTES, "a key and its value have at most 1,024 bytes");
 
   static constexpr u32 WORDS_IN_KEY = (sizeof(K) + WORD_BYTES - 1) / WORD_BYTES;
@@ -36,6 +34,7 @@ struct Entry {
 
   CUDA_ALLOCATOR_FN explicit Entry(K key) {
     memcpy(words, &key, sizeof(K));
+    keys::canonicalize<K>(words);
     words[0] ^= shape().disguise();
   }
 
@@ -49,6 +48,8 @@ struct Entry {
 }  // namespace detail
 
 // The kernel parameter for an `OnDevice<KernelTable<K, V, _>>`, whose K and V have the sizes of these. Copy it freely.
+//
+// Floats in a key compare as numbers, so 0 and -0 are one key. All NaNs are one key too.
 //
 // Every method works from any number of threads, in divergent code. Like `atomicAdd`, they order no other memory:
 // to publish what a value points to, call `__threadfence` before inserting it and after finding it.

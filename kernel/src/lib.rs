@@ -10,6 +10,7 @@ mod calls;
 mod cells;
 mod grid;
 mod heap;
+mod key;
 mod list;
 mod local;
 #[cfg(target_arch = "nvptx64")]

@@ -9,7 +9,7 @@ use core::{
 
 use bytemuck::Pod;
 
-use crate::calls;
+use crate::{calls, key::canonical};
 
 /// What an insertion did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +51,7 @@ impl<T: AtomicValue, const N: usize> AtomicValue for [T; N] {
 #[repr(C)]
 struct Entry<K, V>(MaybeUninit<(K, V, [u64; 3])>);
 
-impl<K: Pod, V: Pod> Entry<K, V> {
+impl<K: Pod + PartialEq, V: Pod> Entry<K, V> {
     const SIZES: u32 = {
         assert!(size_of::<K>() > 0, "a table's keys have at least one byte");
         assert!(size_of::<K>() + size_of::<V>() <= 1024, "a key and its value have at most 1,024 bytes");
@@ -76,7 +76,7 @@ impl<K: Pod, V: Pod> Entry<K, V> {
         // SAFETY: there is room for both, since the value starts less than 16 bytes after the key's end.
         unsafe {
             start.write_bytes(0, size_of::<Self>());
-            start.cast::<K>().write(*key);
+            start.cast::<K>().write(canonical(*key));
             value.inspect(|&value| start.add(Self::VALUE_OFFSET).cast::<V>().write_unaligned(value));
         }
         start
@@ -100,6 +100,9 @@ impl<K: Pod, V: Pod> Entry<K, V> {
 /// The kernel's side of a `KernelTable<K, V, _>`. Take it as a kernel parameter, for which the host passes `&mut` of
 /// its `OnDevice`, and copy it freely. It is the same argument as C++'s `cuda_allocator::Table<K, V>`.
 ///
+/// Floats in a key compare as numbers, so 0.0 and -0.0 are one key, and all NaNs are one key too. All else compares as
+/// bytes. The table finds the floats through `==`, so derive `PartialEq` for a struct.
+///
 /// Every method works from any number of threads, in divergent code, and orders no memory outside the table.
 ///
 /// ```no_run
@@ -118,7 +121,7 @@ pub struct Table<K, V> {
     entries: PhantomData<(K, V)>,
 }
 
-impl<K: Pod, V: Pod> Table<K, V> {
+impl<K: Pod + PartialEq, V: Pod> Table<K, V> {
     const SIZES: u32 = Entry::<K, V>::SIZES;
 
     /// Adds the key with this value, unless it is present or there is no room.
@@ -203,7 +206,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
     }
 }
 
-impl<K: Pod, V: AtomicValue> Table<K, V> {
+impl<K: Pod + PartialEq, V: AtomicValue> Table<K, V> {
     /// The key's value, as atomics.
     ///
     /// They are the key's until it is removed, and may then at once be another key's, which gives wrong numbers but
@@ -261,7 +264,7 @@ impl<K, V> fmt::Debug for Table<K, V> {
 /// ```
 pub type Set<K> = Table<K, ()>;
 
-impl<K: Pod> Set<K> {
+impl<K: Pod + PartialEq> Set<K> {
     /// Adds the key, unless it is present or there is no room.
     #[inline]
     #[doc(alias = "insert")]

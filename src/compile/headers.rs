@@ -23,6 +23,7 @@ pub(super) const HEADERS: &[(&str, &str)] = headers![
     "cuda_allocator/detail/free_runs.cuh",
     "cuda_allocator/detail/hash.cuh",
     "cuda_allocator/detail/hints.cuh",
+    "cuda_allocator/detail/key.cuh",
     "cuda_allocator/detail/large.cuh",
     "cuda_allocator/detail/layout.cuh",
     "cuda_allocator/detail/list_append.cuh",

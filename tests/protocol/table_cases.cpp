@@ -1,5 +1,6 @@
 // A table in one thread: every kind of entry against std::map, and its limits.
 #define CUDA_ALLOCATOR_PATIENCE 4
+#include <cmath>
 #include <random>
 
 #include "test_table.h"
@@ -46,6 +47,73 @@ static void no_key_is_reserved() {
     REQUIRE(!test.table().contains(key) && *test.table().find_or_insert(key, ~key) == ~key);
     REQUIRE(*test.table().find(key) == ~key && test.table().erase(key) && !test.table().contains(key));
   }
+}
+
+template <class To, class From>
+static To from_bits(From bits) {
+  static_assert(sizeof(To) == sizeof(From));
+  To value;
+  std::memcpy(static_cast<void*>(&value), &bits, sizeof value);
+  return value;
+}
+
+// `key_of` puts a float into a key. Every kind of call takes equal numbers for one key.
+template <class Float, class Bits, class KeyOf>
+static void floats_compare_as_numbers(KeyOf key_of) {
+  using K = decltype(key_of(Float()));
+  constexpr Bits SIGN_BIT = Bits(1) << (8 * sizeof(Bits) - 1);
+  const Bits infinity = from_bits<Bits>(Float(INFINITY)), quiet = from_bits<Bits>(Float(NAN));
+  const std::vector<std::vector<Bits>> groups = {
+      {0, SIGN_BIT}, {quiet, infinity + 1, ~Bits(0)}, {1}, {SIGN_BIT + 1}, {infinity}, {SIGN_BIT + infinity}};
+  TestTable<K, u32> test(3, 1);
+  auto table = test.table();
+  for (const auto& group : groups) {
+    auto key = [&](size_t index) { return key_of(from_bits<Float>(group[index])); };
+    REQUIRE(table.insert(key(group.size() - 1), 0) == Insertion::added);
+    for (u32 index = 0, count; index < group.size(); index++) {
+      REQUIRE(table.get(key(index), count) && count == index && table.find(key(index)));
+      ++*table.find_or_insert(key(index));
+    }
+    K stored, first = key(0);
+    for (u64 slot = 0; table.at_slot(slot, stored) != table.find(first);) slot++;
+    REQUIRE(!std::memcmp(&stored, &first, sizeof(K)));
+  }
+  for (const auto& group : groups) REQUIRE(table.erase(key_of(from_bits<Float>(group.back()))));
+}
+
+struct Reading {
+  u32 sensor;
+  float place[2];
+  std::array<short, 2> flags;
+  double level;
+};
+
+struct Padded {
+  float first;
+  double second;
+};
+
+union Either {
+  float number;
+  u32 bits;
+};
+
+struct Packed {
+  u32 low : 8, high : 24;
+};
+
+static_assert(!keys::is_comparable<Padded>() && !keys::is_comparable<std::array<Either, 2>>());
+static_assert(keys::is_comparable<Packed>() && keys::is_comparable<std::array<float, 255>>());
+
+static void floats_are_found_wherever_they_lie() {
+  floats_compare_as_numbers<float, u32>([](float number) { return number; });
+  floats_compare_as_numbers<double, u64>([](double number) { return number; });
+  floats_compare_as_numbers<float, u32>([](float number) { return std::array<float, 3>{1, number, number}; });
+  // The integers have the bits of a NaN and of -0, and must keep them.
+  floats_compare_as_numbers<float, u32>([](float number) { return Reading{~0u, {2, number}, {0, -0x8000}, 3}; });
+  floats_compare_as_numbers<double, u64>([](double number) { return Reading{1u << 31, {2, 3}, {-1, -1}, number}; });
+  TestTable<Reading, u32> test(1, 0);
+  for (u32 sensor : {0u, 1u << 31, ~0u, ~1u}) REQUIRE(test.table().insert({sensor, {}, {}, 0}, 0) == Insertion::added);
 }
 
 static void a_set_holds_keys() {
@@ -129,6 +197,7 @@ int main() {
   agrees_with_std<u8, unsigned __int128>();
   agrees_with_std<Words<40>, std::array<u8, 701>>();
   no_key_is_reserved();
+  floats_are_found_wherever_they_lie();
   a_set_holds_keys();
   age_leaves_no_trace();
   a_count_at_its_limit_loses_no_key();

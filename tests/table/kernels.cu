@@ -49,6 +49,48 @@ KERNELS(8_8, u64, 1, u64, 1)
 KERNELS(12_4, u32, 3, u32, 1)
 KERNELS(16_24, u64, 2, u64, 3)
 
+// The toolkit's headers may be missing, and the table knows these two only by their names.
+struct __half {
+  unsigned short bits;
+};
+struct __nv_bfloat16 {
+  unsigned short bits;
+};
+
+// `float_keys.rs` mirrors it.
+struct Reading {
+  u32 sensor;
+  __half gain;
+  __nv_bfloat16 bias;
+  float place[2];
+  double level;
+};
+
+// Counts the rows of each key, and also puts the keys in a set.
+template <class K>
+__device__ void count_rows(Table<K, u32> counts, Set<K> seen, const K* keys, u64 len, u32 by_subtotals) {
+  __shared__ Subtotals<K, u32, 64> subtotals;
+  auto add = [](u32* total, u32 amount) { atomicAdd(total, amount); };
+  subtotals.start();
+  for (u64 i : grid_stride(len)) {
+    seen.insert(keys[i]);
+    if (by_subtotals) subtotals.add(counts, keys[i], 1, add);
+    else if (u32* count = counts.find_or_insert(keys[i])) add(count, 1);
+  }
+  subtotals.finish(counts, add);
+}
+
+using Point = Array<float, 3>;
+#define COUNT_ROWS(name, K)                                                                                      \
+  extern "C" __global__ void name(Table<K, u32> counts, Set<K> seen, const K* keys, u64 len, u32 by_subtotals) { \
+    count_rows(counts, seen, keys, len, by_subtotals);                                                           \
+  }
+COUNT_ROWS(count_halves, __half)
+COUNT_ROWS(count_floats, float)
+COUNT_ROWS(count_doubles, double)
+COUNT_ROWS(count_points, Point)
+COUNT_ROWS(count_readings, Reading)
+
 // Adds each number below `len`, halved, and counts those that were new.
 extern "C" __global__ void add_to_set(Set<Array<u64, 2>> set, u64* added, u64 len) {
   for (u64 i : grid_stride(len)) {

@@ -3,6 +3,7 @@
 #[macro_use]
 mod rig;
 
+mod floats;
 mod host;
 mod races;
 mod subtotals;

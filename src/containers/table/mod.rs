@@ -1,6 +1,7 @@
 //! A hash table that kernels insert into.
 
 mod buckets;
+mod key;
 mod layout;
 mod on_device;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use std::{
 
 use buckets::Buckets;
 use bytemuck::{Pod, Zeroable};
+use key::canonical;
 pub use on_device::RawTable;
 
 #[cfg(doc)]
@@ -33,7 +35,9 @@ use crate::{
 /// condition that the sizes of `K` and `V` are the same there, and that a kernel which changes the table was given it
 /// as `&mut`.
 ///
-/// Keys are equal if their bytes are, and none is reserved. A key and its value have at most 1,024 bytes.
+/// A key is any plain data, and none is reserved. Its floats compare as numbers, so 0.0 and -0.0 are one key, and all
+/// NaNs are one key too. All else compares as bytes. The table finds the floats through `==`, so derive `PartialEq` for
+/// a struct. A key and its value have at most 1,024 bytes.
 ///
 /// ```
 /// use std::collections::HashMap;
@@ -113,22 +117,6 @@ impl<K: Pod, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
         self.buckets.reports().failures()
     }
 
-    /// The key's value.
-    pub fn get(&self, key: &K) -> Option<&V> {
-        self.buckets.find(key).map(|place| self.buckets.value(place))
-    }
-
-    /// The key's value, to change.
-    pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
-        self.buckets.find(key).map(|place| self.buckets.value_mut(place))
-    }
-
-    /// Whether the key is present.
-    #[doc(alias = "contains_key")]
-    pub fn contains(&self, key: &K) -> bool {
-        self.buckets.find(key).is_some()
-    }
-
     /// Copies of all the entries, in no particular order.
     pub fn iter(&self) -> impl Iterator<Item = (K, V)> {
         self.buckets.places().map(|place| (self.buckets.key(place), *self.buckets.value(place)))
@@ -137,40 +125,6 @@ impl<K: Pod, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
     /// Copies of all the keys, in no particular order.
     pub fn keys(&self) -> impl Iterator<Item = K> {
         self.iter().map(|(key, _)| key)
-    }
-
-    /// Sets the key's value, and gives its old one. As in std, and unlike in a kernel, that replaces a value which
-    /// is there, and a full table grows.
-    ///
-    /// ```
-    /// # let arena = cuda_allocator::DeviceArenaAlloc::new(&cuda_allocator::Device::auto())?;
-    /// let mut prices = cuda_allocator::KernelTable::<u64, u32, _>::with_capacity(&arena, 10)?;
-    /// assert_eq!(prices.insert(7, 100)?, None);
-    /// assert_eq!(prices.insert(7, 120)?, Some(100));
-    /// assert_eq!(prices.remove(&7), Some(120));
-    /// # Ok::<(), cuda_allocator::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// As for [`reserve`](Self::reserve).
-    pub fn insert(&mut self, key: K, value: V) -> Result<Option<V>> {
-        if let Some(old) = self.get_mut(&key) {
-            return Ok(Some(mem::replace(old, value)));
-        }
-        self.reserve(1)?;
-        while !self.buckets.add(key, value) {
-            self.rebuild(self.capacity())?;
-        }
-        self.len.get_mut().into_iter().for_each(|len| *len += 1);
-        Ok(None)
-    }
-
-    /// Removes the key, and gives its value.
-    #[doc(alias = "erase")]
-    pub fn remove(&mut self, key: &K) -> Option<V> {
-        let value = self.buckets.remove(key)?;
-        self.len.get_mut().into_iter().for_each(|len| *len -= 1);
-        Some(value)
     }
 
     /// Removes every entry, zeroes the failures, and so mends a damaged table.
@@ -203,6 +157,58 @@ impl<K: Pod, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
     }
 }
 
+impl<K: Pod + PartialEq, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
+    /// The key's value.
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.buckets.find(&canonical(*key)).map(|place| self.buckets.value(place))
+    }
+
+    /// The key's value, to change.
+    pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
+        self.buckets.find(&canonical(*key)).map(|place| self.buckets.value_mut(place))
+    }
+
+    /// Whether the key is present.
+    #[doc(alias = "contains_key")]
+    pub fn contains(&self, key: &K) -> bool {
+        self.buckets.find(&canonical(*key)).is_some()
+    }
+
+    /// Sets the key's value, and gives its old one. As in std, and unlike in a kernel, that replaces a value which
+    /// is there, and a full table grows.
+    ///
+    /// ```
+    /// # let arena = cuda_allocator::DeviceArenaAlloc::new(&cuda_allocator::Device::auto())?;
+    /// let mut prices = cuda_allocator::KernelTable::<u64, u32, _>::with_capacity(&arena, 10)?;
+    /// assert_eq!(prices.insert(7, 100)?, None);
+    /// assert_eq!(prices.insert(7, 120)?, Some(100));
+    /// assert_eq!(prices.remove(&7), Some(120));
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`reserve`](Self::reserve).
+    pub fn insert(&mut self, key: K, value: V) -> Result<Option<V>> {
+        if let Some(old) = self.get_mut(&key) {
+            return Ok(Some(mem::replace(old, value)));
+        }
+        self.reserve(1)?;
+        while !self.buckets.add(canonical(key), value) {
+            self.rebuild(self.capacity())?;
+        }
+        self.len.get_mut().into_iter().for_each(|len| *len += 1);
+        Ok(None)
+    }
+
+    /// Removes the key, and gives its value.
+    #[doc(alias = "erase")]
+    pub fn remove(&mut self, key: &K) -> Option<V> {
+        let value = self.buckets.remove(&canonical(*key))?;
+        self.len.get_mut().into_iter().for_each(|len| *len -= 1);
+        Some(value)
+    }
+}
+
 /// Has `rebuild` double the capacity if `needed` is above it, or else settle for less and less.
 fn grow_for(needed: usize, capacity: usize, mut rebuild: impl FnMut(usize) -> Result<()>) -> Result<()> {
     if needed <= capacity {
@@ -217,7 +223,7 @@ fn grow_for(needed: usize, capacity: usize, mut rebuild: impl FnMut(usize) -> Re
     }
 }
 
-impl<K: Pod, A: CudaAlloc> KernelSet<K, A> {
+impl<K: Pod + PartialEq, A: CudaAlloc> KernelSet<K, A> {
     /// Adds the key, and says whether it is new.
     ///
     /// # Errors

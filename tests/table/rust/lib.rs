@@ -2,6 +2,9 @@
 #![no_std]
 #![feature(abi_ptx)]
 
+#[path = "../float_keys.rs"]
+mod float_keys;
+
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cuda_allocator_kernel::{GlobalHeap, Insertion, Set, Table, grid_stride};
@@ -78,3 +81,35 @@ pub extern "ptx-kernel" fn add_to_set(set: Set<u128>, added: &AtomicU64, len: us
         }
     }
 }
+
+macro_rules! count_rows {
+    ($($name:ident: $K:ty),*) => {$(
+        /// # Safety
+        /// There are `len` keys.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "ptx-kernel" fn $name(
+            counts: Table<$K, u32>,
+            seen: Set<$K>,
+            keys: *const $K,
+            len: usize,
+            _by_subtotals: u32,
+        ) {
+            for index in grid_stride(len) {
+                // SAFETY: the index is in range.
+                let key = unsafe { &*keys.add(index) };
+                let _ = seen.add(key);
+                if let Some(count) = counts.find_or_insert(key, 0) {
+                    count.fetch_add(1, Relaxed);
+                }
+            }
+        }
+    )*};
+}
+
+count_rows!(
+    count_halves: half::f16,
+    count_floats: f32,
+    count_doubles: f64,
+    count_points: [f32; 3],
+    count_readings: float_keys::Reading
+);
