@@ -11,6 +11,10 @@ namespace detail {
 // `realloc` is a quarter faster that way. The parameter keeps the copies of checked and unchecked source files apart.
 CUDA_ALLOCATOR_OUTLINED void* allocate_out_of_line(Region region, size_t bytes) { return allocate(region, bytes); }
 
+CUDA_ALLOCATOR_OUTLINED void* allocate_aligned_out_of_line(Region region, size_t alignment, size_t bytes) {
+  return allocate_aligned(region, alignment, bytes);
+}
+
 template <bool checked>
 CUDA_ALLOCATOR_OUTLINED void free_out_of_line(Heap heap, void* block) {
   heap.free(block);
@@ -26,27 +30,23 @@ CUDA_ALLOCATOR_OUTLINED void free_out_of_line(Heap heap, void* block) {
 //   void* block = local.malloc(100);
 //   local.free(block);
 //
-// Its calls mean what those of `Heap` do. It belongs to one thread. Its blocks go back to it, never to
-// `Heap::free`, and before it ends: the destructor returns the region, but cannot find blocks that spilled.
+// Its calls mean what those of `Heap` do, so each block needs its `free`. It belongs to one thread, and its blocks go
+// back to it, never to `Heap::free`, before it ends.
 class Local {
   using size_t = detail::size_t;
   using u32 = detail::u32;
   using u64 = detail::u64;
 
  public:
-  // The region is the estimate, up to 4 MiB and up to the thread's share of half the heap. It has at most 64
-  // cells, and a block takes whole ones. If the heap has no room for it, everything spills.
-  CUDA_ALLOCATOR_FN Local(Heap heap, size_t estimated_bytes) : heap_(heap) {
-    u32 bytes = detail::region_bytes_for(heap.region_, estimated_bytes);
-    start_ = bytes ? static_cast<char*>(detail::allocate_out_of_line(heap.region_, bytes)) : nullptr;
-    bytes_ = start_ ? bytes : 0;
-    cell_shift_ = detail::cell_shift_for(bytes_);
-    free_ = start_ ? detail::low_bits<u64>(bytes_ >> cell_shift_) : 0;
-  }
+  // The region is the estimate, up to 4 MiB and up to the thread's share of half the heap. It has at most 64 cells, and
+  // a block takes whole ones. It is taken at the first request that fits in it. A heap that is half full gives no
+  // regions, and then everything spills.
+  CUDA_ALLOCATOR_FN Local(Heap heap, size_t estimated_bytes)
+      : heap_(heap), promised_(detail::promise_region(heap.region_, estimated_bytes)) {}
 
   Local(const Local&) = delete;
   Local& operator=(const Local&) = delete;
-  CUDA_ALLOCATOR_FN ~Local() { detail::free_out_of_line<detail::CHECKED>(heap_, start_); }
+  CUDA_ALLOCATOR_FN ~Local() { give_up_region(); }
 
   CUDA_ALLOCATOR_FN void* malloc(size_t bytes) { return counted(allocate_uncounted(bytes)); }
 
@@ -56,9 +56,10 @@ class Local {
 
   // An alignment above the size of a cell spills.
   CUDA_ALLOCATOR_FN void* aligned_alloc(size_t alignment, size_t bytes) {
-    bool divides_a_cell = alignment && (1u << cell_shift_) % alignment == 0;
-    void* block = divides_a_cell ? take_cells(bytes) : nullptr;
-    return block ? block : heap_.aligned_alloc(alignment, bytes);
+    bool divides_a_cell = alignment && (1u << cell_shift()) % alignment == 0;
+    return counted(place(bytes, divides_a_cell, [&](size_t wanted) {
+      return detail::allocate_aligned_out_of_line(heap_.region_, alignment, wanted);
+    }));
   }
 
   // A block in the region stays in place if it shrinks, or if the cells after it are free.
@@ -73,18 +74,21 @@ class Local {
 
   CUDA_ALLOCATOR_FN size_t usable_size(const void* block) const {
     if (!holds(block)) return heap_.usable_size(block);
-    return detail::CHECKED && !check(block) ? 0 : detail::count_ones(cells_of(block)) << cell_shift_;
+    return detail::CHECKED && !check(block) ? 0 : detail::count_ones(cells_of(block)) << cell_shift();
   }
 
  private:
   template <class Blocks>
   friend CUDA_ALLOCATOR_FN void* detail::reallocate(Blocks&, void*, size_t);
 
-  CUDA_ALLOCATOR_FN bool holds(const void* block) const { return u64(block) - u64(start_) < bytes_; }
-  CUDA_ALLOCATOR_FN u32 first_cell(const void* block) const { return u32(u64(block) - u64(start_)) >> cell_shift_; }
+  // As a member it would take a register, which costs the benchmark's kernel a third of its resident threads.
+  CUDA_ALLOCATOR_FN u32 cell_shift() const { return detail::cell_shift_for(promised_); }
+
+  CUDA_ALLOCATOR_FN bool holds(const void* block) const { return start_ && u64(block) - u64(start_) < promised_; }
+  CUDA_ALLOCATOR_FN u32 first_cell(const void* block) const { return u32(u64(block) - u64(start_)) >> cell_shift(); }
 
   // For at most the region's bytes.
-  CUDA_ALLOCATOR_FN u32 cells_for(u32 bytes) const { return (detail::saturating_sub(bytes, 1) >> cell_shift_) + 1; }
+  CUDA_ALLOCATOR_FN u32 cells_for(u32 bytes) const { return (detail::saturating_sub(bytes, 1) >> cell_shift()) + 1; }
 
   // The bits from a live block's first cell to the next that is a last one.
   CUDA_ALLOCATOR_FN u64 cells_of(const void* block) const {
@@ -99,25 +103,49 @@ class Local {
 
   // The lowest place that fits, which keeps the memory in use dense. Null if there is none.
   CUDA_ALLOCATOR_FN void* take_cells(size_t bytes) {
-    if (bytes > bytes_) return nullptr;
+    if (bytes > promised_) return nullptr;
     u32 count = cells_for(bytes);
     u64 places = detail::run_starts(free_, count);
     if (!places) return nullptr;
     u32 first = detail::lowest(places);
     mark_block(first, count);
-    return start_ + (first << cell_shift_);
+    return start_ + (first << cell_shift());
+  }
+
+  // A block in the region if it `suits_cells` and fits, or else one from `allocate`.
+  template <class Allocate>
+  CUDA_ALLOCATOR_FN void* place(size_t bytes, bool suits_cells, Allocate allocate) {
+    if (void* block = suits_cells ? take_cells(bytes) : nullptr) return block;
+    auto can_take = [&](u32 promised) { return suits_cells && !start_ && promised && bytes <= promised; };
+    // Lanes that take their regions and lanes that spill share one call.
+    void* block = allocate(can_take(promised_) ? promised_ : bytes);
+    bool takes_region = can_take(detail::recomputed(promised_));
+    if (block && takes_region) {
+      start_ = static_cast<char*>(block);
+      free_ = detail::low_bits<u64>(promised_ >> cell_shift());
+      mark_block(0, cells_for(detail::recomputed(u32(bytes))));
+    }
+    // The request may fit once a region that holds nothing is out of the way.
+    if (block || last_ || !(start_ || takes_region)) return block;
+    give_up_region();
+    return allocate(bytes);
+  }
+
+  CUDA_ALLOCATOR_FN void give_up_region() {
+    detail::free_out_of_line<detail::CHECKED>(heap_, start_);
+    detail::end_promise(heap_.region_, promised_);
+    start_ = nullptr, promised_ = 0, free_ = 0;
   }
 
   CUDA_ALLOCATOR_FN void* allocate_uncounted(size_t bytes) {
-    void* block = take_cells(bytes);
-    return block ? block : detail::allocate_out_of_line(heap_.region_, bytes);
+    return place(bytes, true, [&](size_t wanted) { return detail::allocate_out_of_line(heap_.region_, wanted); });
   }
 
   CUDA_ALLOCATOR_FN void* counted(void* block) const { return heap_.counted(block); }
 
   CUDA_ALLOCATOR_FN bool resize_in_place(void* block, size_t held, size_t bytes) {
     if (!holds(block)) return heap_.resize_in_place(block, held, bytes);
-    if (bytes > bytes_) return false;
+    if (bytes > promised_) return false;
     u32 first = first_cell(block), count = cells_for(bytes);
     u64 own = cells_of(block);
     if (detail::low_bits<u64>(count) & ~((free_ | own) >> first)) return false;
@@ -130,17 +158,17 @@ class Local {
   CUDA_ALLOCATOR_FN bool check(const void* block) const {
     u32 first = first_cell(block);
     u64 starts = ~free_ & ((free_ | last_) << 1 | 1);
-    if (starts >> first & 1 && block == start_ + (first << cell_shift_)) return true;
+    if (starts >> first & 1 && block == start_ + (first << cell_shift())) return true;
     detail::Control* control = heap_.region_.control();
     detail::tally(free_ >> first & 1 ? control->double_frees : control->foreign_pointers);
     return false;
   }
 
   Heap heap_;
-  char* start_;
-  u32 bytes_, cell_shift_;
-  u64 free_;      // a bit for each free cell
-  u64 last_ = 0;  // a bit for the last cell of each block
+  u32 promised_;           // the region's bytes
+  char* start_ = nullptr;  // null until the region is taken
+  u64 free_ = 0;           // a bit for each free cell
+  u64 last_ = 0;           // a bit for the last cell of each block
 };
 
 }  // namespace cuda_allocator

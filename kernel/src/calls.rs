@@ -20,9 +20,11 @@ unsafe extern "C" {
     #[link_name = "__cuda_allocator_free_in"]
     pub(crate) fn free_in(a: u64, b: u64, c: u64, block: *mut u8);
 
-    /// The size of a `Local`'s region: zero, or whole cells.
-    #[link_name = "__cuda_allocator_region_bytes_in"]
-    pub(crate) safe fn region_bytes_in(a: u64, b: u64, c: u64, estimate: usize) -> u32;
+    /// The size of the region that a `Local` may take: zero, or whole cells. The heap counts it until `end_promise_in`.
+    #[link_name = "__cuda_allocator_promise_region_in"]
+    pub(crate) fn promise_region_in(a: u64, b: u64, c: u64, estimate: usize) -> u32;
+    #[link_name = "__cuda_allocator_end_promise_in"]
+    pub(crate) fn end_promise_in(a: u64, b: u64, c: u64, bytes: u32);
 
     // On a table, which is passed as its three words and the sizes of its keys and values. They change `entry`.
     #[link_name = "__cuda_allocator_table_find"]

@@ -30,17 +30,27 @@ use crate::{
 pub struct Heap(pub(crate) [u64; 3]);
 
 impl Heap {
-    /// The start and the size of a `Local`'s region, or null and 0. That is no failure of the heap.
+    /// The size of the region that a `Local` may take, or 0.
     #[inline]
-    pub(crate) fn take_region(self, estimated_bytes: usize) -> (*mut u8, u32) {
+    pub(crate) fn promise_region(self, estimated_bytes: usize) -> u32 {
         let [a, b, c] = self.0;
-        let bytes = calls::region_bytes_in(a, b, c, estimated_bytes);
-        if bytes == 0 {
-            return (core::ptr::null_mut(), 0);
-        }
         // SAFETY: only a launch makes a `Heap`, and it promises a live one.
-        let start = unsafe { calls::allocate_in(a, b, c, bytes as usize, 1, 0) };
-        (start, if start.is_null() { 0 } else { bytes })
+        unsafe { calls::promise_region_in(a, b, c, estimated_bytes) }
+    }
+
+    #[inline]
+    pub(crate) fn end_promise(self, bytes: u32) {
+        let [a, b, c] = self.0;
+        // SAFETY: the heap is live, and the call changes only a count that decides who gets a region.
+        unsafe { calls::end_promise_in(a, b, c, bytes) }
+    }
+
+    /// A block, or null, which is one of the heap's failures if `counts`.
+    #[inline]
+    pub(crate) fn take_block(self, bytes: usize, alignment: usize, counts: bool) -> *mut u8 {
+        let [a, b, c] = self.0;
+        // SAFETY: the heap is live.
+        unsafe { calls::allocate_in(a, b, c, bytes, alignment, counts.into()) }
     }
 
     /// # Safety
@@ -57,9 +67,7 @@ impl Heap {
 unsafe impl Blocks for Heap {
     #[inline]
     fn take(&self, layout: Layout) -> *mut u8 {
-        let [a, b, c] = self.0;
-        // SAFETY: the heap is live.
-        unsafe { calls::allocate_in(a, b, c, layout.size(), layout.align(), 1) }
+        self.take_block(layout.size(), layout.align(), true)
     }
 
     #[inline]

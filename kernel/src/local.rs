@@ -1,6 +1,6 @@
 //! A thread's own region of a heap.
 
-use core::{alloc::Layout, cell::Cell};
+use core::{alloc::Layout, cell::Cell, ptr};
 
 use crate::{
     Heap,
@@ -38,35 +38,69 @@ const SMALLEST_CELL: u32 = 16;
 #[derive(Debug)]
 pub struct Local {
     heap: Heap,
-    /// Null if there is no region, and then `bytes` is 0.
-    start: *mut u8,
-    bytes: u32,
+    /// The region's size, which the heap has promised, or 0.
+    bytes: Cell<u32>,
     cell_shift: u32,
+    /// Null until the region is taken. No cell is free before then.
+    start: Cell<*mut u8>,
     free: Cell<FreeCells>,
 }
 
 impl Local {
-    /// The region is the estimate, up to 4 MiB and up to the thread's share of half the heap. It has at most
-    /// 64 cells, and a block takes whole ones. An alignment above the size of a cell spills, and so does
-    /// everything if the heap has no room for the region.
+    /// The region is the estimate, up to 4 MiB and up to the thread's share of half the heap. It has at most 64
+    /// cells, and a block takes whole ones. An alignment above the size of a cell spills.
+    ///
+    /// The region is taken at the first request that fits in it. A heap that is half full gives no regions, and then
+    /// everything spills.
     #[inline]
     pub fn new(heap: Heap, estimated_bytes: usize) -> Self {
-        let (start, bytes) = heap.take_region(estimated_bytes);
+        let bytes = heap.promise_region(estimated_bytes);
         // As the header's `cell_shift_for`. The region is whole cells, and so is aligned to one.
         let cell_shift = bytes.div_ceil(FreeCells::MOST).max(SMALLEST_CELL).next_power_of_two().ilog2();
-        Self { heap, start, bytes, cell_shift, free: Cell::new(FreeCells::new(bytes >> cell_shift)) }
+        Self {
+            heap,
+            bytes: bytes.into(),
+            cell_shift,
+            start: ptr::null_mut::<u8>().into(),
+            free: FreeCells::new(0).into(),
+        }
+    }
+
+    #[inline]
+    fn has_region(&self) -> bool {
+        !self.start.get().is_null()
+    }
+
+    #[inline]
+    fn all_cells(&self) -> FreeCells {
+        FreeCells::new(self.bytes.get() >> self.cell_shift)
+    }
+
+    #[inline]
+    fn has_empty_region(&self) -> bool {
+        self.has_region() && self.free.get() == self.all_cells()
+    }
+
+    /// # Safety
+    /// No block in the region is used afterwards.
+    #[inline]
+    unsafe fn give_up_region(&self) {
+        // SAFETY: the region is null or is the heap's block, and the caller says that nothing uses it.
+        unsafe { self.heap.free(self.start.replace(ptr::null_mut())) };
+        self.heap.end_promise(self.bytes.take());
+        self.free.set(FreeCells::new(0));
     }
 
     /// `None` for a block that has spilled.
     #[inline]
     fn first_cell(&self, block: *mut u8) -> Option<u32> {
-        let offset = block.addr().wrapping_sub(self.start.addr());
-        (offset < self.bytes as usize).then(|| offset as u32 >> self.cell_shift)
+        let offset = block.addr().wrapping_sub(self.start.get().addr());
+        (self.has_region() && offset < self.bytes.get() as usize).then(|| offset as u32 >> self.cell_shift)
     }
 
     #[inline]
     fn could_hold(&self, layout: Layout) -> bool {
-        layout.size() <= self.bytes as usize && layout.align() <= 1 << self.cell_shift
+        layout.size() <= self.bytes.get() as usize && layout.align() <= 1 << self.cell_shift
     }
 
     /// For a layout that the region could hold.
@@ -80,7 +114,26 @@ impl Local {
         let count = self.could_hold(layout).then(|| self.cells_for(layout))?;
         let first = self.free.get().find(count)?;
         self.free.set(self.free.get().without(first, count));
-        Some(self.start.wrapping_add((first << self.cell_shift) as usize))
+        Some(self.start.get().wrapping_add((first << self.cell_shift) as usize))
+    }
+
+    /// Spills, or takes the region and gives its first cells. Lanes that do either share one call.
+    #[inline]
+    fn take_from_heap(&self, layout: Layout) -> *mut u8 {
+        let takes_region = !self.has_region() && self.could_hold(layout);
+        let has_second_try = takes_region || self.has_empty_region();
+        let bytes = if takes_region { self.bytes.get() as usize } else { layout.size() };
+        let block = self.heap.take_block(bytes, layout.align(), !has_second_try);
+        if block.is_null() && has_second_try {
+            // SAFETY: the region is empty, or was never taken.
+            unsafe { self.give_up_region() };
+            return self.heap.take(layout);
+        }
+        if takes_region {
+            self.start.set(block);
+            self.free.set(self.all_cells().without(0, self.cells_for(layout)));
+        }
+        block
     }
 
     /// False if the cells after the block cannot hold it, and then nothing changes.
@@ -100,15 +153,23 @@ impl Local {
 unsafe impl Blocks for Local {
     #[inline]
     fn take(&self, layout: Layout) -> *mut u8 {
-        self.take_cells(layout).unwrap_or_else(|| self.heap.take(layout))
+        self.take_cells(layout).unwrap_or_else(|| self.take_from_heap(layout))
     }
 
     #[inline]
     unsafe fn resize(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
         match self.first_cell(block) {
             Some(first) if self.resize_cells(first, old, new) => return block,
-            // SAFETY: the caller's promise, and the block is the heap's.
-            None if old.size() > PAGE_BYTES / 2 => return unsafe { self.heap.resize(block, old, new) },
+            None if old.size() > PAGE_BYTES / 2 => {
+                // The heap counts a failure of this call, so an empty region makes way first, to be taken again.
+                if self.has_empty_region() {
+                    self.free.set(FreeCells::new(0));
+                    // SAFETY: the region is the heap's block, and no block lies in it.
+                    unsafe { self.heap.free(self.start.replace(ptr::null_mut())) };
+                }
+                // SAFETY: the caller's promise, and the block is the heap's.
+                return unsafe { self.heap.resize(block, old, new) };
+            }
             // The heap takes a block back whatever size it is told.
             None if new.size() <= old.size() => return block,
             // Small spilled blocks move as the region's do, so that the lanes of a warp all take one path.
@@ -131,7 +192,7 @@ unsafe impl Blocks for Local {
 impl Drop for Local {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: the region is null or is the heap's block, and an allocator's blocks end with it.
-        unsafe { self.heap.free(self.start) }
+        // SAFETY: an allocator's blocks end with it.
+        unsafe { self.give_up_region() }
     }
 }

@@ -242,6 +242,8 @@ pub(super) struct Control {
     pub(super) opening: [u32; CLASSES],
     /// Of kept slabs: those under way in the low half, and those finished in the high.
     pub(super) evictions: Counter,
+    /// The bytes of all live `Local`s' regions.
+    promised: Counter,
 }
 
 const_assert_eq!(size_of::<Region>(), 24);
@@ -252,7 +254,7 @@ const_assert_eq!(size_of::<Group>(), 45056);
 const_assert_eq!(offset_of!(Group, sets), 768);
 const_assert_eq!(offset_of!(Group, lacks_run), 10032);
 const_assert_eq!(offset_of!(Group, pages), 10176);
-const_assert_eq!(size_of::<Control>(), 1664);
+const_assert_eq!(size_of::<Control>(), 1792);
 const_assert_eq!(offset_of!(Control, failures), 256);
 const_assert_eq!(offset_of!(Control, opening), 768);
 

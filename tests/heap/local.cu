@@ -50,3 +50,25 @@ extern "C" __global__ void local_calls(cuda_allocator::Heap heap, u64 estimate, 
   atomicAdd(&tally->nulls, nulls);
   atomicAdd(&tally->faults, faults);
 }
+
+// Every thread holds a block of `bytes` in each of a few `Local`s for about a millisecond, so that all the resident
+// threads hold theirs at once.
+extern "C" __global__ void hold_in_locals(cuda_allocator::Heap heap, u64 estimate, unsigned bytes, Tally* tally) {
+  cuda_allocator::Local locals[] = {{heap, estimate}, {heap, estimate}, {heap, estimate}};
+  void* blocks[3];
+  for (unsigned at = 0; at < 3; at++) blocks[at] = locals[at].malloc(bytes);
+  for (unsigned pause = 0; pause < 100; pause++) __nanosleep(10000);
+  for (unsigned at = 0; at < 3; at++) {
+    if (!blocks[at]) atomicAdd(&tally->nulls, 1);
+    locals[at].free(blocks[at]);
+  }
+  atomicAdd(&tally->operations, 1);
+}
+
+// Counts the threads whose `Local` has a region: its first cell is then a 64th of the estimate, and not 16 bytes.
+extern "C" __global__ void count_regions(cuda_allocator::Heap heap, Tally* tally) {
+  cuda_allocator::Local local(heap, 4096);
+  void* block = local.malloc(16);
+  if (local.usable_size(block) == 64) atomicAdd(&tally->operations, 1);
+  local.free(block);
+}

@@ -7,7 +7,7 @@ use cuda_allocator::{
 
 use crate::{
     benchmark,
-    rig::{GIB, MIB, Rig, Tally, assert_like_new, grid},
+    rig::{Buffer, GIB, MIB, Rig, Tally, assert_like_new, grid},
 };
 
 fn kernel(rig: &Rig, options: &CompileOptions) -> Result<CudaFunction> {
@@ -46,6 +46,48 @@ fn a_wrong_estimate_changes_no_result() -> Result<()> {
                 assert_like_new(&heap);
             }
         }
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_huge_estimate_causes_no_null_at_any_fill() -> Result<()> {
+    let rig = Rig::new()?;
+    let module = compile_with(&rig.device, include_str!("local.cu"), &CompileOptions::new())?;
+    let (hold, count) = (module.load_function("hold_in_locals")?, module.load_function("count_regions")?);
+    let streams =
+        (0..8).map(|_| rig.stream.context().new_stream()).collect::<std::result::Result<Vec<_>, _>>()?;
+    for percent in [0, 30, 60, 85] {
+        let heap = rig.audited_heap(GIB)?;
+        let mut filling = rig.fill(&heap, percent)?;
+        for (grids, threads, bytes) in [(1, 400_000, 16u32), (1, 200, 16), (8, 200, 16), (8, 4000, 100)] {
+            let tallies =
+                streams[..grids].iter().map(|stream| Buffer::<Tally>::zeroed(rig.arena.clone(), 1, stream));
+            let mut tallies = tallies.collect::<Result<Vec<_>>>()?;
+            for (stream, tally) in streams.iter().zip(&mut tallies) {
+                let mut launch = stream.launch_builder(&hold);
+                // SAFETY: the arguments match the kernel's.
+                unsafe { launch.arg(&*heap).arg(&MIB).arg(&bytes).arg(tally).launch(grid(threads)) }?;
+            }
+            for tally in tallies {
+                let expected = Tally { operations: threads as u64, nulls: 0, faults: 0 };
+                assert_eq!(tally.into_host()?[0], expected, "{percent}% full, {grids} grids");
+            }
+        }
+
+        // Every promise has ended, so a heap with room to spare gives regions again.
+        let mut regions = rig.zeroed::<Tally>(1)?;
+        // SAFETY: the arguments match the kernel's.
+        unsafe { rig.stream.launch_builder(&count).arg(&*heap).arg(&mut regions).launch(grid(200)) }?;
+        let regions = regions.into_host()?[0].operations;
+        assert_eq!(
+            (regions, heap.stats()?.failures),
+            (if percent < 50 { 200 } else { 0 }, 0),
+            "{percent}% full"
+        );
+        rig.release(&heap, &mut filling, 0)?;
+        assert_like_new(&heap);
     }
     Ok(())
 }

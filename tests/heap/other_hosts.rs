@@ -43,7 +43,7 @@ fn leak_blocks(heap: RawHeap, blocks: u32, bytes: usize) {
 
 /// The handle without its address, and then all the metadata.
 fn bytes_of(rig: &Rig, heap: RawHeap) -> Result<Vec<u8>> {
-    const CONTROL: u64 = 1664;
+    const CONTROL: u64 = 1792;
     const GROUP: u64 = 45_056;
     let [base, sizes, _]: [u64; 3] = bytemuck::cast(heap);
     let mut metadata = vec![0u8; (CONTROL + (sizes >> 32) * GROUP) as usize];

@@ -119,6 +119,14 @@ impl Rig {
         Ok(tally.nulls)
     }
 
+    /// Takes that share of an empty heap in blocks of a page, and gives them.
+    pub fn fill(&self, heap: &KernelHeap, percent: usize) -> Result<std::vec::Vec<u64>> {
+        let mut blocks = vec![0; (heap.size() / PAGE as usize * percent / 100).max(1)];
+        let sizes = vec![PAGE as u32; blocks.len()];
+        assert_eq!(self.allocate(heap, &mut blocks, &sizes)?, 0);
+        Ok(blocks)
+    }
+
     /// Checks every block, and frees it from another thread, but for one in `keep` if that is not 0.
     pub fn release(&self, heap: &KernelHeap, blocks: &mut [u64], keep: u32) -> Result<()> {
         const PRIME: u32 = 2_147_483_647;

@@ -97,6 +97,24 @@ fn collections_and_allocators_work_in_an_aged_heap_at_scale() -> benchmark::Resu
     })
 }
 
+#[test]
+#[ignore = "needs a GPU and rust-src"]
+fn a_huge_estimate_causes_no_null_at_any_fill() -> Result<()> {
+    let rig = Rig::new()?;
+    let heap = rig.audited_heap(GIB)?;
+    let kernels = Kernels::new(&rig, &heap)?;
+    for percent in [0, 30, 60, 85] {
+        let mut filling = rig.fill(&heap, percent)?;
+        for len in [600, 600_000] {
+            let served = kernels.run("hold_in_locals", &vec![0u64; len], 1 << 20)?;
+            assert!(served.iter().all(|&served| served == 3), "{percent}% full, {len}");
+        }
+        rig.release(&heap, &mut filling, 0)?;
+    }
+    assert_like_new(&heap);
+    Ok(())
+}
+
 /// The number of vectors that have all their elements. Those that the others have are right.
 fn count_whole(heap: &KernelHeap, vectors: &[KernelVector<u32>]) -> Result<usize> {
     let lists = heap.read_vectors(vectors)?;

@@ -1,4 +1,5 @@
 // `Local`, against a list of the blocks that it has given out.
+#include <deque>
 #include <random>
 #include <vector>
 
@@ -45,7 +46,7 @@ static void random_calls(u32 seed, size_t estimate) {
     }
     for (const Block& block : blocks) REQUIRE(block.is_painted(block.bytes)), local.free(block.start);
   }
-  REQUIRE(heap.validate() == 0 && heap.failures() == 0);
+  REQUIRE(heap.validate() == 0 && heap.failures() == 0 && heap.promised() == 0);
 }
 
 static void the_estimate_is_served_from_one_block_and_the_rest_spills() {
@@ -64,6 +65,7 @@ static void the_estimate_is_served_from_one_block_and_the_rest_spills() {
 static void only_a_call_that_gives_null_is_a_failure() {
   TestHeap heap(64, 2);
   Local early(heap.heap(), 256);
+  early.free(early.malloc(1));
   for (size_t bytes = heap.bytes(); bytes >= UNIT_BYTES; bytes /= 2) {
     while (heap.heap().malloc(bytes)) continue;
   }
@@ -76,7 +78,7 @@ static void only_a_call_that_gives_null_is_a_failure() {
   REQUIRE(heap.failures() == before + 7 && early.usable_size(block) == 208);
 }
 
-static void regions_leave_half_of_the_heap() {
+static void a_region_is_whole_cells_within_the_threads_share() {
   for (u32 pages : {15u, 31u, 100u, 1000u, 16000u, State::MOST_PAGES}) {
     for (u32 multiprocessors : {1u, 7u, 132u}) {
       Region region = {nullptr, pages, 0, multiprocessors, 0};
@@ -89,6 +91,72 @@ static void regions_leave_half_of_the_heap() {
       }
     }
   }
+}
+
+static void fill_with_pages(const TestHeap& heap, u32 percent) {
+  for (u32 page = 0; page < heap.region.pages * percent / 100; page++) REQUIRE(heap.heap().malloc(PAGE_BYTES));
+}
+
+// Each `Local` stands for a resident thread. There are as many as plain calls would serve, up to four grids' worth.
+static void an_estimate_causes_no_null_at_any_fill() {
+  for (u32 percent : {0, 30, 45, 60, 75, 90, 99}) {
+    for (size_t bytes : {16, 100, 4096, 5000}) {
+      TestHeap plain(256, 2), heap(256, 2);
+      fill_with_pages(plain, percent), fill_with_pages(heap, percent);
+      std::deque<Local> locals;
+      while (locals.size() < 4 * MULTIPROCESSOR_WARPS * WARP_LANES && plain.heap().malloc(bytes)) {
+        locals.emplace_back(heap.heap(), 1 << 20);
+      }
+      for (Local& local : locals) REQUIRE(local.malloc(bytes));
+      REQUIRE(heap.failures() == 0);
+    }
+  }
+}
+
+static void regions_of_any_number_of_grids_take_a_quarter_at_most() {
+  for (u32 percent : {0, 40, 55}) {
+    TestHeap heap(256, 2);
+    fill_with_pages(heap, percent);
+    {
+      std::deque<Local> locals;
+      while (locals.size() < 10000) REQUIRE(locals.emplace_back(heap.heap(), 1 << 20).malloc(16));
+      REQUIRE(heap.promised() <= heap.bytes() / 4 && (heap.promised() == 0) == (percent > 50));
+      REQUIRE(percent > 50 || heap.free_pages() >= heap.region.pages / 2);
+    }
+    REQUIRE(heap.promised() == 0);
+  }
+}
+
+static void a_region_that_holds_nothing_is_not_in_a_requests_way() {
+  for (bool is_aligned : {false, true}) {
+    TestHeap heap(256, 2);
+    Local local(heap.heap(), 4096);
+    REQUIRE(heap.promised() == 4096 && heap.validate() == 0);
+    local.free(local.malloc(16));
+    REQUIRE(is_aligned ? local.aligned_alloc(1024, heap.bytes()) : local.malloc(heap.bytes()));
+    REQUIRE(heap.promised() == 0 && heap.failures() == 0);
+  }
+  // The heap fills between the promise and the first request, but for a slab of small blocks.
+  TestHeap heap(256, 2);
+  Local local(heap.heap(), 4096);
+  REQUIRE(heap.heap().malloc(16) && heap.heap().malloc(heap.bytes() - PAGE_BYTES));
+  REQUIRE(local.malloc(16) && heap.promised() == 0 && heap.failures() == 0);
+}
+
+static void kept_slabs_count_as_free_only_while_they_are() {
+  TestHeap heap(64, 4);
+  std::vector<u32> sizes;
+  for (u32 bytes = 16; sizes.size() < 48; bytes = heap.class_of(bytes + 1).bytes()) sizes.push_back(bytes);
+  auto has_region = [&] {
+    Local local(heap.heap(), 16);
+    return heap.promised() > 0;
+  };
+  for (u32 bytes : sizes) heap.heap().free(heap.heap().malloc(bytes));
+  REQUIRE(heap.free_pages() == 16 && has_region());
+  for (u32 bytes : sizes) {
+    for (u32 block = 0; block < PAGE_BYTES / bytes; block++) REQUIRE(heap.heap().malloc(bytes));
+  }
+  REQUIRE(heap.free_pages() == 16 && !has_region());
 }
 
 static void a_vector_outgrows_its_region() {
@@ -127,7 +195,11 @@ int main() {
   }
   the_estimate_is_served_from_one_block_and_the_rest_spills();
   only_a_call_that_gives_null_is_a_failure();
-  regions_leave_half_of_the_heap();
+  a_region_is_whole_cells_within_the_threads_share();
+  an_estimate_causes_no_null_at_any_fill();
+  regions_of_any_number_of_grids_take_a_quarter_at_most();
+  a_region_that_holds_nothing_is_not_in_a_requests_way();
+  kept_slabs_count_as_free_only_while_they_are();
   a_vector_outgrows_its_region();
   if (CHECKED) misuse_is_counted_and_ignored();
 }

@@ -18,6 +18,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "heap_interleaved.cpp",
     "heap_kept_slabs.cpp",
     "heap_local.cpp",
+    "heap_local_warps.cpp",
     "heap_ordering.cpp",
     "heap_reuse.cpp",
     "heap_scheduled.cpp",
@@ -78,6 +79,7 @@ tests! {
     one_thread_in_checked_mode: "heap_cases.cpp", [SANITIZED, CHECKED], [];
     local_regions: "heap_local.cpp", [SANITIZED], [];
     local_regions_in_checked_mode: "heap_local.cpp", [CHECKED], [];
+    local_regions_under_a_seeded_scheduler: "heap_local_warps.cpp", [], ["0", "200"];
     kept_slabs: "heap_kept_slabs.cpp", [], [];
     reuse_of_slabs: "heap_reuse.cpp", [], [];
     damaged_metadata: "heap_damage.cpp", [], [];

@@ -54,6 +54,7 @@ class TestHeap {
 
   size_t bytes() const { return size_t(region.pages) * PAGE_BYTES; }
   u64 failures() const { return region.control()->failures.value; }
+  u64 promised() const { return region.control()->promised.value; }
 
   u32 page_of(const void* block) const { return region.offset(block) / PAGE_BYTES; }
   State state_of(const void* block) const { return {region.page(page_of(block))->state}; }

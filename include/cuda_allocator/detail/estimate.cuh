@@ -1,8 +1,11 @@
-// How much of the heap a `Local` takes for a thread's estimate. Rust's `Local` asks the same function.
+// How much of the heap a `Local` may take for a thread's estimate. Rust's `Local` asks the same functions.
+//
+// No other thread can use what a region leaves empty. So a region must first be promised, and the heap counts the
+// promises of all grids. They stay within a quarter of the heap, and within what it has free beyond its half.
 #pragma once
 
+#include "cuda_allocator/detail/atomics.cuh"
 #include "cuda_allocator/detail/layout.cuh"
-#include "cuda_allocator/detail/warp.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -27,13 +30,67 @@ CUDA_ALLOCATOR_FN u32 resident_warps(Region region) {
 #endif
 }
 
-// Whole cells, or zero. However large the estimates are, a grid's regions leave half of the heap for what spills.
+// Whole cells, or zero. It is at most the thread's share of half the heap, so that a few threads with large estimates
+// do not get all that can be promised.
 CUDA_ALLOCATOR_FN u32 region_bytes_for(Region region, size_t estimate) {
   u32 share_units = region.pages * (PAGE_UNITS / 2 / WARP_LANES) / larger(resident_warps(region), 1u);
   // No size class rounds a power of two up.
   u32 share = share_units ? UNIT_BYTES << highest(smaller(share_units, MOST_CELLS * PAGE_UNITS)) : 0;
   u32 bytes = smaller<size_t>(estimate, share), cell = 1u << cell_shift_for(bytes);
   return (bytes + cell - 1) & -cell;
+}
+
+// Every lane of `lanes` calls this together, and gets the sum of its own `peers`' amounts.
+CUDA_ALLOCATOR_FN u32 sum_among(u32 lanes, u32 peers, u32 amount) {
+  u32 sum = 0;
+#pragma unroll 1
+  for (u32 bits = union_of(lanes, amount); bits; bits &= bits - 1) {
+    sum += count_ones(ballot(lanes, amount >> lowest(bits) & 1) & peers) << lowest(bits);
+  }
+  return sum;
+}
+
+// A kept slab counts as free until it is half full. The kept set cannot tell, since slabs stay in it when they fill.
+CUDA_ALLOCATOR_FN bool looks_free(Region region, u32 page) {
+  u64 free_pages = load<relaxed>(region.set_word(FREE_SET, 0, page / GROUP_PAGES));
+  State state = {load<relaxed>(&region.page(page)->state)};
+  bool is_sparse = state.is_slab() && state.bits & State::IS_KEPT && 2 * state.count() < state.slots();
+  return (free_pages >> page % GROUP_PAGES & 1) | is_sparse;
+}
+
+// How many bytes all promises together may have now. A count of the free pages would slow every call of the heap, so
+// the `peers` look at one page in each of a few equal stretches.
+CUDA_ALLOCATOR_FN u64 promisable_bytes(Region region, u32 lanes, u32 peers) {
+  constexpr u32 SAMPLE_COUNT = 32;
+  u32 free_samples = 0;
+#pragma unroll 2
+  for (u32 sample = rank_in(peers); sample < SAMPLE_COUNT; sample += count_ones(peers)) {
+    // The offset varies, so that a regular pattern of blocks does not mislead it.
+    u32 offset = u32(u64(scramble(scramble(sample))) * region.pages >> 32);
+    free_samples += looks_free(region, (sample * region.pages + offset) / SAMPLE_COUNT);
+  }
+  u32 spare_samples = saturating_sub(sum_among(lanes, peers, free_samples), SAMPLE_COUNT / 2);
+  return u64(smaller(spare_samples, SAMPLE_COUNT / 4) * region.pages) * (PAGE_BYTES / SAMPLE_COUNT);
+}
+
+// The size of the region that the thread may take, or zero. A warp's lanes get their promises together or not at all.
+CUDA_ALLOCATOR_FN u32 promise_region(Region region, size_t estimate) {
+  u32 lanes = active_lanes(), peers = match_address(lanes, u64(region.base));
+  u32 bytes = region_bytes_for(region, estimate);
+  u64 most = promisable_bytes(region, lanes, peers), wanted = sum_among(lanes, peers, bytes);
+  bool is_granted = false;
+  if (rank_in(peers) == 0 && wanted && wanted <= most) {
+    u64* promised = &region.control()->promised.value;
+    is_granted = fetch_add<relaxed>(promised, wanted) + wanted <= most;
+    if (!is_granted) fetch_add<relaxed>(promised, -wanted);
+  }
+  return ballot(lanes, is_granted) & peers ? bytes : 0;
+}
+
+CUDA_ALLOCATOR_FN void end_promise(Region region, u32 bytes) {
+  u32 lanes = active_lanes(), peers = match_address(lanes, u64(region.base));
+  u64 ended = sum_among(lanes, peers, bytes);
+  if (rank_in(peers) == 0 && ended) fetch_add<relaxed>(&region.control()->promised.value, -ended);
 }
 
 }  // namespace detail

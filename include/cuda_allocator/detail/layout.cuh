@@ -108,6 +108,7 @@ struct Control {
   Counter damaged_page;  // one more than a page in which a thread waited in vain for a slot, or 0
   u32 opening[CLASSES];  // threads that may hold pages for a slab that no set lists yet
   Counter evictions;     // of kept slabs: those under way in the low half, and those finished in the high
+  Counter promised;      // the bytes of all live `Local`s' regions, whether they have taken them yet or not
 };
 
 // The heap as a kernel argument.
@@ -146,7 +147,7 @@ struct Region {
 static_assert(sizeof(Region) == 24 && alignof(Region) == 8);
 static_assert(sizeof(Page) == 544);
 static_assert(sizeof(Group) == 45056);
-static_assert(sizeof(Control) == 1664);
+static_assert(sizeof(Control) == 1792);
 #if !defined(__CUDACC_RTC__)  // NVRTC has no offsetof
 static_assert(__builtin_offsetof(Region, pages) == 8 && __builtin_offsetof(Region, precision) == 20);
 static_assert(__builtin_offsetof(Group, sets) == SETS_OFFSET && __builtin_offsetof(Group, pages) == PAGES_OFFSET);

@@ -10,7 +10,7 @@ use cuda_allocator_kernel::{
     GlobalHeap, Local, Vector,
     collections::{Box, HashMap, Vec},
 };
-use mock::{FAILURES, IS_FULL, heap, live_blocks};
+use mock::{FAILURES, IS_FULL, LARGEST_FREE, PROMISED, heap, live_blocks};
 use random_calls::random_calls;
 
 #[test]
@@ -25,7 +25,7 @@ fn every_layout_is_honoured_through_every_call() {
                 "{seed}, {estimate}"
             );
         }
-        assert_eq!((live_blocks(), FAILURES.get()), (0, 0));
+        assert_eq!((live_blocks(), FAILURES.get(), PROMISED.get()), (0, 0, 0));
     }
 }
 
@@ -64,11 +64,31 @@ fn a_local_serves_its_estimate_from_one_block_and_spills_the_rest() {
 }
 
 #[test]
+fn a_region_that_holds_nothing_is_not_in_a_requests_way() {
+    let local = Local::new(heap(), 64);
+    let mut spilled = Vec::<u8, _>::with_capacity_in(100_000, &local);
+    assert_eq!(live_blocks(), 1);
+    drop(Box::new_in(0, &local));
+    spilled.reserve(200_000);
+    assert_eq!((live_blocks(), PROMISED.get()), (1, 64));
+
+    drop(Box::new_in(0, &local));
+    LARGEST_FREE.set(100);
+    assert!(Box::try_new_in([0u8; 101], &local).is_err());
+    assert_eq!((live_blocks(), PROMISED.get(), FAILURES.get()), (1, 0, 1));
+
+    let too_large = Local::new(heap(), 4096);
+    let number = Box::try_new_in(7, &too_large);
+    assert_eq!((number.as_deref(), PROMISED.get(), FAILURES.get()), (Ok(&7), 0, 1));
+}
+
+#[test]
 fn a_full_heap_gives_errors_and_loses_nothing() {
     let (early, mut numbers, mut map) =
         (Local::new(heap(), 64), Vec::new_in(heap()), HashMap::new_in(GlobalHeap));
     numbers.extend([1, 2, 3]);
     map.insert(1, 2);
+    drop(Box::new_in(0, &early));
     IS_FULL.set(true);
     let (late, in_region) = (Local::new(heap(), 64), Box::try_new_in([5u8; 64], &early));
     assert!(in_region.is_ok() && FAILURES.get() == 0);

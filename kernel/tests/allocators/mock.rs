@@ -19,6 +19,8 @@ type Block = (usize, *mut u8, Layout);
 thread_local! {
     static BLOCKS: RefCell<BTreeMap<usize, Block>> = RefCell::default();
     pub static IS_FULL: Cell<bool> = const { Cell::new(false) };
+    pub static LARGEST_FREE: Cell<usize> = const { Cell::new(1 << 30) };
+    pub static PROMISED: Cell<u32> = const { Cell::new(0) };
     pub static FAILURES: Cell<u32> = const { Cell::new(0) };
 }
 
@@ -38,7 +40,7 @@ fn size_of(block: *const u8) -> usize {
 #[unsafe(export_name = "__cuda_allocator_allocate_in")]
 extern "C" fn allocate_in(a: u64, b: u64, c: u64, bytes: usize, alignment: usize, counts: u32) -> *mut u8 {
     assert!([a, b, c] == WORDS && bytes > 0);
-    if IS_FULL.get() || bytes > 1 << 30 {
+    if IS_FULL.get() || bytes > LARGEST_FREE.get() {
         FAILURES.set(FAILURES.get() + counts);
         return ptr::null_mut();
     }
@@ -75,10 +77,17 @@ extern "C" fn free_in(a: u64, b: u64, c: u64, block: *mut u8) {
     }
 }
 
-#[unsafe(export_name = "__cuda_allocator_region_bytes_in")]
-extern "C" fn region_bytes_in(_: u64, _: u64, _: u64, estimate: usize) -> u32 {
+#[unsafe(export_name = "__cuda_allocator_promise_region_in")]
+extern "C" fn promise_region_in(_: u64, _: u64, _: u64, estimate: usize) -> u32 {
     let bytes = estimate.min(64 * PAGE);
-    bytes.next_multiple_of(bytes.max(1024).next_power_of_two() / 64) as u32
+    let bytes = bytes.next_multiple_of(bytes.max(1024).next_power_of_two() / 64) as u32;
+    PROMISED.set(PROMISED.get() + bytes);
+    bytes
+}
+
+#[unsafe(export_name = "__cuda_allocator_end_promise_in")]
+extern "C" fn end_promise_in(_: u64, _: u64, _: u64, bytes: u32) {
+    PROMISED.set(PROMISED.get().checked_sub(bytes).unwrap());
 }
 
 #[unsafe(export_name = "__cuda_allocator_fill")]

@@ -75,9 +75,11 @@ CALL void* __cuda_allocator_realloc_in(u64 a, u64 b, u64 c, void* block, size_t 
 
 CALL void __cuda_allocator_free_in(u64 a, u64 b, u64 c, void* block) { heap_of(a, b, c).free(block); }
 
-CALL u32 __cuda_allocator_region_bytes_in(u64 a, u64 b, u64 c, size_t estimate) {
-  return region_bytes_for(region_of(a, b, c), estimate);
+CALL u32 __cuda_allocator_promise_region_in(u64 a, u64 b, u64 c, size_t estimate) {
+  return promise_region(region_of(a, b, c), estimate);
 }
+
+CALL void __cuda_allocator_end_promise_in(u64 a, u64 b, u64 c, u32 bytes) { end_promise(region_of(a, b, c), bytes); }
 
 #include "list_calls.cuh"
 

@@ -51,6 +51,16 @@ kernels! {
         });
     }
 
+    // Holds 16 bytes in each of three `Local`s, and counts those that it got.
+    hold_in_locals(heap, _, estimate, served: u64) {
+        let locals = [(); 3].map(|()| Local::new(heap, estimate as usize));
+        let boxes = locals.each_ref().map(|local| collections::Box::try_new_in([0u8; 16], local));
+        for turn in 0..10_000 {
+            black_box((turn, &boxes));
+        }
+        *served = boxes.iter().flatten().count() as u64;
+    }
+
     // As C++'s `collect`, up to `most` elements.
     extend(heap, index, most, left: Vector<u32>) {
         // SAFETY: the vector is empty, or an earlier kernel left it in this heap.
