@@ -90,8 +90,8 @@ class Table {
   // True for the one call that removes the key.
   CUDA_ALLOCATOR_FN bool erase(K key) const { return buckets().erase(Entry(key).words); }
 
-  // For a kernel that visits every entry, while no thread inserts or erases: the number of slots, and the value and
-  // the key in one of them, or null if it is empty.
+  // For a kernel that visits every entry, while no thread inserts, and each erases only keys that it has visited: the
+  // number of slots, and the value and the key in one of them, or null if it is empty.
   CUDA_ALLOCATOR_FN unsigned long long slots() const { return buckets().slots(); }
   CUDA_ALLOCATOR_FN V* at_slot(unsigned long long slot, K& key) const {
     detail::u64* entry = buckets().entry_in(slot);

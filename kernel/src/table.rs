@@ -176,7 +176,7 @@ impl<K: Pod + PartialEq, V: Pod> Table<K, V> {
         calls::table_slots(a, b, c, Self::SIZES)
     }
 
-    /// A copy of the entry in a slot, if it has one. While threads insert or remove, it can be a mixture of entries.
+    /// A copy of the entry in a slot, if it has one. While threads insert, it can be a mixture of entries.
     ///
     /// ```no_run
     /// use cuda_allocator_kernel::{Table, grid_stride};

@@ -36,6 +36,35 @@ static void exact_fit(u32 seed) {
   REQUIRE(test.validate().size() == slots && test.failures() == 0);
 }
 
+// Each thread erases a key before it inserts one, so there is always a slot for it, though that moves between buckets.
+static void room_that_moves_is_found(u32 seed) {
+  TestTable<u64, u64> test(seed % 2 ? 5 : 11, seed);
+  auto table = test.table();
+  u32 threads = 2 + seed / 2 % 3;
+  for (u64 key = 0; key < table.slots(); key++) REQUIRE(table.insert(key, 0) == Insertion::added);
+  auto work = [&](u32 thread) {
+    // The keys that the threads take in turn lie all over the table.
+    for (u64 key = thread / WARP_LANES; key < table.slots(); key += threads) {
+      REQUIRE(table.erase(key) && table.insert(~key, 0) == Insertion::added);
+    }
+  };
+  simulation::run(seed, threads, 1, work, [] { return simulation::current ? 0 : simulation::dice() % 40; });
+  REQUIRE(test.validate().size() == table.slots());
+}
+
+// A kernel may filter a table in one pass, in which each thread erases keys that it has just visited.
+static void visitors_erase_their_own_keys(u32 seed) {
+  TestTable<Words<2>, u64> test(3, seed);
+  auto table = test.table();
+  for (u64 number = 0; number < 20; number++) table.insert({number, number}, number);
+  simulation::run(seed, 1, table.slots(), [&](u32 slot) {
+    Words<2> key;
+    if (const u64* value = table.at_slot(slot, key); value && *value % 2) REQUIRE(table.erase(key));
+  });
+  auto entries = test.validate();
+  REQUIRE(entries.size() == 10 && std::none_of(entries.begin(), entries.end(), [](auto it) { return it.second % 2; }));
+}
+
 // While one slot goes back and forth between {0, 0} and {1, 1}, a slow reader could piece {0, 1} together.
 static void no_key_is_made_of_two(u32 seed) {
   using K = Words<2>;
@@ -117,6 +146,8 @@ int main(int argc, char** argv) {
     churn(seed);
     run_random_script(seed);
     exact_fit(seed);
+    room_that_moves_is_found(seed);
+    visitors_erase_their_own_keys(seed);
     no_key_is_made_of_two(seed);
     no_erased_entry_lingers(seed);
     lanes_in_lockstep_finish(seed);

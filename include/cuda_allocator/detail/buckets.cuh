@@ -69,8 +69,8 @@ struct Buckets {
       // Room is found before the lock is taken, so that threads in a full table fail side by side.
       Place room = room_for(home, header.tags);
       if (!room.entry) {
-        // Another thread may have put this very key in the last slot.
-        if (has_changed(home, header.tags)) continue;
+        // If the home has changed, another thread may have put this very key in the last slot.
+        if (may_have_missed_room() || has_changed(home, header.tags)) continue;
         break;
       }
       if (!lock_to_fill(home, header.tags, room)) continue;
@@ -107,7 +107,7 @@ struct Buckets {
 
   CUDA_ALLOCATOR_FN u64 slots() const { return u64(view.buckets) * shape.slots(); }
 
-  // The entry in one of the `slots`, or null. No thread may be inserting or erasing.
+  // The entry in one of the `slots`, or null. No other thread may be filling or erasing that slot.
   CUDA_ALLOCATOR_FN u64* entry_in(u64 index) const {
     return index < slots() ? entry_in(u32(index / shape.slots()), u32(index % shape.slots())) : nullptr;
   }
@@ -214,6 +214,24 @@ struct Buckets {
         preferred = empty & Tags::two_from(probe.preferred_slot(shape));
     u32 slot = Tags::first_of(preferred && shape.is_narrow() ? preferred : empty);
     return {entry_at(probe, slot), probe, slot, tags};
+  }
+
+  // A search for room reads one bucket at a time, while others' erasures and insertions can move the room past it. In
+  // a large table that is as unlikely as a key's whole way being full. A small one is read twice more: tags that are
+  // full and unlocked can only rise, so if their sum is the same, every slot had a key between the two passes.
+  CUDA_ALLOCATOR_FN bool may_have_missed_room() const {
+    if (view.buckets > MOST_PROBES) return false;
+    u64 rise = 0;
+#pragma unroll 1
+    for (u32 look = 0; look < 2 * view.buckets; look++) {
+      bool is_second = look >= view.buckets;
+      Probe at = {is_second ? look - view.buckets : look, 0, 0};
+      Tags tags = {load<acquire>(tags_at(at))};
+      if (tags.is_locked(shape)) return wait_for_change(at, tags);
+      if (tags.slots_with(Tags::EMPTY_SLOT, shape)) return true;
+      rise += is_second ? tags.bits : -tags.bits;
+    }
+    return rise;
   }
 
   // Locks the home unless its tags have changed, so a success proves that none of its keys has come or gone since.
