@@ -317,7 +317,11 @@ impl<C: Collection> Drop for Loan<C> {
             // The ledgers' locks may be held for ever.
             return mem::forget((remains, mem::take(&mut self.parts)));
         }
+        // No later call may come to record the event that such a storage waits for.
+        let is_urgent = matches!(&remains, Remains::Storage(storage) if storage.may_own_a_pool());
+        let home = is_urgent.then(|| self.parts[0].timeline.home().clone());
         // SAFETY: the memory was this loan's alone, and these timelines have all its uses.
         unsafe { remains.free_after(&self.pool, self.parts.drain(..).map(|part| part.timeline)) };
+        home.inspect(|home| home.record_drops());
     }
 }

@@ -65,6 +65,9 @@ impl Remains {
             // SAFETY: the caller's promise.
             Self::Blocks(bundle) => unsafe { pool.deallocate_bundle_after(bundle, fence) },
             Self::Storage(storage) => {
+                if storage.may_own_a_pool() {
+                    storage.let_go_after(fence.clone());
+                }
                 let refund = storage.charged();
                 pool.drop_after(storage, refund, fence);
             }

@@ -10,13 +10,13 @@ use crate::{
     allocators::CudaAlloc,
     error::{Error, Result},
     memory::{Backing, Peers},
-    order::{Home, Timeline},
+    order::{Fence, Home, Timeline},
     pool::Pool,
 };
 
 /// Dropping it gives the memory back. That happens once all work on the buffer is done, inside any call on the
 /// pool, on any thread, and perhaps under one of the pool's locks. So it must not wait for a thread that may need
-/// such a lock, nor own the pool.
+/// such a lock.
 pub(super) trait Storage: Any + Send + Sync {
     /// How many bytes dropping it refunds to the pool's limit.
     fn charged(&self) -> usize;
@@ -25,6 +25,15 @@ pub(super) trait Storage: Any + Send + Sync {
     fn check_home(&self, _pool: &Pool, _home: &Home) -> Result<()> {
         Ok(())
     }
+
+    /// Whether it may keep a pool alive. It then cannot count on a later call on its own pool to drop it, and must
+    /// do as [`Self::let_go_after`] says.
+    fn may_own_a_pool(&self) -> bool {
+        false
+    }
+
+    /// Gives up any share in a pool once `fence` has passed. This call itself must not touch the fence.
+    fn let_go_after(&self, _fence: Arc<dyn Fence>) {}
 }
 
 /// A buffer's storage, and the way to put its elements into its collection, which is empty until then.

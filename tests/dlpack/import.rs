@@ -10,7 +10,7 @@ use cuda_allocator::{
 
 use crate::{
     LEN, assert_refused,
-    library::{Offer, number_of},
+    library::{Offer, Received, number_of},
     rig::{Rig, assert_all, on_device},
 };
 
@@ -75,6 +75,25 @@ fn a_round_trip_keeps_the_order_and_frees_the_memory() {
         rig.arena.stats().reserved == 0
     };
     assert!((0..200).any(is_freed));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_export_that_came_back_is_released_after_its_work_with_no_further_call() {
+    let rig = Rig::new();
+    let home = &rig.streams[0];
+    // SAFETY: the tensor is used only on that stream.
+    let tensor = unsafe { on_device(rig.arena.clone(), LEN, 1, home).into_dlpack(&[LEN], number_of(home)) };
+    let export = Received::new(tensor.unwrap());
+    let offer = Offer::new(export.address(), &[LEN as i64]);
+    let mut xs = import(&rig.arena, offer.take().unwrap(), home).unwrap();
+    let gate = rig.gate(home);
+    home.memset_zeros(&mut xs).unwrap();
+    drop(xs);
+    gate.let_others_run();
+    assert_eq!(offer.deletions.count(), 0);
+    gate.open();
+    offer.deletions.await_one();
 }
 
 #[test]

@@ -189,6 +189,26 @@ impl Drop for Received {
     }
 }
 
+/// The library's own tensor for the elements of `tensor` from byte `skipped` on. Its deleter calls that of `tensor`.
+pub fn wrapped(tensor: DlpackTensor, skipped: u64) -> DlpackTensor {
+    unsafe extern "C" fn delete(header: *mut Versioned) {
+        // SAFETY: it is a header from below, which owns its context.
+        drop(unsafe { Box::from_raw(Box::from_raw(header).context.cast::<(Received, i64)>()) });
+    }
+    let len = tensor.shape().iter().product::<i64>() - skipped as i64 / 4;
+    let inner = Received::new(tensor);
+    let mut fields =
+        Fields { data: inner.address() + skipped, ndim: 1, strides: ptr::null(), ..inner.header().fields };
+    let context = Box::into_raw(Box::new((inner, len)));
+    // SAFETY: the header is new, and its shape lasts until its deleter is called.
+    unsafe {
+        fields.shape = &raw const (*context).1;
+        let header =
+            Versioned { version: [1, 0], context: context.cast(), deleter: Some(delete), flags: 0, fields };
+        DlpackTensor::from_raw(Box::into_raw(Box::new(header)).cast()).unwrap()
+    }
+}
+
 /// DLPack's number for a stream.
 pub fn number_of(stream: &Arc<CudaStream>) -> isize {
     stream.cu_stream().addr().max(1) as isize

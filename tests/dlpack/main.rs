@@ -5,10 +5,19 @@
 #[allow(dead_code, reason = "the handoff's tests use the rest")]
 mod rig;
 
+#[cfg(target_os = "linux")]
+#[path = "../support/alone.rs"]
+mod alone;
 mod export;
 mod headers;
 mod import;
 mod library;
+#[cfg(target_os = "linux")]
+#[path = "../allocators/mock_driver/rig.rs"]
+#[allow(dead_code, reason = "the allocators' tests use the rest")]
+mod mock;
+#[cfg(target_os = "linux")]
+mod round_trips;
 
 use std::fmt::Debug;
 

@@ -11,7 +11,7 @@ use dlpark::{
     metadata::Dynamic,
 };
 
-use super::{DlpackElement, DlpackTensor, element::data_type, refusal};
+use super::{DlpackElement, DlpackTensor, element::data_type, refusal, round_trip::Exported};
 #[cfg(doc)]
 use crate::error::Error;
 use crate::{
@@ -132,7 +132,9 @@ impl<C: DeviceArray<Element: DlpackElement> + Send + 'static> OnDevice<C> {
             Err(error) => return Err(Refused { error, collection: self }),
         };
         let (device, data) = self.place(&context);
-        let mut tensor = header.initialize(Box::new(self));
+        let start = data.addr() as u64;
+        let exported = Exported::new(start..start + (self.len() * size_of::<C::Element>()) as u64);
+        let mut tensor = header.initialize(Box::new((exported, self)));
         tensor.set_device(device).set_data(data).set_dtype(data_type::<C::Element>());
         // SAFETY: the header describes exactly the elements of the buffer that it owns.
         Ok(DlpackTensor::new(unsafe { tensor.finish() }))

@@ -1,6 +1,6 @@
 //! Makes a buffer of another library's tensor.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use allocator_api2::vec::Vec;
 use cudarc::driver::CudaStream;
@@ -9,7 +9,7 @@ use dlpark::{TensorRef, ffi::DLDeviceType};
 use super::{
     DlpackElement, DlpackTensor,
     element::{data_type, name_of},
-    refusal,
+    refusal, round_trip,
 };
 #[cfg(doc)]
 use crate::error::Error;
@@ -20,14 +20,24 @@ use crate::{
         OnDevice, Refused, admission,
         storage::{Storage, require_arena},
     },
-    order::{Home, Timeline},
+    order::{Fence, Home, Timeline},
     pool::Pool,
 };
 
 const OPERATION: &str = "`OnDevice::from_dlpack`";
 
-/// It is `None` only while it is dropped.
-struct Foreign(Option<DlpackTensor>);
+struct Foreign {
+    /// The drop empties it, unless the thread of [`round_trip`] has.
+    tensor: Arc<Mutex<Option<DlpackTensor>>>,
+    may_hold_an_export: bool,
+}
+
+fn release(tensor: &Mutex<Option<DlpackTensor>>) {
+    if let Some(tensor) = tensor.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        // The deleter may wait for Python's lock, or call the pool whose lock this thread holds.
+        blocking::unblock(move || drop(tensor)).detach();
+    }
+}
 
 impl Storage for Foreign {
     fn charged(&self) -> usize {
@@ -37,13 +47,20 @@ impl Storage for Foreign {
     fn check_home(&self, pool: &Pool, home: &Home) -> Result<()> {
         refuse_peer(pool, home)
     }
+
+    fn may_own_a_pool(&self) -> bool {
+        self.may_hold_an_export
+    }
+
+    fn let_go_after(&self, fence: Arc<dyn Fence>) {
+        let tensor = self.tensor.clone();
+        round_trip::release_after(fence, move || release(&tensor));
+    }
 }
 
 impl Drop for Foreign {
     fn drop(&mut self) {
-        // The deleter may wait for Python's lock, or call the pool whose lock this thread holds.
-        let tensor = self.0.take();
-        blocking::unblock(move || drop(tensor)).detach();
+        release(&self.tensor);
     }
 }
 
@@ -57,7 +74,8 @@ impl<T: DlpackElement, A: CudaAlloc> OnDevice<Vec<T, A>> {
     /// holds it are dropped and their work is done. A later import on the same stream looks for that. The arena's
     /// `trim` and the drop of its last handle wait for that work. `into_host` releases the tensor too.
     ///
-    /// A tensor that was exported from the same arena holds a handle to it, so call `trim` before dropping yours.
+    /// A tensor whose memory was exported by this crate needs no later call: the buffer's drop records an event on
+    /// its home, and the deleter follows that.
     ///
     /// ```no_run
     /// # use cuda_allocator::{Device, DeviceArenaAlloc, DlpackTensor, OnDevice, collections::Vec};
@@ -99,8 +117,10 @@ impl<T: DlpackElement, A: CudaAlloc> OnDevice<Vec<T, A>> {
         // A loop of imports allocates nothing, so no other call would release the earlier ones.
         home.record_drops();
         pool.catch_up();
+        let may_hold_an_export = round_trip::may_hold_an_export(address);
+        let storage = Foreign { tensor: Arc::new(Mutex::new(Some(tensor))), may_hold_an_export };
         // SAFETY: it is an arena, the storage keeps the elements, and the rest is the caller's promise.
-        Ok(unsafe { Self::in_storage(alloc, Foreign(Some(tensor)), address, len, Timeline::new(home)) })
+        Ok(unsafe { Self::in_storage(alloc, storage, address, len, Timeline::new(home)) })
     }
 }
 

@@ -3,6 +3,7 @@
 mod element;
 mod export;
 mod import;
+mod round_trip;
 mod tensor;
 
 use std::fmt::Display;
