@@ -11,8 +11,11 @@
 #include <cstddef>
 #include <cstring>
 #include <memory>
+#include <mutex>
 #include <stdexcept>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "cuda_allocator/heap.cuh"
 
@@ -58,34 +61,71 @@ inline void require(cudaError_t status, const std::string& action) {
   throw Error(status, action + " failed: " + cudaGetErrorString(status));
 }
 
-// Makes a device the thread's current one for a while. If it is already, the thread's context is left alone.
+// Makes a device the thread's current one for a while. If it is already, the thread's context is left alone. It also
+// allows the calls that a graph capture on any thread would forbid, such as `cudaFree`, and which would end it.
 class OnDevice {
  public:
   explicit OnDevice(int device) {
     require(cudaGetDevice(&before_), "finding the device");
     has_switched_ = before_ != device;
     if (has_switched_) require(cudaSetDevice(device), "switching to the heap's device");
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
   }
   OnDevice(const OnDevice&) = delete;
   ~OnDevice() {
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
     if (has_switched_) cudaSetDevice(before_);
   }
 
  private:
   int before_;
   bool has_switched_;
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
+
+// The memory of heaps that a capture kept the runtime from freeing, each with its device. It is never destroyed,
+// because a heap can be a static too.
+struct Unfreed {
+  std::mutex lock;
+  std::vector<std::pair<int, void*>> heaps;
+
+  static Unfreed& list() {
+    static Unfreed& only = *new Unfreed;
+    return only;
+  }
+};
+
+// `cudaFree` waits for the device's kernels, and unlike `cudaDeviceSynchronize` it leaves captures alone.
+inline void free_now_or_later(int device, void* memory) noexcept try {
+  OnDevice current(device);
+  const cudaError_t status = cudaFree(memory);
+  if (status >= cudaErrorStreamCaptureUnsupported && status <= cudaErrorStreamCaptureWrongThread) {
+    std::lock_guard<std::mutex> guard(Unfreed::list().lock);
+    Unfreed::list().heaps.emplace_back(device, memory);
+  }
+  require(status, "freeing a kernel heap");
+} catch (const std::exception&) {
+  // The memory is listed, or has ended with its context.
+}
+
+inline void free_earlier_heaps() noexcept {
+  std::unique_lock<std::mutex> guard(Unfreed::list().lock);
+  const auto heaps = std::exchange(Unfreed::list().heaps, {});
+  guard.unlock();
+  for (const auto& [device, memory] : heaps) free_now_or_later(device, memory);
+}
 
 struct FreeWhenIdle {
   int device;
 
-  void operator()(void* memory) const noexcept try {
-    OnDevice current(device);
-    require(cudaDeviceSynchronize(), "waiting for a kernel heap");
-    cudaFree(memory);
-  } catch (const std::exception&) {
-    // Either the context has ended, and the memory with it, or kernels may still be using the memory.
+  void operator()(void* memory) const noexcept {
+    free_earlier_heaps();
+    free_now_or_later(device, memory);
   }
+};
+
+struct DestroyStream {
+  void operator()(cudaStream_t stream) const noexcept { cudaStreamDestroy(stream); }
 };
 
 }  // namespace detail
@@ -97,13 +137,12 @@ struct FreeWhenIdle {
 //   if (heap.failures() > 0) std::puts("the heap was too small");
 //
 // It can be moved, after which the source may only be assigned to or destroyed. The destructor waits for the
-// device. CUDA refuses that wait, as those of `reset` and `failures`, while a stream captures a graph, and
-// the destructor then leaves the memory allocated. A call from a thread whose current device is another one
-// switches there and back with `cudaSetDevice`.
+// device. Only `reset` and `failures` disturb a graph capture: CUDA ends it, and they throw. A call from a thread
+// whose current device is another one switches there and back with `cudaSetDevice`.
 class KernelHeap {
  public:
   // An empty heap of `bytes`, from 1 MiB to 512 GiB, of which about 1.1% is metadata. It is ready when this
-  // returns, for which it waits for the default stream.
+  // returns.
   explicit KernelHeap(std::size_t bytes) : size_(bytes) {
     using namespace detail;
     if (bytes < SMALLEST_HEAP || bytes > LARGEST_HEAP) {
@@ -112,6 +151,8 @@ class KernelHeap {
     }
     int device = 0, multiprocessors = 0;
     require(cudaGetDevice(&device), "finding the device");
+    OnDevice current(device);
+    free_earlier_heaps();
     require(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "asking the device");
     // The runtime does not promise an address that is aligned to a page.
     void* memory = nullptr;
@@ -181,16 +222,23 @@ class KernelHeap {
   void format() {
     using namespace detail;
     const std::string action = "formatting a kernel heap";
+    // Work on the default stream would end a capture on any stream that it synchronises with.
+    cudaStream_t stream = nullptr;
+    require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), action);
+    const std::unique_ptr<CUstream_st, DestroyStream> owner(stream);
+
     char* lowest = group(region_.groups - 1);
-    require(cudaMemset(lowest, 0, region_.base - lowest), action);
+    require(cudaMemsetAsync(lowest, 0, region_.base - lowest, stream), action);
     // A later group lies lower.
     if (u32 whole = region_.pages / GROUP_PAGES) {
-      require(cudaMemset2D(free_word(whole - 1), sizeof(Group), 0xff, sizeof(u64), whole), action);
+      require(cudaMemset2DAsync(free_word(whole - 1), sizeof(Group), 0xff, sizeof(u64), whole, stream), action);
     }
-    if (u64 rest = (u64(1) << region_.pages % GROUP_PAGES) - 1) {
-      require(cudaMemcpy(free_word(region_.groups - 1), &rest, sizeof rest, cudaMemcpyHostToDevice), action);
+    const u64 rest = (u64(1) << region_.pages % GROUP_PAGES) - 1;
+    if (rest) {
+      char* last = free_word(region_.groups - 1);
+      require(cudaMemcpyAsync(last, &rest, sizeof rest, cudaMemcpyHostToDevice, stream), action);
     }
-    require(cudaStreamSynchronize(nullptr), action);
+    require(cudaStreamSynchronize(stream), action);
   }
 
   // First, so that `&heap` serves in the arguments of `cudaLaunchKernel`.

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <cuda_allocator.cuh>
 #include <cuda_allocator/host.hpp>
+#include <future>
 #include <utility>
 
 using cuda_allocator::Heap;
@@ -31,3 +32,53 @@ extern "C" KernelHeap* make(size_t bytes, Heap* handle, char* message, size_t ro
 extern "C" unsigned long long failures(const KernelHeap* heap) { return heap->failures(); }
 extern "C" void reset(KernelHeap* heap) { heap->reset(); }
 extern "C" void destroy(KernelHeap* heap) { delete heap; }
+
+// Allocates for about 50 ms, and then says that it has finished.
+__global__ void churn(Heap heap, int* has_finished) {
+  for (long long start = clock64(); clock64() - start < 100000000;) heap.free(heap.malloc(64));
+  *has_finished = 1;
+}
+
+static void check(cudaError_t status, const char* what) {
+  if (status != cudaSuccess) throw std::runtime_error(std::string(what) + ": " + cudaGetErrorName(status));
+}
+
+// Destroys a heap that a kernel is using, and makes, asks and destroys another, all during a capture. It gives
+// whether the capture held and the memory came back, and otherwise what went wrong.
+extern "C" bool survives_a_capture(int mode, unsigned flags, bool is_on_another_thread, char* message,
+                                   size_t room) try {
+  constexpr size_t BYTES = 256 << 20;
+  cudaStream_t captured, busy;
+  int *has_finished, finished = 0;
+  check(cudaStreamCreateWithFlags(&captured, flags), "making a stream");
+  check(cudaStreamCreateWithFlags(&busy, cudaStreamNonBlocking), "making a stream");
+  check(cudaMalloc(&has_finished, sizeof(int)), "allocating");
+  check(cudaMemsetAsync(has_finished, 0, sizeof(int), busy), "zeroing");
+
+  auto heap = std::make_unique<KernelHeap>(BYTES);
+  const Heap handle = *heap;
+  void* pages;
+  std::memcpy(&pages, &handle, sizeof pages);
+  churn<<<1, 32, 0, busy>>>(handle, has_finished);
+  check(cudaStreamBeginCapture(captured, cudaStreamCaptureMode(mode)), "beginning the capture");
+  check(cudaMemsetAsync(has_finished, 0, sizeof(int), captured), "capturing");
+  auto disturb = [&] {
+    heap.reset();
+    KernelHeap(BYTES).failures_on(busy);
+  };
+  std::async(is_on_another_thread ? std::launch::async : std::launch::deferred, disturb).get();
+  cudaGraph_t graph;
+  check(cudaStreamEndCapture(captured, &graph), "ending the capture");
+
+  check(cudaMemcpyAsync(&finished, has_finished, sizeof(int), cudaMemcpyDeviceToHost, busy), "reading");
+  check(cudaStreamSynchronize(busy), "the kernel");
+  cudaPointerAttributes left;
+  check(cudaPointerGetAttributes(&left, pages), "asking for the heap's memory");
+  if (!finished) throw std::runtime_error("the kernel did not finish");
+  if (left.type != cudaMemoryTypeUnregistered) throw std::runtime_error("the heap's memory is still allocated");
+  cudaGraphDestroy(graph), cudaFree(has_finished), cudaStreamDestroy(captured), cudaStreamDestroy(busy);
+  return true;
+} catch (const std::exception& error) {
+  std::snprintf(message, room, "%s", error.what());
+  return false;
+}

@@ -85,6 +85,27 @@ fn cpp_launches_on_a_raw_handle() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU and nvcc"]
+fn cpp_heaps_come_and_go_during_a_capture() {
+    // A failure would leave the capture open, or end the context.
+    if !crate::alone::is_alone(|_| {}) {
+        return;
+    }
+    // The capture modes are global, thread-local and relaxed. A stream's flag 1 makes it non-blocking.
+    for (mode, flags) in [1, 0].into_iter().flat_map(|flags| (0..3).map(move |mode| (mode, flags))) {
+        for is_elsewhere in [false, true] {
+            let mut message = [0u8; 256];
+            let text = message.as_mut_ptr();
+            let has_held = cpp!(survives_a_capture(
+                mode => i32, flags => u32, is_elsewhere => bool, text => *mut u8, 256 => usize
+            ) -> bool);
+            let message = CStr::from_bytes_until_nul(&message).unwrap();
+            assert!(has_held, "mode {mode}, flags {flags}, on another thread: {is_elsewhere}: {message:?}");
+        }
+    }
+}
+
+#[test]
 #[ignore = "needs nvcc"]
 fn a_size_that_cannot_be_had_throws() {
     for bytes in [0, MIB - 1, 512 * GIB + 1, usize::MAX] {
