@@ -1,5 +1,5 @@
 #![doc = include_str!("front_page.md")]
-// The picture is written into the page, since docs.rs serves no file beside it.
+// The picture is written into the page, since rustdoc copies no file beside it.
 #![doc = concat!("\n<div style=\"overflow-x: auto\">\n", include_str!("../docs/memory_map.svg"), "</div>")]
 #![cfg_attr(feature = "nightly", feature(allocator_api))]
 
