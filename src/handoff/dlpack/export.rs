@@ -65,8 +65,8 @@ impl<C: DeviceArray<Element: DlpackElement> + Send + 'static> OnDevice<C> {
     /// | -1, for no ordering and no wait in this call | the same |
     ///
     /// The first two are the quick ones. With the others, a call after the deleter's, such as the next `zeroed` on
-    /// the buffer's home, makes the home wait for all those streams. That can spoil a capture that is going on in the
-    /// context, and with a driver from before CUDA 12.5 it also blocks the CPU.
+    /// the buffer's home, makes the home wait for all those streams. The CPU waits instead with a
+    /// driver from before CUDA 12.5, and while a capture may be going on in the context.
     ///
     /// ```no_run
     /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice, collections::Vec};
