@@ -78,20 +78,26 @@ fn remove_one<T: PartialEq>(list: &mut Vec<T>, item: &T) {
 }
 
 /// Keeps this crate's calls from ending a capture, from before it begins until its graph is ready.
-pub(crate) struct CaptureNotice(Context);
+pub(crate) struct CaptureNotice {
+    context: Context,
+    /// How many numbers the driver has given to the capture's graphs.
+    graphs: u64,
+}
 
 impl CaptureNotice {
     pub(crate) fn new(context: &Context) -> Self {
         let (mut traffic, gpu) = (traffic(), gpu_of(context));
-        if traffic.captures.is_empty() {
-            traffic.foreign.may_be_capturing(context);
-        }
         traffic.captures.push(gpu);
         let is_starting = |traffic: &mut Traffic| {
             traffic.waits.iter().any(|&(other, start)| other == gpu && start.elapsed() < ENTRY_TIME)
         };
         drop(TRAFFIC.get().1.wait_timeout_while(traffic, ENTRY_TIME, is_starting));
-        Self(context.clone())
+        Self { context: context.clone(), graphs: 1 }
+    }
+
+    pub(crate) fn end(mut self, is_instantiated: bool) {
+        // Instantiating copies the graph twice.
+        self.graphs += 2 * u64::from(is_instantiated);
     }
 }
 
@@ -99,8 +105,12 @@ impl Drop for CaptureNotice {
     fn drop(&mut self) {
         if !is_inherited() {
             let mut traffic = traffic();
-            remove_one(&mut traffic.captures, &gpu_of(&self.0));
-            traffic.foreign.skip(&self.0);
+            remove_one(&mut traffic.captures, &gpu_of(&self.context));
+            traffic.foreign.count_own(self.graphs);
+            if traffic.captures.is_empty() {
+                // If the capture took fewer numbers, the rest could otherwise hide a later one.
+                traffic.foreign.may_be_capturing(&self.context);
+            }
         }
     }
 }

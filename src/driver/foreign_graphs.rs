@@ -4,7 +4,10 @@
 //! numbers graphs in order, a capture makes one as it begins, and a graph's printed form shows its number. So a gap
 //! between the numbers of two empty graphs means that someone else has made one in between.
 
-use std::time::{Duration, Instant};
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
 
 use super::Context;
 
@@ -14,7 +17,7 @@ const LONGEST_CAPTURE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct ForeignGraphs {
     printer: Option<Printer>,
-    /// The driver counts from 1.
+    /// The greatest number that is accounted for. The driver counts from 1.
     latest_number: u64,
     noticed: Option<Instant>,
 }
@@ -22,24 +25,19 @@ pub(super) struct ForeignGraphs {
 impl ForeignGraphs {
     /// `None` if the driver's numbers cannot be read.
     pub(super) fn may_be_capturing(&mut self, context: &Context) -> Option<bool> {
-        let expected = self.latest_number + 1;
-        if self.take_number(context)? != expected {
+        if self.printer.is_none() {
+            self.printer = Printer::new();
+        }
+        let number = self.printer.as_ref()?.number_of_a_new_graph(context)?;
+        if number > mem::replace(&mut self.latest_number, number) + 1 {
             self.noticed = Some(Instant::now());
         }
         Some(self.noticed.is_some_and(|noticed| noticed.elapsed() < LONGEST_CAPTURE))
     }
 
-    /// Takes the graphs since the last call for this crate's own.
-    pub(super) fn skip(&mut self, context: &Context) {
-        self.take_number(context);
-    }
-
-    fn take_number(&mut self, context: &Context) -> Option<u64> {
-        if self.printer.is_none() {
-            self.printer = Printer::new();
-        }
-        self.latest_number = self.printer.as_ref()?.number_of_a_new_graph(context)?;
-        Some(self.latest_number)
+    /// Notes that this crate has made so many graphs.
+    pub(super) fn count_own(&mut self, graphs: u64) {
+        self.latest_number += graphs;
     }
 }
 

@@ -19,11 +19,14 @@ mod occupancy;
 
 pub(crate) use event::{Event, EventRef};
 pub(crate) use graph::Executable;
-pub(crate) use guard::GuardEvent;
+pub(crate) use guard::{GuardEvent, waiting_guard};
 pub(crate) use launch::Launch;
 pub(crate) use occupancy::{
     max_shared_bytes, max_threads_per_block, resident_blocks_per_multiprocessor, usable_multiprocessors,
 };
+
+/// For a cudarc whose private fields are not what `guard` and `launch` take them for.
+const TOO_NEW: &str = "this cudarc is too new; run `cargo update cudarc --precise 0.19.10`";
 
 /// It is a macro in `cuda.h`, which cudarc's bindings leave out.
 const CU_STREAM_PER_THREAD: usize = 2;

@@ -4,7 +4,12 @@ use std::{ptr, slice};
 
 use cudarc::driver::{CudaStream, DeviceRepr, HostSlice, SyncOnDrop};
 
-use crate::memory::drivers_view;
+use crate::{
+    driver::stream::{StreamRef, waiting_guard},
+    memory::drivers_view,
+};
+
+const NO_GUARD: SyncOnDrop<'static> = SyncOnDrop::Sync(None);
 
 /// The driver takes a shorter slice of ordinary memory at once, which beats waiting for the stream.
 const MIN_DIRECT_BYTES: usize = 64 << 10;
@@ -48,19 +53,22 @@ impl<T> SliceExt<T> for [T] {
 }
 
 /// A slice that [`SliceExt`] has lent. A copy is finished with it when the call returns, and for that it may wait for
-/// the stream. One that is not in a pinned pool is copied as a plain slice.
+/// the stream. One that is not in a pinned pool is copied as a plain slice. A graph that captures the copy keeps the
+/// address, as it does any slice's.
 #[derive(Debug)]
 #[repr(transparent)]
 pub struct PinnedSlice<T>([T]);
 
 /// Where the driver is to find `bytes` at `start`, and the guard that keeps the copy within their borrow.
-fn lend<T>(start: *mut T, bytes: usize, stream: &CudaStream) -> (*mut T, SyncOnDrop<'_>) {
-    match drivers_view(start.cast(), bytes) {
-        Some(view) if bytes >= MIN_DIRECT_BYTES || view == start.cast() => {
-            (view.cast(), SyncOnDrop::sync_stream(stream))
-        }
-        _ => (start, SyncOnDrop::Sync(None)),
-    }
+fn lend<T>(start: *mut T, bytes: usize, stream: &CudaStream) -> (*mut T, SyncOnDrop<'static>) {
+    let view =
+        drivers_view(start.cast(), bytes).filter(|&view| bytes >= MIN_DIRECT_BYTES || view == start.cast());
+    let direct = view.and_then(|view| {
+        // A captured copy runs later from either view, and a wait would end the capture.
+        let is_captured = StreamRef::with(stream, |it| it.is_capturing()).ok()?;
+        Some((view.cast(), if is_captured { NO_GUARD } else { waiting_guard(stream).ok()? }))
+    });
+    direct.unwrap_or((start, NO_GUARD))
 }
 
 impl<T: DeviceRepr> HostSlice<T> for PinnedSlice<T> {

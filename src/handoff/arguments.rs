@@ -51,7 +51,7 @@ fn order_shared<'a>(launch: &mut Launch<'a>, pool: &Pool, parts: &'a [Part]) -> 
             timeline.begin_launch(launch, Access::Write)
         });
     };
-    own.begin(Access::Write)?;
+    own.begin_as_named(Access::Write)?;
     if let Some(capture) = Capture::of(own.home().get())? {
         timelines.for_each(|timeline| timeline.hold_in(&capture));
     }

@@ -32,6 +32,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
     /// # Errors
     /// Those of [`zeroed`](Self::zeroed) and of [`copy_from`](Self::copy_from).
     pub fn try_clone(&self) -> Result<Self> {
+        self.timeline().home().refuse_others_capture("`try_clone`")?;
         let alloc = self.loan.collection().allocator().clone();
         // SAFETY: the copy writes every element, and a failure drops them.
         let mut clone = unsafe { Self::make(alloc, self.len(), self.stream(), "`try_clone`") }?;

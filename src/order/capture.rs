@@ -106,8 +106,7 @@ impl Capture {
         if !Self::is_any_active() {
             return None;
         }
-        let thread = thread::current().id();
-        lock(ACTIVE.get()).iter().find(|capture| capture.thread == thread).cloned()
+        lock(ACTIVE.get()).iter().find(|capture| capture.is_of_this_thread()).cloned()
     }
 
     /// [`Self::of`] for a stream that is about to use a buffer. It first joins this thread's capture, if it can.
@@ -127,6 +126,10 @@ impl Capture {
         home.enter_capture(|| stream.follow(self.origin.get()))?;
         self.note_stream(&home);
         Ok(())
+    }
+
+    pub(super) fn is_of_this_thread(&self) -> bool {
+        self.thread == thread::current().id()
     }
 
     pub(super) fn id(&self) -> u64 {
@@ -226,7 +229,8 @@ impl Capture {
         let mut calling = lock(&self.origin.ledger.calling);
         let executable = origin.end_capture();
         *calling = None;
-        drop((calling, notice));
+        drop(calling);
+        notice.into_iter().for_each(|notice| notice.end(executable.is_ok()));
         for other in streams.values() {
             // Another thread's capture may have taken the stream already.
             lock(&other.ledger.calling).take_if(|capturing| capturing.thread == self.thread);

@@ -192,6 +192,13 @@ impl Home {
         enter().inspect(|_| *calling = Some(Capturing { thread: thread::current().id(), earlier_work }))
     }
 
+    /// Refuses it while it is in a capture of ours that another thread has begun.
+    #[inline]
+    pub(crate) fn refuse_others_capture(&self, operation: &'static str) -> Result<()> {
+        let is_others = Capture::of(self.get())?.is_some_and(|capture| !capture.is_of_this_thread());
+        if is_others { Err(Error::Capturing { operation }) } else { Ok(()) }
+    }
+
     /// For calls that cannot be captured. In a capture of this thread's the stream would join it.
     pub(crate) fn refuse_capture(&self, operation: &'static str) -> Result<()> {
         self.get().refuse_capture(operation)?;

@@ -16,14 +16,14 @@ use cudarc::driver::{CudaStream, SyncOnDrop};
 
 use super::{
     Access, Capture, Home, Mark,
-    ledger::{Capturing, Key},
+    ledger::Key,
     lock,
     uses::{Guest, Place, UseEnd, Uses},
 };
 use crate::{
     driver::{
         self,
-        stream::{Event, GuardEvent, Launch, StreamRef},
+        stream::{Event, GuardEvent, Launch, StreamRef, waiting_guard},
     },
     error::{Error, Result},
 };
@@ -94,8 +94,14 @@ impl Timeline {
         self
     }
 
-    /// Prepares the home stream for work that the caller is about to queue on it.
+    /// Prepares the home stream for work of the crate's own, which must not land in another thread's graph.
     pub(crate) fn begin(&self, access: Access) -> Result<()> {
+        self.home.refuse_others_capture("a call on a buffer")?;
+        self.begin_as_named(access)
+    }
+
+    /// Prepares the home stream for work that the program has chosen to queue on it.
+    pub(crate) fn begin_as_named(&self, access: Access) -> Result<()> {
         // Nothing below need enter a context, and the caller goes on to call cudarc.
         driver::refuse_inherited()?;
         self.refuse_unreachable_in_capture()?;
@@ -118,12 +124,15 @@ impl Timeline {
     pub(crate) fn begin_launch<'a>(&'a self, launch: &mut Launch<'a>, access: Access) -> Result<()> {
         let stream = launch.stream();
         if self.is_home(stream) {
-            return self.begin(access);
+            return self.begin_as_named(access);
         }
         match self.visit(stream, access, true)? {
             Ending::Nothing => {}
             Ending::Record(end) => launch.record_after(end),
-            Ending::Unmarked => self.note_untracked(stream, access)?,
+            // The next conflicting use waits for all of the stream's context.
+            Ending::Unmarked => StreamRef::with(stream, |guest| {
+                self.uses().enlist(guest.context(), Guest::Untracked, 0, access).map(drop)
+            })?,
         }
         Ok(())
     }
@@ -152,15 +161,12 @@ impl Timeline {
     /// Prepares any stream for work that the caller queues before the guard drops.
     pub(crate) fn begin_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Result<SyncOnDrop<'a>> {
         if self.is_home(stream) && !self.home.is_out_of_reach() {
-            return self.begin(access).map(|()| NO_GUARD);
+            return self.begin_as_named(access).map(|()| NO_GUARD);
         }
         Ok(match self.visit(stream, access, GuardEvent::works_on(stream))? {
             Ending::Nothing => NO_GUARD,
             Ending::Record(end) => end.guard(stream),
-            Ending::Unmarked if GuardEvent::has_error_waiting(stream) => {
-                self.note_untracked(stream, access).map(|()| NO_GUARD)?
-            }
-            Ending::Unmarked => SyncOnDrop::sync_stream(stream),
+            Ending::Unmarked => waiting_guard(stream)?,
         })
     }
 
@@ -343,41 +349,29 @@ impl Timeline {
     fn visit(&self, stream: &CudaStream, access: Access, can_record: bool) -> Result<Ending<'_>> {
         driver::refuse_inherited()?;
         StreamRef::with(stream, |guest| {
-            let (home, capture) = (self.home.get(), Capture::claim(guest)?);
-            self.home.record_drops_if_wanted();
-            // Held so that no capture of ours begins or ends on the home between the look at it and the calls on it.
-            let calling = lock(&self.home.ledger.calling);
-            let in_others_capture = calling.as_ref().filter(|it| it.thread != thread::current().id());
-            let is_askable =
-                in_others_capture.is_none() && !self.home.is_out_of_reach() && !home.is_default();
-            let home_captures = is_askable && home.is_capturing()?;
-            if home_captures || capture.is_some() {
-                drop(calling);
-                if home_captures {
-                    join(guest, home, CANNOT_JOIN)?;
-                    capture.iter().for_each(|capture| capture.note_stream(&self.home));
+            if let Some(capture) = Capture::claim(guest)? {
+                let is_askable = !self.home.is_out_of_reach() && !self.home.get().is_default();
+                // A home in another thread's capture has nothing to do with this one.
+                let is_apart =
+                    || Capture::of(self.home.get()).map(|it| it.is_some_and(|it| it.id() != capture.id()));
+                if is_askable && self.home.get().is_capturing()? && !is_apart()? {
+                    join(guest, self.home.get(), CANNOT_JOIN)?;
+                    capture.note_stream(&self.home);
                 }
-                return match capture {
-                    Some(capture) => self.visit_in(&capture, guest, access, can_record),
-                    // The home waits for earlier visitors on the CPU, which orders the guest too.
-                    None => self.begin(access).map(|()| Ending::Nothing),
-                };
+                return self.visit_in(&capture, guest, access, can_record);
             }
+            let Some(earlier) = self.earlier_work(access)? else {
+                join(guest, self.home.get(), CANNOT_JOIN)?;
+                // The home waits for earlier visitors on the CPU, which orders the guest too.
+                return self.begin_as_named(access).map(|()| Ending::Nothing);
+            };
             self.refuse_if_captured()?;
             self.uses().touch();
-            // A capture cannot follow a running stream, and nothing of it runs until its graph is launched.
-            let guest_captures = guest.is_capturing()?;
-            if let Some(Capturing { earlier_work, .. }) = in_others_capture {
-                let follow = |end: UseEnd| if guest_captures { end.wait() } else { end.hold_back(guest) };
-                self.uses().ends(access).chain([earlier_work.clone()]).try_for_each(follow)?;
-            } else {
-                self.settle(access)?;
-                if guest_captures { home.synchronize() } else { guest.follow(home) }?;
+            if guest.is_capturing()? {
+                // A capture cannot follow a running stream, and nothing of it runs until its graph is launched.
+                return earlier.iter().try_for_each(UseEnd::wait).map(|()| Ending::Nothing);
             }
-            drop(calling);
-            if guest_captures {
-                return Ok(Ending::Nothing);
-            }
+            earlier.iter().try_for_each(|end| end.hold_back(guest))?;
             if can_record
                 && let Some(UseEnd::Guard(end)) =
                     self.uses().enlist(guest.context(), Guest::Running(guest.unique_id()?), 0, access)?
@@ -386,6 +380,27 @@ impl Timeline {
             }
             Ok(Ending::Unmarked)
         })
+    }
+
+    /// What a use on another stream must follow. `None` if the home is in a capture, unless that is one of ours on
+    /// another thread.
+    fn earlier_work(&self, access: Access) -> Result<Option<Vec<UseEnd>>> {
+        if self.home.is_out_of_reach() {
+            return self.settle(access).map(|()| Some(Vec::new()));
+        }
+        self.home.record_drops_if_wanted();
+        // Held so that no capture of ours begins on the home between the look at it and the calls on it.
+        let calling = lock(&self.home.ledger.calling);
+        // Listed before the look, since the home can be told of these uses as soon as the capture has ended.
+        let others = calling.as_ref().filter(|it| it.thread != thread::current().id());
+        let before_capture =
+            others.map(|it| self.uses().ends(access).chain([it.earlier_work.clone()]).collect());
+        let home = self.home.get();
+        if !home.is_default() && home.is_capturing()? {
+            return Ok(before_capture);
+        }
+        self.settle(access)?;
+        Ok(Some(vec![UseEnd::Event(Arc::new(home.mark()?))]))
     }
 
     fn visit_in(
@@ -406,12 +421,5 @@ impl Timeline {
         let Some(UseEnd::Guard(event)) = end else { return Ok(Ending::Nothing) };
         capture.note_visit(event);
         Ok(Ending::Record(event))
-    }
-
-    /// Has the next conflicting use wait for all of the stream's context.
-    fn note_untracked(&self, stream: &CudaStream, access: Access) -> Result<()> {
-        StreamRef::with(stream, |guest| {
-            self.uses().enlist(guest.context(), Guest::Untracked, 0, access).map(drop)
-        })
     }
 }

@@ -1,18 +1,20 @@
-//! Events that cudarc records for us, after a launch, or when it drops the guard of a copy or a library call.
+//! What cudarc does for us after a launch, or when it drops the guard of a copy or a library call: it records an event,
+//! or waits for the stream.
 //!
-//! A guard does nothing if its event's `CudaContext` holds an error for the next call, and any other argument of
-//! the same call can put one there. So these events belong to a twin: a private `CudaContext` for the same
+//! A guard does nothing if its `CudaContext` holds an error for the next call, and any thread or any other argument of
+//! the same call can put one there. So these guards belong to a twin: a private `CudaContext` for the same
 //! context, which no other code can reach.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, hash_map::Entry},
     mem::{self, ManuallyDrop},
+    ptr,
     sync::{Arc, Mutex, PoisonError},
 };
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop};
 
-use super::{EventRef, StreamRef};
+use super::{EventRef, StreamRef, TOO_NEW};
 use crate::{
     driver::{Context, call, is_inherited},
     error::Result,
@@ -26,8 +28,17 @@ struct Twins {
     /// second twin that always does, and that takes the guards' own errors.
     default_stream: Arc<CudaStream>,
     per_thread_stream: Arc<CudaStream>,
-    /// It belongs to a third twin, whose error only refused launches take.
-    for_refusals: Arc<CudaStream>,
+}
+
+/// The caller has entered `context`, which cudarc binds.
+fn twin_of(context: &Context) -> Result<Arc<CudaContext>> {
+    let original = context.cudarc();
+    // SAFETY: the context is alive and of that device. The twin is leaked, so it destroys nothing.
+    let twin = unsafe {
+        CudaContext::from_raw_context(original.ordinal(), original.cu_device(), original.cu_ctx())
+    }?;
+    mem::forget(twin.clone());
+    Ok(twin)
 }
 
 impl Twins {
@@ -40,14 +51,7 @@ impl Twins {
         if let Some(twins) = known.get_or_insert_default().get(&key) {
             return Ok(twins);
         }
-        let twin = || {
-            // SAFETY: the context is alive and of that device. The twin is leaked, so it destroys nothing.
-            unsafe {
-                CudaContext::from_raw_context(original.ordinal(), original.cu_device(), original.cu_ctx())
-            }
-            .inspect(|twin| mem::forget(twin.clone()))
-        };
-        let (for_events, for_streams) = (twin()?, twin()?);
+        let (for_events, for_streams) = (twin_of(context)?, twin_of(context)?);
         // SAFETY: the twin has no slice to track. With tracking on, `new_stream` would wait for the device.
         // The stream is only counted: it is destroyed here, and its wrapper never used or dropped.
         unsafe {
@@ -58,15 +62,39 @@ impl Twins {
         }
         let (default_stream, per_thread_stream) =
             (for_streams.default_stream(), for_streams.per_thread_stream());
-        let for_refusals = twin()?.default_stream();
-        let twins = Box::leak(Box::new(Self { for_events, default_stream, per_thread_stream, for_refusals }));
+        let twins = Box::leak(Box::new(Self { for_events, default_stream, per_thread_stream }));
         Ok(known.get_or_insert_default().entry(key).or_insert(twins))
     }
 }
 
-pub(super) fn stream_for_refusals(context: &Context) -> Result<&'static CudaStream> {
+/// A guard whose drop waits for `stream`, whatever error cudarc holds by then.
+pub(crate) fn waiting_guard(stream: &CudaStream) -> Result<SyncOnDrop<'static>> {
+    /// By context, GPU and stream. The driver reuses handles, so there are about as many as streams at once.
+    type StandIns = HashMap<(usize, usize, usize), &'static CudaStream>;
+    static STAND_INS: Mutex<Option<StandIns>> = Mutex::new(None);
+    let context = Context::borrowed(stream.context());
     let _entered = context.enter()?;
-    Ok(&Twins::of(context)?.for_refusals)
+    let key = (context.cudarc().cu_ctx().addr(), context.cudarc().ordinal(), stream.cu_stream().addr());
+    let mut known = STAND_INS.lock().unwrap_or_else(PoisonError::into_inner);
+    let stand_in = match known.get_or_insert_default().entry(key) {
+        Entry::Occupied(stand_in) => *stand_in.get(),
+        Entry::Vacant(place) => *place.insert(stand_in_for(stream, twin_of(context)?)),
+    };
+    // An earlier stream with this handle may have left one.
+    let _ = stand_in.context().check_err();
+    Ok(SyncOnDrop::sync_stream(stand_in))
+}
+
+/// The same stream, as one of `twin`'s. cudarc has a call for that only from 0.19.10.
+fn stand_in_for(stream: &CudaStream, twin: Arc<CudaContext>) -> &'static CudaStream {
+    let offset = ptr::from_ref(stream.context()).addr().wrapping_sub(ptr::from_ref(stream).addr());
+    assert!(offset < size_of::<CudaStream>(), "{TOO_NEW}");
+    // SAFETY: a stream is plain values and the `Arc` at that offset, which the copy gets anew. It is never dropped.
+    unsafe {
+        let copy = Box::into_raw(Box::new(ptr::read(stream)));
+        copy.byte_add(offset).cast::<Arc<CudaContext>>().write(twin);
+        &*copy
+    }
 }
 
 pub(crate) struct GuardEvent {
@@ -90,13 +118,6 @@ impl GuardEvent {
     pub(crate) fn works_on(stream: &CudaStream) -> bool {
         StreamRef::with(stream, |it| it.is_default() || it.is_per_thread())
             || stream.context().is_managing_stream_synchronization()
-    }
-
-    /// Whether an error waits for cudarc's next call on `stream`. A guard then does not wait for it either.
-    pub(crate) fn has_error_waiting(stream: &CudaStream) -> bool {
-        let waiting = stream.context().check_err();
-        stream.context().record_err(waiting);
-        waiting.is_err()
     }
 
     pub(crate) fn guard<'a>(&'a self, stream: &'a CudaStream) -> SyncOnDrop<'a> {

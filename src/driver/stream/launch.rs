@@ -8,12 +8,18 @@ use std::{
     ffi::c_void,
     mem::MaybeUninit,
     ptr,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
 };
 
-use cudarc::driver::{CudaEvent, CudaFunction, CudaStream, LaunchArgs, PushKernelArg, sys::CUevent_flags};
+use cudarc::driver::{
+    CudaContext, CudaEvent, CudaFunction, CudaStream, LaunchArgs, PushKernelArg, sys::CUevent_flags,
+};
 
-use super::{GuardEvent, StreamRef, guard};
+use super::{GuardEvent, TOO_NEW};
 use crate::driver;
 
 /// CUDA refuses to make an event with only this flag. cudarc makes its timing event before it launches.
@@ -31,7 +37,8 @@ pub(crate) struct Launch<'a> {
 
 const _: () = assert!(
     size_of::<Launch>() == size_of::<LaunchArgs>() && align_of::<Launch>() == align_of::<LaunchArgs>(),
-    "this cudarc is too new; run `cargo update cudarc --precise 0.19.10`"
+    "{}",
+    TOO_NEW
 );
 
 impl<'a> Launch<'a> {
@@ -41,10 +48,7 @@ impl<'a> Launch<'a> {
     pub(crate) fn of<'b>(builder: &'b mut LaunchArgs<'a>) -> &'b mut Self {
         static IS_CHECKED: AtomicBool = AtomicBool::new(false);
         if !IS_CHECKED.load(Relaxed) {
-            assert!(
-                is_laid_out_alike(builder),
-                "this cudarc is too new; run `cargo update cudarc --precise 0.19.10`"
-            );
+            assert!(is_laid_out_alike(builder), "{}", TOO_NEW);
             IS_CHECKED.store(true, Relaxed);
         }
         // SAFETY: both structs have the same fields in the same places.
@@ -61,19 +65,30 @@ impl<'a> Launch<'a> {
     }
 
     pub(crate) fn is_refused(&self) -> bool {
-        self.timing == Some(IMPOSSIBLE_TIMING)
+        self.timing == Some(IMPOSSIBLE_TIMING) || self.stream.context().cu_ctx().is_null()
     }
 
     /// Makes the launch fail, and run nothing. An error that was left in the stream's own context would not do, since
     /// any thread's call can take that.
     pub(crate) fn refuse(&mut self) {
-        // This stops a second try too, which finds the error below gone.
+        // Any of the three stops it. The error names the refusal best, but a second try finds it gone. The caller can
+        // replace the timing. And with no context current, the driver launches nothing.
         self.timing = Some(IMPOSSIBLE_TIMING);
-        if let Ok(private) = StreamRef::with(self.stream, |it| guard::stream_for_refusals(it.context())) {
-            self.stream = private;
-        }
+        self.stream = stream_of_no_context(self.stream.context()).unwrap_or(self.stream);
         driver::fail_next_call(self.stream);
     }
+}
+
+/// Only refused launches use it, so only they take its error.
+fn stream_of_no_context(any: &CudaContext) -> Option<&'static CudaStream> {
+    static STREAM: OnceLock<Option<Arc<CudaStream>>> = OnceLock::new();
+    driver::refuse_inherited().ok()?;
+    // SAFETY: the device exists. cudarc binds the null context, which only unbinds, and never destroys it.
+    let make = || unsafe { CudaContext::from_raw_context(any.ordinal(), any.cu_device(), ptr::null_mut()) };
+    // Binding would take this thread's context from it.
+    let on_another_thread =
+        || thread::scope(|scope| thread::Builder::new().spawn_scoped(scope, make).ok()?.join().ok());
+    STREAM.get_or_init(|| Some(on_another_thread()?.ok()?.default_stream())).as_deref()
 }
 
 /// Builds a launch with known contents, and looks for them where [`Launch`] has them.
@@ -90,7 +105,7 @@ fn is_laid_out_alike(builder: &LaunchArgs<'_>) -> bool {
             && (&raw const (*copy).function).cast::<*const CudaFunction>().read() == function.as_ptr()
             && [&(*copy).waits, &(*copy).records].map(Vec::len) == [0, 0]
             && (*copy).arguments.len() == 1
-            && (*copy).is_refused()
+            && (*copy).timing == Some(IMPOSSIBLE_TIMING)
     };
     // The two lists of events have one type, so they lie in the order of their declaration.
     has_its_fields

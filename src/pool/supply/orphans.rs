@@ -30,7 +30,10 @@ pub(crate) trait Charged: Send {
 }
 
 enum Memory {
-    Pool,
+    /// If the GPU was busy at its drop, that kernel may still be running.
+    Pool {
+        was_busy: bool,
+    },
     Charged(Box<dyn Charged>, Vec<Charge>),
     Released,
 }
@@ -56,9 +59,9 @@ impl Orphan {
         };
         let can_go = match &*memory {
             // SAFETY: the pool's last handle has gone.
-            Memory::Pool => unsafe {
-                self.supply.try_dissolve(if may_wait { Duration::MAX } else { Duration::ZERO })
-            },
+            Memory::Pool { .. } if may_wait => unsafe { self.supply.try_dissolve(Duration::MAX, false) },
+            // SAFETY: as above.
+            Memory::Pool { was_busy } => unsafe { self.supply.try_dissolve(Duration::ZERO, *was_busy) },
             Memory::Charged(it, _) => !it.is_reachable() && self.has_caught_up(it.context(), may_wait),
             Memory::Released => true,
         };
@@ -115,8 +118,9 @@ impl Supply {
         }
     }
 
-    pub(super) fn dissolve_later(self: &Arc<Self>) {
-        orphans().push(Arc::new(Orphan { supply: self.clone(), memory: Mutex::new(Memory::Pool) }));
+    pub(super) fn dissolve_later(self: &Arc<Self>, was_busy: bool) {
+        orphans()
+            .push(Arc::new(Orphan { supply: self.clone(), memory: Mutex::new(Memory::Pool { was_busy }) }));
     }
 
     /// It may wait for the GPU. Gives the bytes that were refunded.

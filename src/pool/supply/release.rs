@@ -113,11 +113,12 @@ impl Supply {
     /// No live block will be used again.
     pub(in crate::pool) unsafe fn dissolve(self: &Arc<Self>) {
         // SAFETY: the caller is done with the live blocks.
-        let is_gone = unsafe { self.try_dissolve(DROP_PATIENCE) };
+        let is_gone = unsafe { self.try_dissolve(DROP_PATIENCE, false) };
         self.release_own_orphans();
         release_orphans();
         if !is_gone {
-            self.dissolve_later();
+            // With no block waiting, it was not a capture that stood in the way.
+            self.dissolve_later(self.deferred.is_empty());
         }
     }
 
@@ -127,7 +128,7 @@ impl Supply {
     ///
     /// # Safety
     /// As for [`Self::dissolve`].
-    pub(super) unsafe fn try_dissolve(&self, patience: Duration) -> bool {
+    pub(super) unsafe fn try_dissolve(&self, patience: Duration, must_see_idle: bool) -> bool {
         let has_failed = Cell::new(false);
         let note = |error| has_failed.set(has_failed.get() || !matches!(error, Error::Capturing { .. }));
         let releasing = if patience.is_zero() {
@@ -141,7 +142,11 @@ impl Supply {
             Some(lock(&self.releasing))
         };
         let Some(releasing) = releasing else { return false };
-        let may_go = || self.wait_until_idle(patience) != Activity::Busy;
+        let may_go = || match self.wait_until_idle(patience) {
+            Activity::Idle | Activity::Unknown => true,
+            Activity::MaybeCapturing => !must_see_idle,
+            Activity::Busy => false,
+        };
         if !self.deferred.is_empty() {
             drop(self.stock.reclaim());
             self.release_idle_if(may_go, &releasing, usize::MAX, &Spare::Nothing);

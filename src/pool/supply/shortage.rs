@@ -87,7 +87,10 @@ impl Supply {
             if let Some(address) = self.take_unused(shape, shard).or_else(spare) {
                 return Ok(address);
             }
-            self.shed_surplus(shape.run());
+            // A stream's request has just queued work or soon will, so the GPU would seldom be idle for long enough.
+            if matches!(taker, Taker::Unordered) || !self.source.release_waits {
+                self.shed_surplus(shape.run());
+            }
             let grown = self.grow_for(layout, shard).inspect(|_| stock.review_allowance());
             grown.or_else(|refusal| {
                 taker.borrow(|stream| self.deferred.lend_any(stream, shape)).ok_or(refusal)

@@ -84,6 +84,18 @@ fn growing_spares_what_was_reserved() {
 }
 
 #[test]
+fn a_buffer_for_the_gpu_alone_does_not_wait_to_give_memory_back() {
+    let stream = Stream::new(1);
+    for (release_waits, most) in [(true, 600 * MIB), (false, 300 * MIB)] {
+        let waiting = |config: &mut Config| config.source.release_waits = release_waits;
+        let rig = Rig::with(Regions::Segments, 600 * MIB, waiting);
+        [100, 200, 300].into_iter().for_each(|size| rig.free(rig.take_on(size * MIB, &stream).unwrap()));
+        assert!(rig.source().bytes() <= most + 100 * MIB && rig.source().bytes() >= most);
+        assert!(rig.take_on(400 * MIB, &stream).is_ok(), "it may where it would be refused");
+    }
+}
+
+#[test]
 fn addresses_follow_use() {
     let rig = Rig::new(Regions::Ranges, 1024 * GIB);
     let addresses = || rig.source().ranges.iter().sum::<usize>();

@@ -107,6 +107,7 @@ fn an_arenas_staging_waits_for_an_idle_gpu_and_serves_other_arenas_meanwhile() {
 #[test]
 fn a_pool_that_is_dropped_beside_an_endless_kernel_goes_later() {
     fn case<A: Subject>(mock: &Mock, device: &Device) {
+        let stream = device.context().unwrap().new_stream().unwrap();
         let buffer = OnDevice::<Vec<u8, _>>::zeroed(
             A::limited(device, 64 * MIB),
             MIB,
@@ -115,6 +116,7 @@ fn a_pool_that_is_dropped_beside_an_endless_kernel_goes_later() {
         mock.stuck.set(1);
         drop(buffer.unwrap());
         let bystander = DeviceArenaAlloc::new(device).unwrap();
+        graph_of(&stream, || _ = bystander.trim());
         assert_eq!((bystander.trim(), mock.held.get(), mock.hangs.get()), (0, 1, 0));
         mock.stuck.set(0);
         assert_eq!((bystander.trim(), mock.held.get()), (0, 0));
@@ -171,5 +173,21 @@ fn no_staging_is_left_to_keep_a_failed_context_alive() {
             mock.trapped.set(0);
             assert_eq!(context.strong_count(), 0);
         }
+    });
+}
+
+#[test]
+fn a_capture_that_begins_during_the_crates_own_is_noticed() {
+    with_mock(|mock| {
+        mock.relax_capture_mode();
+        let device = mock.device(None);
+        let [ours, theirs] = [(); 2].map(|()| device.context().unwrap().new_stream().unwrap());
+        graph_of(&ours, || {
+            theirs.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap()
+        });
+        serve(&PinnedAlloc::new(&device).unwrap(), &[20, 40, 80]);
+        theirs
+            .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)
+            .unwrap();
     });
 }

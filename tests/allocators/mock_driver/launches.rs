@@ -150,7 +150,7 @@ fn a_launch_that_cannot_join_a_capture_fails_and_its_pool_says_why() {
             assert_refused(mock, &default, default.launch_builder(&rig.kernel).arg(&mut xs).arg(&ys));
             let mut timed = default.launch_builder(&rig.kernel);
             timed.arg(&xs).record_kernel_launch(sys::CUevent_flags::CU_EVENT_DEFAULT);
-            assert!(launch(&mut timed).is_err());
+            assert_refused(mock, &default, &mut timed);
         });
         assert!(matches!(arena.last_error(), Some(Error::Capturing { .. })));
     });
@@ -201,6 +201,7 @@ fn a_buffer_serves_other_threads_while_its_home_is_in_a_capture() {
             graph_of(capturing, || {
                 drop(xs.device_ptr(&rig.home));
                 let stream = context.default_stream();
+                assert!(matches!(on_another_thread(|| xs.try_clone()), Err(Error::Capturing { .. })));
                 on_another_thread(|| assert_ne!(xs.device_ptr(&stream).0, 0));
                 assert!(mock.follows_the_last_launch(&stream));
                 on_another_thread(|| launch(stream.launch_builder(kernel).arg(&xs)).unwrap());

@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, LAUNCH_FAILED = 719 };
-enum { STREAM_CAPTURE_UNSUPPORTED = 900 };
+enum { INVALID_CONTEXT = 201, STREAM_CAPTURE_UNSUPPORTED = 900 };
 enum { GRANULE = 2 << 20, PORTABLE_AND_MAPPED = 3, CAPTURE_RELAXED = 2, INTEGRATED = 18, READ_WRITE = 3 };
 enum Kind { UNUSED, REGISTERED, PINNED, MANAGED, ALLOCATED, ADDRESSES, HANDLE, MAPPING };
 
@@ -370,6 +370,7 @@ int cuModuleGetFunction(void** function, void* module, const char* name) { ANSWE
 
 int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, uint64_t** arguments) {
+  if (depth == 0) return INVALID_CONTEXT;
   controls.argument[0] = arguments[0][0];
   controls.argument[1] = arguments[0][1];
   controls.busy = 1;

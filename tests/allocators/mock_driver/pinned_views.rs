@@ -1,10 +1,16 @@
 //! Which copies the driver sees as copies of pinned memory, which it does not finish before the call returns.
 
 use cuda_allocator::{
-    DeviceArenaAlloc, IntoDevice, ManagedAlloc, OnDevice, PinnedAlloc, collections::Vec, ext::SliceExt,
+    DeviceArenaAlloc, IntoDevice, ManagedAlloc, OnDevice, PinnedAlloc,
+    collections::Vec,
+    cudarc::driver::{DriverError, HostSlice, sys},
+    ext::SliceExt,
 };
 
-use super::rig::{Attribute, Mock, with_mock};
+use super::{
+    captures::graph_of,
+    rig::{Attribute, Mock, with_mock},
+};
 use crate::{MIB, Subject};
 
 /// How many copies `action` made directly, and whether one is still running.
@@ -83,5 +89,39 @@ fn both_views_have_the_same_bytes_unless_there_is_only_one() {
             };
             assert_eq!((seen, registered == xs.as_ptr()), (7, has_one));
         }
+    });
+}
+
+#[test]
+fn a_lent_slice_is_waited_for_whatever_error_cudarc_holds() {
+    with_mock(|mock| {
+        mock.relax_capture_mode();
+        let device = mock.device(None);
+        let (context, mut xs) =
+            (device.context().unwrap(), PinnedAlloc::new(&device).unwrap().zeroed::<u8>(MIB).unwrap());
+        for stream in [context.default_stream(), context.new_stream().unwrap()] {
+            // SAFETY: nothing is copied.
+            let (_, guard) = unsafe { xs.as_pinned_mut().stream_synced_mut_slice(&stream) };
+            mock.busy.set(1);
+            context.record_err::<()>(Err(DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE)));
+            drop(guard);
+            assert!(mock.busy.get() == 0 && context.check_err().is_err());
+        }
+    });
+}
+
+#[test]
+fn a_lent_slice_can_be_captured() {
+    with_mock(|mock| {
+        mock.relax_capture_mode();
+        let device = mock.device(None);
+        let (pinned, stream) =
+            (PinnedAlloc::new(&device).unwrap(), device.context().unwrap().new_stream().unwrap());
+        let (xs, mut on_gpu) = (
+            pinned.zeroed::<u8>(MIB).unwrap(),
+            OnDevice::<Vec<u8, _>>::zeroed(&pinned, MIB, &stream).unwrap(),
+        );
+        graph_of(&stream, || stream.memcpy_htod(xs.as_pinned(), &mut on_gpu).unwrap());
+        assert_eq!(mock.direct_copies.get(), 1);
     });
 }

@@ -129,7 +129,12 @@ int cuGraphDebugDotPrint(uintptr_t graph, const char* path, unsigned flags) {
 
 int cuGraphLaunch(uintptr_t executable, uintptr_t stream) { return SUCCESS; }
 int cuGraphDestroy(uintptr_t graph) { return destroy(); }
-int cuGraphInstantiateWithFlags(uintptr_t* executable, uintptr_t graph, uint64_t flags) { return create(executable); }
+
+int cuGraphInstantiateWithFlags(uintptr_t* executable, uintptr_t graph, uint64_t flags) {
+  work.graphs += 2;
+  return create(executable);
+}
+
 int cuGraphExecDestroy(uintptr_t executable) { return destroy(); }
 
 int cuMemsetD8Async(uintptr_t start, unsigned char value, size_t len, uintptr_t stream) { return SUCCESS; }
