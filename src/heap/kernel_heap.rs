@@ -28,18 +28,16 @@ use crate::{
 /// Pass `&heap` as a kernel argument for a parameter of type `cuda_allocator::Heap`. Any number of
 /// kernels may use it at once, on any streams of its device's context. That they keep to their own
 /// blocks, and free each once, is part of each launch's safety condition. So is that a graph which
-/// captured the launch is not replayed during or after the heap's drop, nor during a call that takes
-/// `&mut self`.
+/// captured the launch is not replayed during a call that takes `&mut self`.
 ///
-/// The methods whose names end in `_on` wait only for the streams that they are given, and leave a graph
-/// capture on any other alone. Those that read, grow or reset the heap otherwise wait for all work in the
-/// context, as the drop does. While a stream of that context captures a graph, CUDA
-/// refuses that wait and ends the capture with an error. A method then gives [`Error::Capturing`] and
-/// changes nothing.
+/// The methods whose names end in `_on` wait only for the streams that they are given. Those that read,
+/// grow or reset the heap otherwise wait for all work in the context, as the drop does. Such a method gives
+/// [`Error::Capturing`], and changes nothing, inside [`Graph::capture`](crate::Graph::capture) and while
+/// the default stream is part of a capture. Another thread's capture does not hinder it, and stays valid.
 ///
-/// The drop leaves that error in the arena's `last_error`, and puts its release off, because kernels may
-/// still be running. The memory counts against the arena until one of these has waited for the context:
-/// the arena's `trim` or its drop, a request that it would otherwise refuse, or another heap's wait.
+/// A [`Graph`](crate::Graph) that has the heap as an argument keeps its memory past the drop, as a linked
+/// module does. Once those have gone, the arena's `trim` releases it, as does a request that the arena
+/// would otherwise refuse.
 ///
 /// ```no_run
 /// # use cuda_allocator::{Device, DeviceArenaAlloc, KernelHeap};
@@ -93,12 +91,10 @@ impl KernelHeap {
     /// `free`, `new` and `delete`, and for `GlobalHeap` of the crate `cuda-allocator-kernel`. A Rust kernel that
     /// uses that crate is always loaded this way. It needs no NVRTC.
     ///
-    /// The module follows the heap's growth, but only this value keeps the heap alive. Once the heap's memory
-    /// is released, the module's `malloc` gives null and its `free` does nothing. Each launch's safety condition
-    /// includes that:
+    /// The module follows the heap's growth, and keeps its memory for as long as the module or one of its kernels
+    /// lives. Each launch's safety condition includes that:
     ///
-    /// - it overlaps no call that takes `&mut self`, nor the time from the start of the drop or of
-    ///   [`release_on`](Self::release_on) to that release, which they may put off;
+    /// - it overlaps no call that takes `&mut self`;
     /// - it frees no block of another allocator, such as one from CUDA's `malloc` in another module.
     ///
     /// If a kernel traps or faults after the heap gave it null, the calls that then fail give

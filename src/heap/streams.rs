@@ -103,9 +103,8 @@ impl KernelHeap {
         self.inspect_on(streams)?.read_vectors(vectors)
     }
 
-    /// Drops the heap, waiting only for `streams`, which may be none. On a device without virtual memory
-    /// management, and for a heap that was ever [`link`](Self::link)ed, freeing waits for everything. The
-    /// release is then put off, as for a drop during a capture.
+    /// Drops the heap, waiting only for `streams`, which may be none. The memory is released later if a linked module
+    /// or a [`Graph`](crate::Graph) still has it, or if the device has no virtual memory management.
     ///
     /// ```no_run
     /// # use cuda_allocator::{KernelHeap, Result, cudarc::driver::CudaStream};
@@ -117,7 +116,7 @@ impl KernelHeap {
     ///
     /// # Errors
     /// [`Error::WrongDevice`], [`Error::Capturing`] if one of the streams captures a graph, which stays
-    /// valid, or the driver's. If the wait fails, the release is put off in the same way.
+    /// valid, or the driver's. If the wait fails, the memory is released later.
     ///
     /// # Safety
     /// All work that uses the heap or its blocks has finished, or will have once `streams` have done what

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cuda_allocator::{
-    CompileOptions, Error, KernelHeap, Result,
+    CompileOptions, DeviceArenaAlloc, Error, KernelHeap, Result,
     cudarc::{
         driver::{CudaModule, LaunchConfig, PushKernelArg},
         nvrtc::Ptx,
@@ -90,7 +90,7 @@ fn linked_and_header_kernels_free_each_others_blocks() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_module_follows_growth_and_outlives_its_heap() -> Result<()> {
+fn a_module_follows_growth() -> Result<()> {
     let rig = Rig::new()?;
     let (mut heap, other) = (rig.heap(4 * MIB)?, rig.audited_heap(4 * MIB)?);
     let (module, of_other, mut blocks) = (heap.link(ptx()?)?, other.link(ptx()?)?, vec![0; 20]);
@@ -100,22 +100,46 @@ fn a_module_follows_growth_and_outlives_its_heap() -> Result<()> {
     heap.grow(60 * MIB)?;
     assert_eq!((replace(&rig, &module, &mut blocks, MIB)?, heap.stats()?.blocks), (20, 20));
 
-    drop(heap);
-    assert_eq!(replace(&rig, &module, &mut blocks, 16)? + replace(&rig, &module, &mut blocks, 17)?, 0);
-    assert_eq!((replace(&rig, &of_other, &mut blocks, 16)?, rig.arena.last_error()), (20, None));
+    assert_eq!((replace(&rig, &of_other, &mut [0; 20], 16)?, other.stats()?.blocks), (20, 20));
     Ok(())
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_release_that_is_put_off_severs_the_modules_too() -> Result<()> {
+fn a_module_or_one_of_its_kernels_keeps_the_heap() -> Result<()> {
     let rig = Rig::new()?;
-    let heap = rig.heap(32 * MIB)?;
-    let module = heap.link(ptx()?)?;
-    // SAFETY: no kernel has used it.
-    unsafe { heap.release_on(&[]) }?;
-    assert!(rig.arena.trim() >= 32 * MIB);
-    assert_eq!(replace(&rig, &module, &mut [0], 16)?, 0);
+    for is_dropped in [true, false] {
+        let arena = DeviceArenaAlloc::new(&rig.device)?;
+        let heap = KernelHeap::new(&arena, 32 * MIB)?;
+        let module = heap.link(ptx()?)?;
+        if is_dropped {
+            drop(heap);
+        } else {
+            // SAFETY: no kernel has used it.
+            unsafe { heap.release_on(&[]) }?;
+        }
+        assert_eq!(arena.trim(), 0);
+        let mut shapes = vec![0; 1000];
+        run(&rig, &module, "make_shapes", &mut shapes, 0)?;
+        run(&rig, &module, "measure_shapes", &mut shapes, 0)?;
+        assert_eq!(shapes[..5], [0, 1, 4, 3, 16]);
+
+        let kernel = module.load_function("make_shapes")?;
+        drop(module);
+        assert_eq!(arena.trim(), 0);
+        drop(kernel);
+        assert!(arena.trim() >= 32 * MIB);
+        assert_eq!((arena.stats().reserved, arena.last_error()), (0, None));
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_module_outlives_its_heap_and_its_arena() -> Result<()> {
+    let rig = Rig::new()?;
+    let module = KernelHeap::new(&DeviceArenaAlloc::new(&rig.device)?, 4 * MIB)?.link(ptx()?)?;
+    assert_eq!(replace(&rig, &module, &mut [0; 100], 16)?, 100);
     Ok(())
 }
 

@@ -18,7 +18,7 @@ use crate::{
     driver::{Context, stream::StreamRef},
     error::Result,
     handoff::{DeviceArray, OnDevice, Refused},
-    memory::Backing,
+    memory::{Backing, drivers_view},
     order::Access,
 };
 
@@ -194,7 +194,11 @@ impl<C: DeviceArray<Element: DlpackElement> + Send + 'static> OnDevice<C> {
         let (device_type, device_id, address) = match self.loan.pool.backing() {
             Backing::Device => (DLDeviceType::CUDA, context.cudarc().ordinal(), self.loan.address as usize),
             Backing::Managed => (DLDeviceType::CUDAMANAGED, 0, self.loan.address as usize),
-            _ => (DLDeviceType::CUDAHOST, 0, self.loan.extent.base.as_ptr().expose_provenance()),
+            _ => {
+                // The consumer takes the memory for pinned, which it is only at the driver's address.
+                let base = self.loan.extent.base.as_ptr();
+                (DLDeviceType::CUDAHOST, 0, drivers_view(base, 1).unwrap_or(base).expose_provenance())
+            }
         };
         let data = if self.is_empty() { ptr::null_mut() } else { ptr::with_exposed_provenance_mut(address) };
         (DLDevice { device_type, device_id: device_id as i32 }, data)

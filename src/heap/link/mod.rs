@@ -33,7 +33,7 @@ const LINK_VARIABLE: &str = "__cuda_allocator_link";
 /// A `u32` that is not zero once the module has reported a null, after which it reports no more.
 const NULL_NOTED_VARIABLE: &str = "__cuda_allocator_null_noted";
 
-/// [`LINK_VARIABLE`], as in `calls.cu`. With all zeros, the module's `malloc` gives null.
+/// [`LINK_VARIABLE`], as in `calls.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Link {
