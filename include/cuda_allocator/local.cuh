@@ -15,6 +15,10 @@ CUDA_ALLOCATOR_OUTLINED void* allocate_aligned_out_of_line(Region region, size_t
   return allocate_aligned(region, alignment, bytes);
 }
 
+CUDA_ALLOCATOR_OUTLINED u32 promise_out_of_line(Region region, size_t estimate) {
+  return promise_region(region, estimate);
+}
+
 template <bool checked>
 CUDA_ALLOCATOR_OUTLINED void free_out_of_line(Heap heap, void* block) {
   heap.free(block);
@@ -39,10 +43,10 @@ class Local {
 
  public:
   // The region is the estimate, up to 4 MiB and up to the thread's share of half the heap. It has at most 64 cells, and
-  // a block takes whole ones. It is taken at the first request that fits in it. A heap that is half full gives no
-  // regions, and then everything spills.
+  // a block takes whole ones. It is taken once a request of the warp's fits in a region. A heap that is half full gives
+  // no regions, and then everything spills.
   CUDA_ALLOCATOR_FN Local(Heap heap, size_t estimated_bytes)
-      : heap_(heap), promised_(detail::promise_region(heap.region_, estimated_bytes)) {}
+      : heap_(heap), promised_(detail::promise_out_of_line(heap.region_, estimated_bytes)) {}
 
   Local(const Local&) = delete;
   Local& operator=(const Local&) = delete;
@@ -115,20 +119,19 @@ class Local {
   // A block in the region if it `suits_cells` and fits, or else one from `allocate`.
   template <class Allocate>
   CUDA_ALLOCATOR_FN void* place(size_t bytes, bool suits_cells, Allocate allocate) {
+    if (promised_ && !start_ && detail::is_time_for_regions(suits_cells && bytes <= promised_)) take_region();
     if (void* block = suits_cells ? take_cells(bytes) : nullptr) return block;
-    auto can_take = [&](u32 promised) { return suits_cells && !start_ && promised && bytes <= promised; };
-    // Lanes that take their regions and lanes that spill share one call.
-    void* block = allocate(can_take(promised_) ? promised_ : bytes);
-    bool takes_region = can_take(detail::recomputed(promised_));
-    if (block && takes_region) {
-      start_ = static_cast<char*>(block);
-      free_ = detail::low_bits<u64>(promised_ >> cell_shift());
-      mark_block(0, cells_for(detail::recomputed(u32(bytes))));
-    }
+    void* block = allocate(bytes);
     // The request may fit once a region that holds nothing is out of the way.
-    if (block || last_ || !(start_ || takes_region)) return block;
+    if (block || last_ || !start_) return block;
     give_up_region();
     return allocate(bytes);
+  }
+
+  CUDA_ALLOCATOR_FN void take_region() {
+    start_ = static_cast<char*>(detail::allocate_out_of_line(heap_.region_, promised_));
+    if (start_) free_ = detail::low_bits<u64>(promised_ >> cell_shift());
+    else give_up_region();
   }
 
   CUDA_ALLOCATOR_FN void give_up_region() {

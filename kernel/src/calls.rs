@@ -23,6 +23,9 @@ unsafe extern "C" {
     /// The size of the region that a `Local` may take: zero, or whole cells. The heap counts it until `end_promise_in`.
     #[link_name = "__cuda_allocator_promise_region_in"]
     pub(crate) fn promise_region_in(a: u64, b: u64, c: u64, estimate: usize) -> u32;
+    /// Whether the request of any lane that calls it together with this one fits in a region.
+    #[link_name = "__cuda_allocator_is_time_for_regions"]
+    pub(crate) safe fn is_time_for_regions(request_fits: u32) -> u32;
     #[link_name = "__cuda_allocator_end_promise_in"]
     pub(crate) fn end_promise_in(a: u64, b: u64, c: u64, bytes: u32);
 

@@ -5,6 +5,7 @@ use core::{alloc::Layout, cell::Cell, ptr};
 use crate::{
     Heap,
     blocks::{Blocks, PAGE_BYTES},
+    calls,
     cells::FreeCells,
 };
 
@@ -50,8 +51,8 @@ impl Local {
     /// The region is the estimate, up to 4 MiB and up to the thread's share of half the heap. It has at most 64
     /// cells, and a block takes whole ones. An alignment above the size of a cell spills.
     ///
-    /// The region is taken at the first request that fits in it. A heap that is half full gives no regions, and then
-    /// everything spills.
+    /// The region is taken once a request of the warp's fits in one. A heap that is half full gives no regions, and
+    /// then everything spills.
     #[inline]
     pub fn new(heap: Heap, estimated_bytes: usize) -> Self {
         let bytes = heap.promise_region(estimated_bytes);
@@ -117,21 +118,25 @@ impl Local {
         Some(self.start.get().wrapping_add((first << self.cell_shift) as usize))
     }
 
-    /// Spills, or takes the region and gives its first cells. Lanes that do either share one call.
     #[inline]
-    fn take_from_heap(&self, layout: Layout) -> *mut u8 {
-        let takes_region = !self.has_region() && self.could_hold(layout);
-        let has_second_try = takes_region || self.has_empty_region();
-        let bytes = if takes_region { self.bytes.get() as usize } else { layout.size() };
-        let block = self.heap.take_block(bytes, layout.align(), !has_second_try);
+    fn take_region(&self) {
+        self.start.set(self.heap.take_block(self.bytes.get() as usize, 1, false));
+        if self.has_region() {
+            self.free.set(self.all_cells());
+        } else {
+            self.heap.end_promise(self.bytes.take());
+        }
+    }
+
+    #[inline]
+    fn spill(&self, layout: Layout) -> *mut u8 {
+        // The request may fit once a region that holds nothing is out of the way.
+        let has_second_try = self.has_empty_region();
+        let block = self.heap.take_block(layout.size(), layout.align(), !has_second_try);
         if block.is_null() && has_second_try {
-            // SAFETY: the region is empty, or was never taken.
+            // SAFETY: the region is empty.
             unsafe { self.give_up_region() };
             return self.heap.take(layout);
-        }
-        if takes_region {
-            self.start.set(block);
-            self.free.set(self.all_cells().without(0, self.cells_for(layout)));
         }
         block
     }
@@ -153,7 +158,11 @@ impl Local {
 unsafe impl Blocks for Local {
     #[inline]
     fn take(&self, layout: Layout) -> *mut u8 {
-        self.take_cells(layout).unwrap_or_else(|| self.take_from_heap(layout))
+        let is_due = self.bytes.get() > 0 && !self.has_region();
+        if is_due && calls::is_time_for_regions(self.could_hold(layout).into()) != 0 {
+            self.take_region();
+        }
+        self.take_cells(layout).unwrap_or_else(|| self.spill(layout))
     }
 
     #[inline]

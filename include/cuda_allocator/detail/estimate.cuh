@@ -87,6 +87,10 @@ CUDA_ALLOCATOR_FN u32 promise_region(Region region, size_t estimate) {
   return ballot(lanes, is_granted) & peers ? bytes : 0;
 }
 
+// Lanes take their regions together, once one of them has a request that fits. If each waited for its own, churn with
+// small regions would be a quarter slower.
+CUDA_ALLOCATOR_FN bool is_time_for_regions(bool request_fits) { return ballot(active_lanes(), request_fits); }
+
 CUDA_ALLOCATOR_FN void end_promise(Region region, u32 bytes) {
   u32 lanes = active_lanes(), peers = match_address(lanes, u64(region.base));
   u64 ended = sum_among(lanes, peers, bytes);

@@ -85,6 +85,11 @@ extern "C" fn promise_region_in(_: u64, _: u64, _: u64, estimate: usize) -> u32 
     bytes
 }
 
+#[unsafe(export_name = "__cuda_allocator_is_time_for_regions")]
+extern "C" fn is_time_for_regions(request_fits: u32) -> u32 {
+    request_fits
+}
+
 #[unsafe(export_name = "__cuda_allocator_end_promise_in")]
 extern "C" fn end_promise_in(_: u64, _: u64, _: u64, bytes: u32) {
     PROMISED.set(PROMISED.get().checked_sub(bytes).unwrap());

@@ -79,6 +79,8 @@ CALL u32 __cuda_allocator_promise_region_in(u64 a, u64 b, u64 c, size_t estimate
   return promise_region(region_of(a, b, c), estimate);
 }
 
+CALL u32 __cuda_allocator_is_time_for_regions(u32 request_fits) { return is_time_for_regions(request_fits); }
+
 CALL void __cuda_allocator_end_promise_in(u64 a, u64 b, u64 c, u32 bytes) { end_promise(region_of(a, b, c), bytes); }
 
 #include "list_calls.cuh"
