@@ -46,13 +46,18 @@ class Local {
   // a block takes whole ones. It is taken once a request of the warp's fits in a region. A heap that is half full gives
   // no regions, and then everything spills.
   CUDA_ALLOCATOR_FN Local(Heap heap, size_t estimated_bytes)
-      : heap_(heap), promised_(detail::promise_out_of_line(heap.region_, estimated_bytes)) {}
+      : heap_(heap),
+        promised_(detail::promise_out_of_line(heap.region_, estimated_bytes)),
+        cell_shift_(detail::cell_shift_for(promised_)) {}
 
   Local(const Local&) = delete;
   Local& operator=(const Local&) = delete;
   CUDA_ALLOCATOR_FN ~Local() { give_up_region(); }
 
-  CUDA_ALLOCATOR_FN void* malloc(size_t bytes) { return counted(allocate_uncounted(bytes)); }
+  CUDA_ALLOCATOR_FN void* malloc(size_t bytes) {
+    take_region_if_due(bytes);
+    return counted(allocate_uncounted(bytes));
+  }
 
   CUDA_ALLOCATOR_FN void* calloc(size_t count, size_t element_bytes) {
     return detail::allocate_zeroed(*this, count, element_bytes);
@@ -60,14 +65,18 @@ class Local {
 
   // An alignment above the size of a cell spills.
   CUDA_ALLOCATOR_FN void* aligned_alloc(size_t alignment, size_t bytes) {
-    bool divides_a_cell = alignment && (1u << cell_shift()) % alignment == 0;
+    bool divides_a_cell = alignment && (1u << cell_shift_) % alignment == 0;
+    if (divides_a_cell) take_region_if_due(bytes);
     return counted(place(bytes, divides_a_cell, [&](size_t wanted) {
       return detail::allocate_aligned_out_of_line(heap_.region_, alignment, wanted);
     }));
   }
 
   // A block in the region stays in place if it shrinks, or if the cells after it are free.
-  CUDA_ALLOCATOR_FN void* realloc(void* block, size_t bytes) { return detail::reallocate(*this, block, bytes); }
+  CUDA_ALLOCATOR_FN void* realloc(void* block, size_t bytes) {
+    if (!block) take_region_if_due(bytes);
+    return detail::reallocate(*this, block, bytes);
+  }
 
   CUDA_ALLOCATOR_FN void free(void* block) {
     if (!holds(block)) return detail::free_out_of_line<detail::CHECKED>(heap_, block);
@@ -78,21 +87,18 @@ class Local {
 
   CUDA_ALLOCATOR_FN size_t usable_size(const void* block) const {
     if (!holds(block)) return heap_.usable_size(block);
-    return detail::CHECKED && !check(block) ? 0 : detail::count_ones(cells_of(block)) << cell_shift();
+    return detail::CHECKED && !check(block) ? 0 : detail::count_ones(cells_of(block)) << cell_shift_;
   }
 
  private:
   template <class Blocks>
   friend CUDA_ALLOCATOR_FN void* detail::reallocate(Blocks&, void*, size_t);
 
-  // As a member it would take a register, which costs the benchmark's kernel a third of its resident threads.
-  CUDA_ALLOCATOR_FN u32 cell_shift() const { return detail::cell_shift_for(promised_); }
-
   CUDA_ALLOCATOR_FN bool holds(const void* block) const { return start_ && u64(block) - u64(start_) < promised_; }
-  CUDA_ALLOCATOR_FN u32 first_cell(const void* block) const { return u32(u64(block) - u64(start_)) >> cell_shift(); }
+  CUDA_ALLOCATOR_FN u32 first_cell(const void* block) const { return u32(u64(block) - u64(start_)) >> cell_shift_; }
 
   // For at most the region's bytes.
-  CUDA_ALLOCATOR_FN u32 cells_for(u32 bytes) const { return (detail::saturating_sub(bytes, 1) >> cell_shift()) + 1; }
+  CUDA_ALLOCATOR_FN u32 cells_for(u32 bytes) const { return (detail::saturating_sub(bytes, 1) >> cell_shift_) + 1; }
 
   // The bits from a live block's first cell to the next that is a last one.
   CUDA_ALLOCATOR_FN u64 cells_of(const void* block) const {
@@ -113,24 +119,27 @@ class Local {
     if (!places) return nullptr;
     u32 first = detail::lowest(places);
     mark_block(first, count);
-    return start_ + (first << cell_shift());
+    return start_ + (first << cell_shift_);
   }
 
   // A block in the region if it `suits_cells` and fits, or else one from `allocate`.
   template <class Allocate>
   CUDA_ALLOCATOR_FN void* place(size_t bytes, bool suits_cells, Allocate allocate) {
-    if (promised_ && !start_ && detail::is_time_for_regions(suits_cells && bytes <= promised_)) take_region();
     if (void* block = suits_cells ? take_cells(bytes) : nullptr) return block;
     void* block = allocate(bytes);
     // The request may fit once a region that holds nothing is out of the way.
-    if (block || last_ || !start_) return block;
+    if (__builtin_expect(block || last_ || !start_, 1)) return block;
     give_up_region();
     return allocate(bytes);
   }
 
+  CUDA_ALLOCATOR_FN void take_region_if_due(size_t bytes) {
+    if (__builtin_expect(promised_ && !start_, 0) && detail::is_time_for_regions(bytes <= promised_)) take_region();
+  }
+
   CUDA_ALLOCATOR_FN void take_region() {
     start_ = static_cast<char*>(detail::allocate_out_of_line(heap_.region_, promised_));
-    if (start_) free_ = detail::low_bits<u64>(promised_ >> cell_shift());
+    if (start_) free_ = detail::low_bits<u64>(promised_ >> cell_shift_);
     else give_up_region();
   }
 
@@ -161,14 +170,15 @@ class Local {
   CUDA_ALLOCATOR_FN bool check(const void* block) const {
     u32 first = first_cell(block);
     u64 starts = ~free_ & ((free_ | last_) << 1 | 1);
-    if (starts >> first & 1 && block == start_ + (first << cell_shift())) return true;
+    if (starts >> first & 1 && block == start_ + (first << cell_shift_)) return true;
     detail::Control* control = heap_.region_.control();
     detail::tally(free_ >> first & 1 ? control->double_frees : control->foreign_pointers);
     return false;
   }
 
   Heap heap_;
-  u32 promised_;           // the region's bytes
+  u32 promised_;  // the region's bytes
+  u32 cell_shift_;
   char* start_ = nullptr;  // null until the region is taken
   u64 free_ = 0;           // a bit for each free cell
   u64 last_ = 0;           // a bit for the last cell of each block

@@ -44,7 +44,16 @@ pub(crate) unsafe trait Blocks {
     /// As for [`release`](Self::release).
     #[inline]
     unsafe fn relocate(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
-        let moved = self.take(new);
+        // SAFETY: the caller's promise.
+        unsafe { self.move_block(block, old, self.take(new), new) }
+    }
+
+    /// Gives `moved`. Unless that is null, it gets the block's contents, and the block is released.
+    ///
+    /// # Safety
+    /// As for [`release`](Self::release), and `moved` is null or another live block that fits `new`.
+    #[inline]
+    unsafe fn move_block(&self, block: *mut u8, old: Layout, moved: *mut u8, new: Layout) -> *mut u8 {
         if !moved.is_null() {
             // SAFETY: they are two live blocks with that many bytes, and the rest is the caller's promise.
             unsafe {

@@ -77,19 +77,15 @@ impl Local {
         FreeCells::new(self.bytes.get() >> self.cell_shift)
     }
 
+    /// The region, if no block lies in it, and otherwise null. The caller frees it.
     #[inline]
-    fn has_empty_region(&self) -> bool {
-        self.has_region() && self.free.get() == self.all_cells()
-    }
-
-    /// # Safety
-    /// No block in the region is used afterwards.
-    #[inline]
-    unsafe fn give_up_region(&self) {
-        // SAFETY: the region is null or is the heap's block, and the caller says that nothing uses it.
-        unsafe { self.heap.free(self.start.replace(ptr::null_mut())) };
-        self.heap.end_promise(self.bytes.take());
-        self.free.set(FreeCells::new(0));
+    fn part_with_idle_region(&self) -> *mut u8 {
+        if self.has_region() && self.free.get() == self.all_cells() {
+            self.free.set(FreeCells::new(0));
+            self.start.replace(ptr::null_mut())
+        } else {
+            ptr::null_mut()
+        }
     }
 
     /// `None` for a block that has spilled.
@@ -119,26 +115,32 @@ impl Local {
     }
 
     #[inline]
-    fn take_region(&self) {
-        self.start.set(self.heap.take_block(self.bytes.get() as usize, 1, false));
-        if self.has_region() {
-            self.free.set(self.all_cells());
-        } else {
-            self.heap.end_promise(self.bytes.take());
+    fn take_region_if_due(&self, layout: Layout) {
+        let is_due = self.bytes.get() > 0 && !self.has_region();
+        if is_due && calls::is_time_for_regions(self.could_hold(layout).into()) != 0 {
+            self.start.set(self.heap.take_block(self.bytes.get() as usize, 1, false));
+            if self.has_region() {
+                self.free.set(self.all_cells());
+            } else {
+                self.heap.end_promise(self.bytes.take());
+            }
         }
     }
 
+    /// Cells, or else a block of the heap. A null counts as no failure.
     #[inline]
-    fn spill(&self, layout: Layout) -> *mut u8 {
-        // The request may fit once a region that holds nothing is out of the way.
-        let has_second_try = self.has_empty_region();
-        let block = self.heap.take_block(layout.size(), layout.align(), !has_second_try);
-        if block.is_null() && has_second_try {
-            // SAFETY: the region is empty.
-            unsafe { self.give_up_region() };
-            return self.heap.take(layout);
-        }
-        block
+    fn first_try(&self, layout: Layout) -> *mut u8 {
+        self.take_region_if_due(layout);
+        self.take_cells(layout).unwrap_or_else(|| self.heap.take_block(layout.size(), layout.align(), false))
+    }
+
+    /// The request may fit once a region that holds nothing is out of the way.
+    #[inline]
+    fn second_try(&self, layout: Layout) -> *mut u8 {
+        let idle = self.part_with_idle_region();
+        let promised = if idle.is_null() { 0 } else { self.bytes.take() };
+        // SAFETY: it is null, or is the heap's block and unused.
+        unsafe { take_without(self.heap, idle, promised, layout) }
     }
 
     /// False if the cells after the block cannot hold it, and then nothing changes.
@@ -158,11 +160,8 @@ impl Local {
 unsafe impl Blocks for Local {
     #[inline]
     fn take(&self, layout: Layout) -> *mut u8 {
-        let is_due = self.bytes.get() > 0 && !self.has_region();
-        if is_due && calls::is_time_for_regions(self.could_hold(layout).into()) != 0 {
-            self.take_region();
-        }
-        self.take_cells(layout).unwrap_or_else(|| self.spill(layout))
+        let block = self.first_try(layout);
+        if block.is_null() { self.second_try(layout) } else { block }
     }
 
     #[inline]
@@ -171,21 +170,25 @@ unsafe impl Blocks for Local {
             Some(first) if self.resize_cells(first, old, new) => return block,
             None if old.size() > PAGE_BYTES / 2 => {
                 // The heap counts a failure of this call, so an empty region makes way first, to be taken again.
-                if self.has_empty_region() {
-                    self.free.set(FreeCells::new(0));
-                    // SAFETY: the region is the heap's block, and no block lies in it.
-                    unsafe { self.heap.free(self.start.replace(ptr::null_mut())) };
-                }
-                // SAFETY: the caller's promise, and the block is the heap's.
-                return unsafe { self.heap.resize(block, old, new) };
+                let idle = self.part_with_idle_region();
+                // SAFETY: `idle` is null or unused, the block is the heap's, and the rest is the caller's promise.
+                return unsafe { resize_without(self.heap, idle, block, old, new) };
             }
             // The heap takes a block back whatever size it is told.
             None if new.size() <= old.size() => return block,
             // Small spilled blocks move as the region's do, so that the lanes of a warp all take one path.
             _ => {}
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.relocate(block, old, new) }
+        // With one move after both tries, churn that spills is up to a tenth slower.
+        let moved = self.first_try(new);
+        // SAFETY: the caller's promise, and what a try gives is null or a new block that fits `new`.
+        unsafe {
+            if moved.is_null() {
+                self.move_block(block, old, self.second_try(new), new)
+            } else {
+                self.move_block(block, old, moved, new)
+            }
+        }
     }
 
     #[inline]
@@ -201,7 +204,33 @@ unsafe impl Blocks for Local {
 impl Drop for Local {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: an allocator's blocks end with it.
-        unsafe { self.give_up_region() }
+        // SAFETY: the region is null or is the heap's block, and an allocator's blocks end with it.
+        unsafe { self.heap.free(self.start.get()) };
+        self.heap.end_promise(self.bytes.get());
+    }
+}
+
+// These rare paths are out of line, and take no `&Local`, so that a `Local` stays in registers.
+
+/// # Safety
+/// `region` is null, or is a block of `heap` that nothing uses.
+#[cold]
+#[inline(never)]
+unsafe fn take_without(heap: Heap, region: *mut u8, promised: u32, layout: Layout) -> *mut u8 {
+    // SAFETY: the caller's promise.
+    unsafe { heap.free(region) };
+    heap.end_promise(promised);
+    heap.take(layout)
+}
+
+/// # Safety
+/// As for [`take_without`] and for [`Blocks::resize`].
+#[cold]
+#[inline(never)]
+unsafe fn resize_without(heap: Heap, region: *mut u8, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        heap.free(region);
+        heap.resize(block, old, new)
     }
 }

@@ -91,7 +91,7 @@ CUDA_ALLOCATOR_FN u32 promise_region(Region region, size_t estimate) {
 // small regions would be a quarter slower.
 CUDA_ALLOCATOR_FN bool is_time_for_regions(bool request_fits) { return ballot(active_lanes(), request_fits); }
 
-CUDA_ALLOCATOR_FN void end_promise(Region region, u32 bytes) {
+CUDA_ALLOCATOR_OUTLINED void end_promise(Region region, u32 bytes) {
   u32 lanes = active_lanes(), peers = match_address(lanes, u64(region.base));
   u64 ended = sum_among(lanes, peers, bytes);
   if (rank_in(peers) == 0 && ended) fetch_add<relaxed>(&region.control()->promised.value, -ended);
