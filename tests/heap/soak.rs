@@ -1,6 +1,6 @@
 //! Long runs, for faults that are too rare for the other tests.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::{
     benchmark::{
@@ -28,21 +28,21 @@ fn ten_billion_operations_at_scale() -> Result<()> {
 #[test]
 #[ignore = "needs a GPU"]
 fn an_aged_heap_through_wrappers_at_scale() -> Result<()> {
-    const DURATION: Duration = Duration::from_secs(8);
+    const OPERATIONS: u64 = 5_000_000_000;
     const REPLACEMENTS: u64 = 100_000_000;
     let rig = Rig::with_build(Build::Wrapped)?;
     let (workloads, heap, sizes) = (rig.workloads()?, rig.audited_heap(8 * GIB)?, Sizes::octaves(16, 8));
     let population = Population::aged(&workloads, &heap, sizes, 70)?;
     let (start, mut operations) = (Instant::now(), 0);
-    for octaves in (3..=8).cycle().take_while(|_| start.elapsed() < DURATION) {
+    let mut octaves = (3..=8).cycle();
+    while operations < OPERATIONS {
         population.age(sizes, REPLACEMENTS)?;
-        let tally = stress(&rig, [&heap, &heap], 1_000_000, 100, octaves)?;
+        let tally = stress(&rig, [&heap, &heap], 1_000_000, 100, octaves.next().unwrap())?;
         operations += 2 * REPLACEMENTS + tally.operations;
         let stats = heap.stats()?;
         assert_eq!((tally.nulls, stats.failures, stats.blocks), (0, 0, population.len.into()));
     }
     println!("{operations} operations in {:.1?}", start.elapsed());
-    assert!(operations >= 1_000_000_000, "too few operations for a soak");
     population.clear()?;
     assert_like_new(&heap);
     Ok(())

@@ -125,6 +125,7 @@ fn the_newer_trait_gives_blocks_too() {
 fn stds_own_vec_lives_in_a_local() {
     let local = Local::new(heap(), 64);
     let mut numbers = std::vec::Vec::new_in(&local);
-    numbers.extend(0..100u32);
+    numbers.push(0u32);
+    numbers.extend(1..100);
     assert_eq!((numbers.iter().sum::<u32>(), live_blocks()), (4950, 2));
 }
