@@ -67,9 +67,8 @@ class Local {
   CUDA_ALLOCATOR_FN void* aligned_alloc(size_t alignment, size_t bytes) {
     bool divides_a_cell = alignment && (1u << cell_shift_) % alignment == 0;
     if (divides_a_cell) take_region_if_due(bytes);
-    return counted(place(bytes, divides_a_cell, [&](size_t wanted) {
-      return detail::allocate_aligned_out_of_line(heap_.region_, alignment, wanted);
-    }));
+    auto spill = [&] { return detail::allocate_aligned_out_of_line(heap_.region_, alignment, bytes); };
+    return counted(place(bytes, divides_a_cell, spill));
   }
 
   // A block in the region stays in place if it shrinks, or if the cells after it are free.
@@ -126,11 +125,11 @@ class Local {
   template <class Allocate>
   CUDA_ALLOCATOR_FN void* place(size_t bytes, bool suits_cells, Allocate allocate) {
     if (void* block = suits_cells ? take_cells(bytes) : nullptr) return block;
-    void* block = allocate(bytes);
+    void* block = allocate();
     // The request may fit once a region that holds nothing is out of the way.
     if (__builtin_expect(block || last_ || !start_, 1)) return block;
     give_up_region();
-    return allocate(bytes);
+    return allocate();
   }
 
   CUDA_ALLOCATOR_FN void take_region_if_due(size_t bytes) {
@@ -150,7 +149,7 @@ class Local {
   }
 
   CUDA_ALLOCATOR_FN void* allocate_uncounted(size_t bytes) {
-    return place(bytes, true, [&](size_t wanted) { return detail::allocate_out_of_line(heap_.region_, wanted); });
+    return place(bytes, true, [&] { return detail::allocate_out_of_line(heap_.region_, bytes); });
   }
 
   CUDA_ALLOCATOR_FN void* counted(void* block) const { return heap_.counted(block); }
