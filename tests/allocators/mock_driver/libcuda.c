@@ -35,7 +35,6 @@ struct {
   size_t direct_copies;     // Between the device and memory that the driver knows as pinned. They make streams busy.
   size_t stuck;             // A stream that the test does not have runs a kernel that waits for the CPU.
   size_t hangs;             // Calls that would have waited for that kernel.
-  size_t stalls;            // Those of them that would also have held up other threads' launches.
   size_t spoilt;            // Calls that would have ended the capture of `capturing`.
   uint64_t argument[2];     // The first of the latest launch.
 } controls = {.version = 13000, .gpus = 1};
@@ -121,10 +120,7 @@ static int release(enum Kind kind, uintptr_t start) {
 }
 
 // Freeing anything but mapped memory waits for every kernel.
-static void stall(void) {
-  controls.hangs += controls.stuck;
-  controls.stalls += controls.stuck;
-}
+static void stall(void) { controls.hangs += controls.stuck; }
 
 #define ANSWER(out, value) return *(out) = (value), SUCCESS
 

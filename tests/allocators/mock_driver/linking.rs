@@ -10,7 +10,7 @@ use cuda_allocator::{
 
 use super::{
     peers::gpus,
-    rig::{Mock, with_mock},
+    rig::{Mock, on_the_host, with_mock},
 };
 use crate::{MIB, Subject, process::in_child};
 
@@ -47,8 +47,8 @@ impl Report {
     fn of_a_new_heap(mock: &Mock, device: &Device) -> (KernelHeap, Self) {
         let heap = KernelHeap::new(&DeviceArenaAlloc::new(device).unwrap(), MIB).unwrap();
         heap.link(ptx("sm_70", MALLOC, "ret;").into()).unwrap();
-        // The mock's device address of pinned memory is the host's with the top bit set.
-        (heap, Self(ptr::with_exposed_provenance_mut(mock.work().report.load(SeqCst) & usize::MAX >> 1)))
+        let report = on_the_host(mock.work().report.load(SeqCst) as u64);
+        (heap, Self(ptr::with_exposed_provenance_mut(report as usize)))
     }
 
     fn write(&self, words: [u64; 3]) {

@@ -26,7 +26,7 @@ use super::{
     fork::inherit,
     peers::gpus,
     plans::kernel,
-    rig::{Mock, with_mock},
+    rig::{Mock, on_the_host, with_mock},
 };
 use crate::{MIB, Subject};
 
@@ -48,8 +48,8 @@ fn reached<T>(mock: &Mock, slice: Slice<T>) -> Slice<T> {
     let bytes = len as usize * size_of::<T>();
     assert!(if bytes == 0 { address == 0 } else { mock.gpu_reaches(address, bytes) });
     assert!(address.is_multiple_of(align_of::<T>() as u64));
-    // SAFETY: as above. The mock's pinned memory differs in the top bit.
-    unsafe { mem::transmute::<[u64; 2], Slice<T>>([address & u64::MAX >> 1, len]) }
+    // SAFETY: as above.
+    unsafe { mem::transmute::<[u64; 2], Slice<T>>([on_the_host(address), len]) }
 }
 
 /// Launches a kernel that stays unfinished until the next wait, and gives its argument.
@@ -176,8 +176,7 @@ fn dropped_blocks_wait_for_the_kernel_whatever_it_wrote() {
         assert_eq!((mock.calls.get(), mock.busy.get(), alloc.stats().in_use), (calls, 1, 0));
         let snapshot = alloc.snapshot();
         let waiting = snapshot.ranges().iter().filter(|range| range.state == RangeState::Waiting);
-        // The mock's device address of pinned memory has the top bit set.
-        let start = |address: u64| alloc.device_address(address as *const u8).unwrap() << 1 >> 1;
+        let start = |address: u64| on_the_host(alloc.device_address(address as *const u8).unwrap());
         let is_waiting = |&address: &u64| {
             waiting.clone().any(|it| address.wrapping_sub(start(it.address)) < it.len as u64)
         };

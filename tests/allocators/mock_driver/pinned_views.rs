@@ -9,7 +9,7 @@ use cuda_allocator::{
 
 use super::{
     captures::graph_of,
-    rig::{Attribute, Mock, with_mock},
+    rig::{Attribute, Mock, on_the_host, with_mock},
 };
 use crate::{MIB, Subject};
 
@@ -80,8 +80,7 @@ fn both_views_have_the_same_bytes_unless_there_is_only_one() {
         for (builder, has_one) in [(builder.clone(), false), (unsafe { builder.one_address() }, true)] {
             let pinned = builder.build().unwrap();
             let mut xs = pinned.zeroed::<u8>(5 * MIB).unwrap();
-            // The mock's device address is the registered one, with the top bit set.
-            let registered = (pinned.device_address(xs.as_ptr()).unwrap() << 1 >> 1) as *const u8;
+            let registered = on_the_host(pinned.device_address(xs.as_ptr()).unwrap()) as *const u8;
             // SAFETY: both addresses are of the vector's last byte.
             let seen = unsafe {
                 xs.as_mut_ptr().add(5 * MIB - 1).write_volatile(7);

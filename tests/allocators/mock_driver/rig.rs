@@ -49,9 +49,13 @@ pub struct Controls {
     pub direct_copies: Cell<usize>,
     pub stuck: Cell<usize>,
     pub hangs: Cell<usize>,
-    pub stalls: Cell<usize>,
     pub spoilt: Cell<usize>,
     pub argument: Cell<[u64; 2]>,
+}
+
+/// Where the CPU finds what the mock's GPU has at `address`. For pinned memory the two differ in the top bit.
+pub fn on_the_host(address: u64) -> u64 {
+    address & u64::MAX >> 1
 }
 
 /// The mock's `refusal`, where each field is explained.
