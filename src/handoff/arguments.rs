@@ -85,6 +85,7 @@ unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b OnDevice<C>> for Launch
 // SAFETY: as above.
 unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b mut OnDevice<C>> for LaunchArgs<'a> {
     fn arg(&mut self, buffer: &'b mut OnDevice<C>) -> &mut Self {
+        // This tells the timeline that no view or guard is alive.
         buffer.timeline_mut();
         order_use(self, &buffer.loan.pool, buffer.timeline(), Access::Write);
         self.arg(&buffer.loan.argument)

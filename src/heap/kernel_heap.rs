@@ -28,7 +28,8 @@ use crate::{
 /// Pass `&heap` as a kernel argument for a parameter of type `cuda_allocator::Heap`. Any number of
 /// kernels may use it at once, on any streams of its device's context. That they keep to their own
 /// blocks, and free each once, is part of each launch's safety condition. So is that a graph which
-/// captured the launch is not replayed during a call that takes `&mut self`.
+/// captured the launch is not replayed during a call that takes `&mut self`. One from cudarc's own
+/// `begin_capture` keeps nothing alive, so it is not replayed during or after the heap's drop either.
 ///
 /// The methods whose names end in `_on` wait only for the streams that they are given. Those that read,
 /// grow or reset the heap otherwise wait for all work in the context, as the drop does. Such a method gives
