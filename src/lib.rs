@@ -6,57 +6,50 @@
 // The layers, each depending only on those before it. `tests/layers.rs` holds them to that.
 mod error;
 
-mod os;
+mod sys;
 
-mod driver;
+mod alloc;
 
-mod device;
-
-mod budget;
-
-mod buddy;
-
-mod memory;
-
-mod order;
-
-mod pool;
-
-mod allocators;
-
-mod handoff;
+mod buffer;
 
 mod heap;
 
 mod containers;
 
-mod compile;
+mod launch;
 
-mod plan;
+pub use alloc::{
+    Builder, CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, Prefetch, ext,
+    hasher::{DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey},
+    memory::Backing,
+    pool::{MemoryRange, RangeState, Snapshot, Stats},
+};
 
-pub mod ext;
-
-pub use allocators::{Builder, CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, Prefetch};
-pub use compile::{CompileOptions, compile, compile_with, write_headers};
-pub use containers::{DeviceJagged, Gather, KernelList, KernelSet, KernelTable, RawTable};
-pub use device::{Capabilities, Device};
-pub use driver::memory::Location;
-pub use error::{Error, Result};
+pub use allocator_api2;
 #[cfg(target_os = "linux")]
-pub use handoff::ExportedBuffer;
-#[doc(hidden)]
-pub use handoff::FieldVisitor;
-pub use handoff::{
-    Completion, DeviceArray, DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey, DeviceView,
-    DeviceViewMut, Graph, IntoDevice, Nestable, Nested, OnDevice, Refused, Shards, Shared, ZeroCopyAlloc,
+pub use buffer::ExportedBuffer;
+pub use buffer::{
+    Completion, DeviceArray, DeviceView, DeviceViewMut, Graph, IntoDevice, OnDevice, Refused, Shards, Shared,
+    ZeroCopyAlloc,
 };
 #[cfg(feature = "dlpack")]
-pub use handoff::{DlpackElement, DlpackTensor};
-pub use heap::{ClassStats, HeapStats, Jagged, KernelHeap, KernelVector, RawHeap};
-pub use memory::Backing;
-pub use plan::{LaunchPlan, LaunchPlanBuilder};
-pub use pool::{MemoryRange, RangeState, Snapshot, Stats};
-pub use {allocator_api2, bytemuck, cudarc, hashbrown};
+pub use buffer::{DlpackElement, DlpackTensor};
+pub use bytemuck;
+#[doc(hidden)]
+pub use containers::FieldVisitor;
+pub use containers::{DeviceJagged, Gather, KernelList, KernelSet, KernelTable, Nestable, Nested, RawTable};
+pub use cudarc;
+pub use error::{Error, Result};
+pub use hashbrown;
+pub use heap::{
+    ClassStats, HeapStats, Jagged, KernelHeap, KernelVector, RawHeap,
+    compile::{CompileOptions, compile, compile_with, write_headers},
+};
+pub use launch::{LaunchPlan, LaunchPlanBuilder};
+pub use sys::{
+    device::{Capabilities, Device},
+    driver::memory::Location,
+};
 
 /// Collections that take an allocator, on stable Rust.
 pub mod collections {
@@ -88,14 +81,14 @@ pub mod collections {
 /// # Ok::<(), cuda_allocator::Error>(())
 /// ```
 pub mod global {
-    pub use crate::allocators::global::{Arena, Managed, Pinned};
+    pub use crate::alloc::global::{Arena, Managed, Pinned};
 }
 
 /// The models that the fuzz targets run.
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing {
-    pub use crate::{buddy::model::run as buddy, pool::testing::model::run as pool};
+    pub use crate::alloc::pool::{buddy::model::run as buddy, testing::model::run as pool};
 }
 
 #[cfg(doctest)]

@@ -7,24 +7,7 @@ use std::{
 
 use proc_macro2::{TokenStream, TokenTree};
 
-const LAYERS: [&str; 16] = [
-    "error",
-    "os",
-    "driver",
-    "device",
-    "budget",
-    "buddy",
-    "memory",
-    "order",
-    "pool",
-    "allocators",
-    "handoff",
-    "heap",
-    "containers",
-    "compile",
-    "plan",
-    "ext",
-];
+const LAYERS: [&str; 7] = ["error", "sys", "alloc", "buffer", "heap", "containers", "launch"];
 
 fn is_word(token: &TokenTree, word: &str) -> bool {
     matches!(token, TokenTree::Ident(ident) if ident == word)

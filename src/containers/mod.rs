@@ -1,7 +1,10 @@
-//! Collections that many threads of a kernel fill at once.
+//! Collections that kernels read or fill, each with its own device code.
 
-mod lists;
+mod list;
+mod map;
+mod nested;
 mod table;
 
-pub use lists::{DeviceJagged, Gather, KernelList};
+pub use list::{DeviceJagged, Gather, KernelList};
+pub use nested::{FieldVisitor, Nestable, Nested};
 pub use table::{KernelSet, KernelTable, RawTable};

@@ -6,7 +6,7 @@ use super::{
     KernelHeap,
     layout::{Control, Counter, GROUP_PAGES, Group, RUN_LENGTHS, Region},
 };
-use crate::{driver::linear, error::Result};
+use crate::{error::Result, sys::driver::linear};
 
 impl KernelHeap {
     /// Writes the metadata of `region`'s pages from `first` on as free, and keeps that of those before.

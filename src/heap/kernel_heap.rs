@@ -9,17 +9,18 @@ use cudarc::{
 };
 
 use super::{
-    inspect::{Inspector, Kernels, ListKernels},
+    inspect::{
+        Inspector, Kernels, ListKernels,
+        results::{Jagged, KernelVector},
+        stats::HeapStats,
+    },
     layout::{Region, pages_in},
     memory::HeapMemory,
-    results::{Jagged, KernelVector},
-    stats::HeapStats,
 };
 use crate::{
-    allocators::{DeviceArenaAlloc, sealed::Sealed},
-    driver::stream::StreamRef,
+    alloc::{DeviceArenaAlloc, pool::Snapshot, sealed::Sealed},
     error::{Error, Result},
-    pool::Snapshot,
+    sys::driver::stream::StreamRef,
 };
 
 /// Device memory that kernels `malloc`, `realloc` and `free`: through `cuda_allocator.cuh`, or through
@@ -67,7 +68,7 @@ impl KernelHeap {
     /// driver's 2 MiB, counts against `arena`'s limit.
     ///
     /// The first heap of a context also loads the kernels that check and read heaps, unless
-    /// [`compile`](crate::compile) has. The driver may wait for running kernels to do that. They and
+    /// [`compile`](crate::heap::compile) has. The driver may wait for running kernels to do that. They and
     /// their 2 MiB of scratch memory stay with the context, outside any limit.
     ///
     /// # Errors
@@ -302,7 +303,7 @@ mod tests {
     use cudarc::driver::LaunchConfig;
 
     use super::*;
-    use crate::{compile::CompileOptions, device::Device};
+    use crate::{heap::compile::CompileOptions, sys::device::Device};
 
     #[test]
     #[ignore = "needs a GPU"]

@@ -288,7 +288,7 @@ mod tests {
             );
         }
         let folder = std::env::temp_dir().join(format!("heap-sizes-{}", std::process::id()));
-        crate::compile::write_headers(&folder).unwrap();
+        crate::heap::compile::write_headers(&folder).unwrap();
         std::fs::write(folder.join("sizes.cpp"), source).unwrap();
         let options = ["-std=c++17", "-I.", "-Xcompiler=-Wall,-Wextra,-Werror", "-c", "sizes.cpp"];
         let status = std::process::Command::new("nvcc").args(options).current_dir(&folder).status();

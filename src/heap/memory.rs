@@ -11,14 +11,18 @@ use super::{
     link::Links,
 };
 use crate::{
-    allocators::SharedPool,
-    device::Device,
-    driver::{Context, memory, stream::StreamRef, vmm},
+    alloc::{
+        SharedPool,
+        memory::{Mappings, reserve_to_fit},
+        pool::{Charge, Charged, release_orphans},
+    },
+    buffer::order::Capture,
     error::{Error, Result},
-    memory::{Mappings, reserve_to_fit},
-    order::Capture,
-    os::GRANULE,
-    pool::{Charge, Charged, release_orphans},
+    sys::{
+        device::Device,
+        driver::{Context, memory, stream::StreamRef, vmm},
+        os::GRANULE,
+    },
 };
 
 pub(super) const SMALLEST_HEAP: usize = 1 << 20;

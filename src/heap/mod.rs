@@ -1,19 +1,17 @@
 //! The heap that kernels allocate from.
 
-mod census;
-mod digest;
+pub(crate) mod compile;
 mod format;
 mod inspect;
 mod kernel_heap;
 mod layout;
 mod link;
 mod memory;
-mod records;
-mod results;
-mod stats;
 mod streams;
 
 pub(crate) use inspect::Kernels;
+pub use inspect::{
+    results::{Jagged, KernelVector},
+    stats::{ClassStats, HeapStats},
+};
 pub use kernel_heap::{KernelHeap, RawHeap};
-pub use results::{Jagged, KernelVector};
-pub use stats::{ClassStats, HeapStats};

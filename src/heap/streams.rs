@@ -4,15 +4,17 @@ use bytemuck::AnyBitPattern;
 use cudarc::driver::CudaStream;
 
 use super::{
-    census::check_reports,
-    inspect::Inspector,
+    inspect::{
+        Inspector,
+        census::check_reports,
+        results::{Jagged, KernelVector},
+        stats::HeapStats,
+    },
     kernel_heap::KernelHeap,
-    results::{Jagged, KernelVector},
-    stats::HeapStats,
 };
 use crate::{
-    driver::{self, stream::StreamRef},
     error::{Error, Result},
+    sys::{driver, driver::stream::StreamRef},
 };
 
 impl KernelHeap {

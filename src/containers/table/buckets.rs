@@ -9,7 +9,7 @@ use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut, from_byt
 
 use super::layout::{KEY_DISGUISE, Line, MOST_ENTRY_BYTES, MOST_PASSES, Probe, Reports, Shape, Tags};
 use crate::{
-    allocators::CudaAlloc,
+    alloc::CudaAlloc,
     error::{Error, Result},
 };
 

@@ -7,8 +7,8 @@ use std::{iter, ops::Range};
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
+    alloc::hasher::mix,
     error::{Error, Result},
-    handoff::mix,
 };
 
 pub(super) const MOST_ENTRY_BYTES: usize = 1024;

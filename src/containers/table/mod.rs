@@ -22,9 +22,8 @@ pub use on_device::RawTable;
 #[cfg(doc)]
 use crate::error::Error;
 use crate::{
-    allocators::{CudaAlloc, vectors},
+    alloc::{CudaAlloc, hasher::mix, vectors},
     error::Result,
-    handoff::mix,
 };
 
 /// A hash table that any number of a kernel's threads insert into, update and erase from, in any of the three

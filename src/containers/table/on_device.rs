@@ -20,14 +20,13 @@ use super::{
 #[cfg(doc)]
 use crate::error::Error;
 use crate::{
-    allocators::CudaAlloc,
-    driver::{module::EmbeddedPtx, stream::StreamRef},
+    alloc::CudaAlloc,
+    buffer::{Collection, Extent, IntoDevice, OnDevice, order::Access},
     error::Result,
-    handoff::{Collection, Extent, IntoDevice, OnDevice},
-    order::Access,
+    sys::driver::{module::EmbeddedPtx, stream::StreamRef},
 };
 
-static PTX: EmbeddedPtx = EmbeddedPtx::new(concat!(include_str!("kernels.ptx"), "\0"));
+static PTX: EmbeddedPtx = EmbeddedPtx::new(concat!(include_str!("../../../ptx/table.ptx"), "\0"));
 
 const BLOCK_THREADS: u32 = 256;
 

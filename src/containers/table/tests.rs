@@ -5,11 +5,11 @@ use proptest::prelude::*;
 
 use super::{layout::Shape, *};
 use crate::{
-    allocators::PinnedAlloc,
-    compile::load_as_plain_cpp,
-    device::Device,
+    alloc::PinnedAlloc,
+    buffer::{Collection, IntoDevice},
     error::Error,
-    handoff::{Collection, IntoDevice},
+    heap::compile::load_as_plain_cpp,
+    sys::device::Device,
 };
 
 type Table<K, V> = KernelTable<K, V, PinnedAlloc>;
@@ -166,7 +166,7 @@ fn agrees_with_the_header<K: Pod + Debug + Eq + Hash, V: Pod + Debug + Eq>(libra
 fn the_header_as_plain_cpp_shares_the_layout() {
     let library = load_as_plain_cpp(&format!(
         "#define CALL extern \"C\"\n{}",
-        include_str!("../../heap/link/table_calls.cuh").replace("#pragma once", "")
+        include_str!("calls.cuh").replace("#pragma once", "")
     ));
     agrees_with_the_header::<u8, ()>(&library);
     agrees_with_the_header::<u32, u32>(&library);

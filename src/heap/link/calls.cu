@@ -83,7 +83,7 @@ CALL u32 __cuda_allocator_is_time_for_regions(u32 request_fits) { return is_time
 
 CALL void __cuda_allocator_end_promise_in(u64 a, u64 b, u64 c, u32 bytes) { end_promise(region_of(a, b, c), bytes); }
 
-#include "list_calls.cuh"
+#include "../../containers/list/calls.cuh"
 
 // Calls on the linked heap.
 
@@ -135,7 +135,7 @@ CALL int __cuda_allocator_memcmp(const u8* left, const u8* right, size_t bytes) 
   return 0;
 }
 
-#include "table_calls.cuh"
+#include "../../containers/table/calls.cuh"
 
 // Reports. The first thread to fail writes one. A trap ends every thread, so the others wait for it.
 

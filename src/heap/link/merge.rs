@@ -20,9 +20,11 @@ pub(super) struct Calls {
 }
 
 impl Calls {
-    pub(super) const PORTABLE: Self = Self { ptx: include_str!("calls_sm70.ptx"), space: ".const" };
+    pub(super) const PORTABLE: Self =
+        Self { ptx: include_str!("../../../ptx/calls_sm70.ptx"), space: ".const" };
     /// With one-way fences and warp reductions, which make a kernel full of calls about a tenth faster.
-    pub(super) const FROM_HOPPER: Self = Self { ptx: include_str!("calls_sm90.ptx"), space: ".const" };
+    pub(super) const FROM_HOPPER: Self =
+        Self { ptx: include_str!("../../../ptx/calls_sm90.ptx"), space: ".const" };
 
     /// For a module that needs all the constant memory itself. Each call then begins with a slower load.
     pub(super) fn without_constant_memory(self) -> Self {

@@ -16,9 +16,12 @@ use tokens::defined_by;
 
 use super::layout::Region;
 use crate::{
-    device::Device,
-    driver::{self, Context, jit, linear, report::Mailbox},
     error::{Error, Result},
+    sys::{
+        device::Device,
+        driver,
+        driver::{Context, jit, linear, report::Mailbox},
+    },
 };
 
 /// The driver sizes a kernel's stack without the functions that may recurse or are called through pointers, as

@@ -1,0 +1,94 @@
+//! Lends pinned memory to cudarc's copies at full speed.
+
+use std::{ptr, slice};
+
+use cudarc::driver::{CudaStream, DeviceRepr, HostSlice, SyncOnDrop};
+
+use crate::{
+    alloc::memory::drivers_view,
+    sys::driver::stream::{StreamRef, waiting_guard},
+};
+
+const NO_GUARD: SyncOnDrop<'static> = SyncOnDrop::Sync(None);
+
+/// The driver takes a shorter slice of ordinary memory at once, which beats waiting for the stream.
+const MIN_DIRECT_BYTES: usize = 64 << 10;
+
+trait Sealed {}
+
+impl<T> Sealed for [T] {}
+
+/// Lends a slice of a [`PinnedAlloc`](crate::PinnedAlloc) to cudarc's copies, which then run at the speed of the bus.
+/// A plain slice gives the same result at the speed of ordinary memory. Sealed.
+///
+/// ```no_run
+/// use cuda_allocator::{Device, PinnedAlloc, ext::SliceExt};
+///
+/// let device = Device::cuda(0)?;
+/// let stream = device.default_stream()?;
+/// let mut batch = PinnedAlloc::new(&device)?.try_zeroed_vec::<f32>(1 << 24)?;
+/// let on_gpu = stream.clone_htod(batch.as_pinned())?;
+/// stream.memcpy_dtoh(&on_gpu, batch.as_pinned_mut())?;
+/// # Ok::<(), cuda_allocator::Error>(())
+/// ```
+#[allow(private_bounds, reason = "the private supertrait is the seal")]
+pub trait SliceExt<T>: Sealed {
+    /// The slice, as the source of a copy.
+    fn as_pinned(&self) -> &PinnedSlice<T>;
+
+    /// The slice, as the destination of a copy.
+    fn as_pinned_mut(&mut self) -> &mut PinnedSlice<T>;
+}
+
+impl<T> SliceExt<T> for [T] {
+    fn as_pinned(&self) -> &PinnedSlice<T> {
+        // SAFETY: the wrapper is transparent.
+        unsafe { &*(ptr::from_ref(self) as *const PinnedSlice<T>) }
+    }
+
+    fn as_pinned_mut(&mut self) -> &mut PinnedSlice<T> {
+        // SAFETY: the wrapper is transparent.
+        unsafe { &mut *(ptr::from_mut(self) as *mut PinnedSlice<T>) }
+    }
+}
+
+/// A slice that [`SliceExt`] has lent. A copy is finished with it when the call returns, and for that it may wait for
+/// the stream. One that is not in a pinned pool is copied as a plain slice. A graph that captures the copy keeps the
+/// address, as it does any slice's.
+#[derive(Debug)]
+#[repr(transparent)]
+pub struct PinnedSlice<T>([T]);
+
+/// Where the driver is to find `bytes` at `start`, and the guard that keeps the copy within their borrow.
+fn lend<T>(start: *mut T, bytes: usize, stream: &CudaStream) -> (*mut T, SyncOnDrop<'static>) {
+    let view =
+        drivers_view(start.cast(), bytes).filter(|&view| bytes >= MIN_DIRECT_BYTES || view == start.cast());
+    let direct = view.and_then(|view| {
+        // A captured copy runs later from either view, and a wait would end the capture.
+        let is_captured = StreamRef::with(stream, |it| it.is_capturing()).ok()?;
+        Some((view.cast(), if is_captured { NO_GUARD } else { waiting_guard(stream).ok()? }))
+    });
+    direct.unwrap_or((start, NO_GUARD))
+}
+
+impl<T: DeviceRepr> HostSlice<T> for PinnedSlice<T> {
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    unsafe fn stream_synced_slice<'a>(&'a self, stream: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
+        let (start, guard) = lend(self.0.as_ptr().cast_mut(), size_of_val(self), stream);
+        // SAFETY: these are the borrowed elements, in either view. Both views have the same alignment.
+        (unsafe { slice::from_raw_parts(start, self.len()) }, guard)
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        let (len, bytes) = (self.len(), size_of_val(self));
+        let (start, guard) = lend(self.0.as_mut_ptr(), bytes, stream);
+        // SAFETY: as above, and the borrow is exclusive.
+        (unsafe { slice::from_raw_parts_mut(start, len) }, guard)
+    }
+}

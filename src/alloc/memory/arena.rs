@@ -1,0 +1,108 @@
+//! Device memory, paired with a window of ordinary memory that the CPU can touch.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::{
+    Addressing, Backing, Mappings, Peers, Region, Source, Supplier, allocate_aligned,
+    window::{Window, WindowSegments},
+};
+use crate::{
+    error::Result,
+    sys::{
+        device::Capabilities,
+        driver::{Context, memory, vmm},
+        os::GRANULE,
+    },
+};
+
+impl Source {
+    /// The best source of device memory that the device has.
+    pub(crate) fn arena(context: &Context, capabilities: Capabilities) -> Self {
+        let can_map = capabilities.virtual_memory
+            && vmm::granularity(context).is_ok_and(|granularity| GRANULE.is_multiple_of(granularity));
+        let peers = can_map.then(|| Arc::new(Peers::new(context)));
+        let addressing = if let Some(peers) = peers.clone() {
+            Addressing::Ranges(Box::new(move |len| Ok(Arc::new(Mapped::reserve(&peers, len)?))))
+        } else {
+            Addressing::Segments(Arc::new(DeviceSegments(context.clone())))
+        };
+        Self {
+            backing: Backing::Device,
+            is_pageable: true,
+            is_lazy: false,
+            release_waits: !can_map,
+            addressing,
+            peers,
+        }
+    }
+}
+
+/// One range of device addresses and one window, both mapped on demand.
+struct Mapped {
+    device: Mutex<Mappings>,
+    window: Window,
+}
+
+impl Mapped {
+    fn reserve(peers: &Arc<Peers>, len: usize) -> Result<Self> {
+        Ok(Self {
+            device: Mutex::new(Mappings::reserve_for(peers, len, GRANULE)?),
+            window: Window::reserve(len)?,
+        })
+    }
+
+    fn mappings(&self) -> MutexGuard<'_, Mappings> {
+        self.device.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+// SAFETY: the CPU's side of a region is that of `Window`.
+unsafe impl Supplier for Mapped {
+    unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
+        let mut mappings = self.mappings();
+        let device = mappings.base() + offset as u64;
+        // SAFETY: the window is as long as the range, and the caller names an unused part.
+        unsafe {
+            let window = self.window.acquire(offset, len)?;
+            match mappings.map(offset..offset + len) {
+                Ok(()) => Ok(Region { device, allocation: device, ..window }),
+                Err(error) => self.window.release(&window).and(Err(error)),
+            }
+        }
+    }
+
+    unsafe fn release(&self, region: &Region) -> Result<()> {
+        let mut mappings = self.mappings();
+        let offset = (region.device - mappings.base()) as usize;
+        // SAFETY: the caller vouches that nothing uses either side of the region.
+        unsafe {
+            mappings.unmap(offset)?;
+            self.window.release(region)
+        }
+    }
+}
+
+/// The portable fallback: `cuMemAlloc`, and a window for each segment.
+struct DeviceSegments(Context);
+
+// SAFETY: the CPU's side of a region is that of `WindowSegments`.
+unsafe impl Supplier for DeviceSegments {
+    unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
+        // SAFETY: it is called only with an allocation that was never handed out.
+        let free = |allocation| unsafe { memory::free(&self.0, allocation) };
+        let (allocation, device) = allocate_aligned(len, |len| memory::allocate_device(&self.0, len), free)?;
+        // SAFETY: the caller's promise.
+        match unsafe { WindowSegments.acquire(offset, len) } {
+            Ok(window) => Ok(Region { device, allocation, ..window }),
+            Err(error) => free(allocation).and(Err(error)),
+        }
+    }
+
+    unsafe fn release(&self, region: &Region) -> Result<()> {
+        // SAFETY: `acquire` made both sides, and the caller is done with them.
+        unsafe {
+            memory::free(&self.0, region.allocation)?;
+            WindowSegments.release(region)
+        }
+    }
+}

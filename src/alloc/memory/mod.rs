@@ -1,0 +1,142 @@
+//! Where memory comes from: physical memory, address ranges and the window, and the sources made of them.
+
+mod addresses;
+mod arena;
+pub(crate) mod budget;
+mod managed;
+mod mappings;
+mod peers;
+mod physical;
+mod pinned;
+mod refusing;
+mod stale;
+mod window;
+
+use std::sync::Arc;
+
+pub(crate) use addresses::reserve_to_fit;
+pub(crate) use mappings::Mappings;
+pub(crate) use peers::Peers;
+pub(crate) use pinned::drivers_view;
+pub(crate) use stale::{Listing, MIN_STALE_BYTES, StaleWindows};
+
+use crate::{error::Result, sys::os::GRANULE};
+
+/// The memory behind an allocator's blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backing {
+    /// Ordinary memory, which every allocator uses on [`Device::host`](crate::Device::host).
+    Host,
+    /// Page-locked RAM, which every GPU reaches over the bus.
+    Pinned,
+    /// Unified memory, which migrates to whoever touches it.
+    Managed,
+    /// Plain device memory, paired with a window of ordinary memory for the CPU.
+    Device,
+}
+
+/// What one call to a [`Supplier`] gave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Region {
+    /// Where the CPU sees it. Its provenance is exposed.
+    pub(crate) host: usize,
+    /// Where the GPU sees it.
+    pub(crate) device: u64,
+    pub(crate) len: usize,
+    /// The address that the driver knows it by: a view of its own, or a lower one if it had to be aligned.
+    pub(crate) allocation: u64,
+}
+
+impl Region {
+    /// Memory with one address for everyone.
+    fn at(host: usize, len: usize) -> Self {
+        Self { host, device: host as u64, len, allocation: host as u64 }
+    }
+}
+
+/// A kind of memory, and what a pool must know of it.
+pub(crate) struct Source {
+    pub(crate) backing: Backing,
+    /// The CPU's view is ordinary memory, whose free pages [`discard`](crate::sys::os::discard) may give back.
+    pub(crate) is_pageable: bool,
+    /// The system reports it as free until it is touched.
+    pub(crate) is_lazy: bool,
+    /// Giving a region back waits for the kernels that are running.
+    pub(crate) release_waits: bool,
+    pub(crate) addressing: Addressing,
+    /// Only an arena that maps its memory can be opened to other GPUs.
+    pub(crate) peers: Option<Arc<Peers>>,
+}
+
+/// Reserves an address range of some whole granules. The addresses go back when the supplier is dropped.
+pub(crate) type Reserve = Box<dyn Fn(usize) -> Result<Arc<dyn Supplier>> + Send + Sync>;
+
+/// How a source's regions lie.
+pub(crate) enum Addressing {
+    /// Each on its own, so no block spans two. Offsets mean nothing.
+    Segments(Arc<dyn Supplier>),
+    /// At their offsets in address ranges, so a block may span neighbours.
+    Ranges(Reserve),
+}
+
+/// Hands out regions.
+///
+/// # Safety
+/// A region is `len` bytes at a multiple of [`GRANULE`] that the CPU may read and write, and that
+/// nothing else uses, until it has been released or the supplier dropped.
+pub(crate) unsafe trait Supplier: Send + Sync {
+    /// A failure changes nothing.
+    ///
+    /// # Safety
+    /// `offset` and `len` are whole granules. In an address range, they are within it and clear of every
+    /// unreleased region.
+    unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region>;
+
+    /// A failure leaves the region usable.
+    ///
+    /// # Safety
+    /// The region came from this supplier, and neither the CPU nor a GPU will use it again.
+    unsafe fn release(&self, region: &Region) -> Result<()>;
+}
+
+/// Gets `len` bytes at a multiple of [`GRANULE`] from a driver call that promises less, although it
+/// aligns allocations of such sizes in practice. Returns the call's address and the aligned one.
+fn allocate_aligned(
+    len: usize,
+    allocate: impl Fn(usize) -> Result<u64>,
+    free: impl FnOnce(u64) -> Result<()>,
+) -> Result<(u64, u64)> {
+    let mut allocation = allocate(len)?;
+    if !allocation.is_multiple_of(GRANULE as u64) {
+        free(allocation)?;
+        allocation = allocate(len + GRANULE)?;
+    }
+    Ok((allocation, allocation.next_multiple_of(GRANULE as u64)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[test]
+    fn a_misaligned_allocation_is_exchanged_for_a_larger_one() {
+        const MB2: u64 = GRANULE as u64;
+        let calls = RefCell::new(Vec::new());
+        let from = |address: u64| {
+            let allocate = |len| {
+                calls.borrow_mut().push(("allocate", len as u64));
+                Ok(address)
+            };
+            let free = |allocation| {
+                calls.borrow_mut().push(("free", allocation));
+                Ok(())
+            };
+            (allocate_aligned(GRANULE, allocate, free).unwrap(), calls.take())
+        };
+        assert_eq!(from(3 * MB2), ((3 * MB2, 3 * MB2), vec![("allocate", MB2)]));
+        assert_eq!(from(512), ((512, MB2), vec![("allocate", MB2), ("free", 512), ("allocate", 2 * MB2)]));
+    }
+}

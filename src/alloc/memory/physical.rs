@@ -1,0 +1,68 @@
+//! Memory of a GPU, apart from any address.
+
+use crate::{
+    error::Result,
+    sys::driver::{Context, vmm},
+};
+
+/// One allocation. The driver maps, exports and frees it only as a whole.
+#[derive(Debug)]
+pub(super) struct Physical {
+    context: Context,
+    handle: vmm::Handle,
+    len: usize,
+}
+
+impl Physical {
+    /// `len` is a multiple of [`vmm::granularity`].
+    pub(super) fn new(context: &Context, len: usize, abilities: vmm::Abilities) -> Result<Self> {
+        Ok(Self { handle: vmm::create(context, len, abilities)?, context: context.clone(), len })
+    }
+
+    pub(super) fn handle(&self) -> vmm::Handle {
+        self.handle
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod between_processes {
+    use std::os::fd::{BorrowedFd, OwnedFd};
+
+    use super::Physical;
+    use crate::{
+        error::{Error, Result},
+        sys::driver::{Context, descriptor},
+    };
+
+    impl Physical {
+        pub(in crate::alloc::memory) fn export(&self) -> Result<OwnedFd> {
+            // SAFETY: the handle is ours.
+            unsafe { descriptor::export(&self.context, self.handle) }
+        }
+
+        /// The driver cannot say how long the memory is, but refuses to map more than there is.
+        pub(in crate::alloc::memory) fn import(
+            context: &Context,
+            from: BorrowedFd<'_>,
+            len: usize,
+        ) -> Result<Self> {
+            let this = Self { handle: descriptor::import(context, from)?, context: context.clone(), len };
+            // SAFETY: the handle is ours.
+            let is_local = unsafe { descriptor::is_local(context, this.handle) }?;
+            let elsewhere =
+                Error::Unsupported { operation: "an import", feature: "memory of the arena's GPU" };
+            is_local.then_some(this).ok_or(elsewhere)
+        }
+    }
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours. If the call fails the context is lost, and the memory with it.
+        let _ = unsafe { vmm::release(&self.context, self.handle) };
+    }
+}

@@ -1,0 +1,26 @@
+//! No memory at all, for a pool that must exist although its device does not.
+
+use std::sync::Arc;
+
+use super::{Addressing, Region, Source, Supplier};
+use crate::error::{Error, Result};
+
+impl Source {
+    /// Answers every request with `error`.
+    pub(crate) fn refusing(error: Error) -> Self {
+        Self::ordinary(Addressing::Segments(Arc::new(Refusing(error))))
+    }
+}
+
+struct Refusing(Error);
+
+// SAFETY: it gives no region.
+unsafe impl Supplier for Refusing {
+    unsafe fn acquire(&self, _offset: usize, _len: usize) -> Result<Region> {
+        Err(self.0.clone())
+    }
+
+    unsafe fn release(&self, _region: &Region) -> Result<()> {
+        Ok(())
+    }
+}

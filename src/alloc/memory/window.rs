@@ -1,0 +1,82 @@
+//! Ordinary memory, which takes RAM as it is touched: an arena's window, and all of the host device's memory.
+
+use std::sync::Arc;
+
+use super::{Addressing, Backing, Region, Source, Supplier};
+use crate::{error::Result, sys::os};
+
+impl Source {
+    /// Ordinary memory in separate segments, as pinned and managed memory comes.
+    pub(crate) fn host_segments() -> Self {
+        Self::ordinary(Addressing::Segments(Arc::new(WindowSegments)))
+    }
+
+    /// Ordinary memory in address ranges, as an arena's comes.
+    pub(crate) fn host_ranges() -> Self {
+        Self::ordinary(Addressing::Ranges(Box::new(|len| Ok(Arc::new(Window::reserve(len)?)))))
+    }
+
+    pub(super) fn ordinary(addressing: Addressing) -> Self {
+        Self {
+            backing: Backing::Host,
+            is_pageable: true,
+            is_lazy: true,
+            release_waits: false,
+            addressing,
+            peers: None,
+        }
+    }
+}
+
+/// A mapping of its own for each region.
+pub(super) struct WindowSegments;
+
+// SAFETY: each region is a new, aligned and committed mapping.
+unsafe impl Supplier for WindowSegments {
+    unsafe fn acquire(&self, _offset: usize, len: usize) -> Result<Region> {
+        let host = os::reserve(len)?;
+        // SAFETY: the range was just reserved, and nobody else knows of it.
+        unsafe { os::commit(host, len).inspect_err(|_| os::unreserve(host, len)) }?;
+        Ok(Region::at(host, len))
+    }
+
+    unsafe fn release(&self, region: &Region) -> Result<()> {
+        // SAFETY: `acquire` reserved just this range, and the caller is done with it.
+        unsafe { os::unreserve(region.host, region.len) };
+        Ok(())
+    }
+}
+
+/// One reserved range, committed region by region.
+pub(super) struct Window {
+    base: usize,
+    len: usize,
+}
+
+impl Window {
+    pub(super) fn reserve(len: usize) -> Result<Self> {
+        Ok(Self { base: os::reserve(len)?, len })
+    }
+}
+
+// SAFETY: the range is aligned and ours, and callers ask for disjoint parts of it.
+unsafe impl Supplier for Window {
+    unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
+        // SAFETY: the caller keeps within the range.
+        unsafe { os::commit(self.base + offset, len) }?;
+        Ok(Region::at(self.base + offset, len))
+    }
+
+    unsafe fn release(&self, region: &Region) -> Result<()> {
+        // SAFETY: the region is part of our range, and the caller is done with it.
+        unsafe { os::decommit(region.host, region.len) };
+        Ok(())
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `reserve` got, and a supplier outlives the use of its regions.
+        unsafe { os::unreserve(self.base, self.len) };
+    }
+}

@@ -1,0 +1,202 @@
+//! The way of a block out of the pool and back: each fast path, and then its slow path.
+
+use std::{alloc::Layout, cell::Cell, ptr::NonNull, sync::Arc};
+
+use super::{
+    Fence, Pool,
+    cache::{Own, local},
+    deferred::{Bundle, Effort, Lenders},
+    growth::{Taker, out_of_numbers},
+    never_unwinding,
+    placement::{Class, MAX_ALIGN, MAX_SPAN, Shape},
+    pointer,
+};
+use crate::error::{Error, Result};
+
+impl Pool {
+    /// An empty layout gets a dangling pointer, and holds nothing. No allocation waits for the GPU unless it would
+    /// otherwise be refused.
+    #[inline(always)]
+    pub(crate) fn allocate(&self, layout: Layout) -> Result<NonNull<u8>> {
+        self.allocate_unrecorded(layout).inspect_err(|error| self.record(error.clone()))
+    }
+
+    /// [`Self::allocate`] for callers that leave the cause to [`Self::last_error`].
+    #[inline(always)]
+    pub(crate) fn try_allocate(&self, layout: Layout) -> Option<NonNull<u8>> {
+        #[cold]
+        fn slowly(pool: &Pool, layout: Layout) -> Option<NonNull<u8>> {
+            never_unwinding(|| {
+                pool.allocate_slowly(layout, Taker::Unordered).map_err(|error| pool.record(error)).ok()
+            })
+        }
+        self.take_cached(layout).or_else(|| slowly(self, layout))
+    }
+
+    /// A block for work on `stream`, once that has been made to wait for the lenders. Earlier work may still be using
+    /// it, so the CPU must not touch it, nor free it without a fence, until the stream has caught up.
+    pub(crate) fn allocate_on(&self, layout: Layout, stream: u64) -> Result<(NonNull<u8>, Lenders)> {
+        let may_reuse = layout.size() != 0 && self.check(layout).is_ok();
+        let reused = may_reuse.then(|| self.growth.deferred.reuse(stream, Shape::of(layout))).flatten();
+        let reused = reused.inspect(|_| self.count(layout.size() as isize)).map(pointer);
+        if let Some(block) = reused.or_else(|| self.take_cached(layout)) {
+            return Ok((block, Lenders::new()));
+        }
+        let lenders = Cell::default();
+        let block = self.allocate_slowly(layout, Taker::Stream(stream, &lenders));
+        Ok((block.inspect_err(|error| self.record(error.clone()))?, lenders.take()))
+    }
+
+    #[inline(always)]
+    pub(super) fn allocate_unrecorded(&self, layout: Layout) -> Result<NonNull<u8>> {
+        self.take_cached(layout).map_or_else(|| self.allocate_slowly(layout, Taker::Unordered), Ok)
+    }
+
+    /// The fast path: no lock, and no atomic read-modify-write.
+    #[inline(always)]
+    pub(super) fn take_cached(&self, layout: Layout) -> Option<NonNull<u8>> {
+        let class = Class::of(layout)?;
+        self.in_cache(|own| own.tally.allocating(layout.size(), || own.bins.pop(class, layout.align())))
+            .map(pointer)
+    }
+
+    #[cold]
+    fn allocate_slowly(&self, layout: Layout, taker: Taker<'_>) -> Result<NonNull<u8>> {
+        if layout.size() == 0 {
+            return Ok(pointer(layout.align()));
+        }
+        self.check(layout)?;
+        self.growth.collect(match taker {
+            Taker::Stream(stream, _) => self.growth.deferred.glance_for(stream),
+            _ => Effort::GLANCE,
+        });
+        let (caches, shape) = (&*self.caches, Shape::of(layout));
+        let close_at_hand = self.with_cache(|mut own| {
+            let block = match shape.class {
+                // The block may be there after all, if the tally or the cache was only out of reach.
+                Some(class) => own
+                    .as_mut()
+                    .and_then(|own| own.bins.pop(class, layout.align()))
+                    .or_else(|| caches.take(class, own.as_mut())),
+                None => caches.take_large(shape, own.as_ref()),
+            };
+            match (block, &mut own) {
+                (Some(_), own) => {
+                    caches.usage.count(own.as_ref().map(|own| own.tally), layout.size() as isize)
+                }
+                // A cached block can split a large hole.
+                (None, Some(own)) if shape.class.is_none() => caches.empty(own),
+                (None, _) => {}
+            }
+            block.ok_or(own.map_or(0, |own| own.shard))
+        });
+        let further_off = |shard| {
+            self.growth.find_room(layout, shard, taker).inspect(|_| self.count(layout.size() as isize))
+        };
+        close_at_hand.or_else(further_off).map(pointer)
+    }
+
+    /// Never fails, never waits for a GPU and makes no driver call.
+    ///
+    /// # Safety
+    /// `block` is a live block of this pool, `layout` is its layout, and nothing will use it again.
+    #[inline(always)]
+    pub(crate) unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
+        let address = block.addr().get();
+        let cached = Class::of(layout).and_then(|class| {
+            self.in_cache(|own| own.tally.freeing(layout.size(), || own.bins.push(class, address)))
+        });
+        if cached.is_none() {
+            self.deallocate_slowly(address, layout);
+        }
+    }
+
+    #[cold]
+    fn deallocate_slowly(&self, address: usize, layout: Layout) {
+        if layout.size() == 0 || self.is_inherited() {
+            return;
+        }
+        never_unwinding(|| {
+            self.with_cache(|own| {
+                self.caches.usage.count(own.as_ref().map(|own| own.tally), -(layout.size() as isize));
+                match Class::of(layout).zip(own) {
+                    Some((class, mut own)) => self.caches.give_cached(class, address, &mut own),
+                    None => self.caches.give(address, layout.size()),
+                }
+            });
+        });
+    }
+
+    /// Frees a block once `fence` has passed. It never waits for that, and makes no driver call.
+    ///
+    /// # Safety
+    /// As [`Self::deallocate`], except that work before the fence may still use the block.
+    pub(crate) unsafe fn deallocate_after(&self, block: NonNull<u8>, layout: Layout, fence: Arc<dyn Fence>) {
+        if layout.size() != 0 && !self.is_inherited() {
+            self.count(-(layout.size() as isize));
+            self.growth.deferred.push(block.addr().get(), fence);
+        }
+    }
+
+    /// [`Self::deallocate_after`] for many blocks, in a time that does not depend on their number.
+    ///
+    /// # Safety
+    /// The same, for each.
+    pub(crate) unsafe fn deallocate_bundle_after(&self, bundle: Bundle, fence: Arc<dyn Fence>) {
+        if bundle.requested() != 0 && !self.is_inherited() {
+            self.count(-(bundle.requested() as isize));
+            self.growth.deferred.push_bundle(bundle, fence);
+        }
+    }
+
+    /// Drops `owner` once `fence` has passed, inside some later call. That must refund `refund` bytes of charges.
+    pub(crate) fn drop_after(&self, owner: Box<dyn Send>, refund: usize, fence: Arc<dyn Fence>) {
+        if self.is_inherited() {
+            std::mem::forget((owner, fence));
+        } else {
+            self.growth.deferred.dispose_after(owner, refund, fence);
+        }
+    }
+
+    /// Frees what waits behind fences that have passed, for a caller that allocates nothing. Does not block.
+    pub(crate) fn catch_up(&self) {
+        self.growth.collect(Effort::CATCH_UP);
+    }
+
+    /// Refuses what no amount of reclaiming could serve.
+    #[inline]
+    pub(super) fn check(&self, layout: Layout) -> Result<()> {
+        self.refuse_child()?;
+        if layout.align() > MAX_ALIGN {
+            Err(Error::AlignmentTooLarge { requested: layout.align(), max: MAX_ALIGN })
+        } else if layout.size() > self.growth.limit {
+            Err(self.growth.limit_reached(layout.size()))
+        } else if layout.size() > MAX_SPAN {
+            Err(out_of_numbers(layout.size(), MAX_SPAN))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Counts a change in the bytes in use.
+    pub(super) fn count(&self, change: isize) {
+        self.with_cache(|own| self.caches.usage.count(own.map(|own| own.tally), change));
+    }
+
+    /// Runs `action` on this thread's cache, if that is at hand and no reclaimer has it.
+    #[inline(always)]
+    fn in_cache<R>(&self, action: impl FnOnce(Own<'_>) -> Option<R>) -> Option<R> {
+        // SAFETY: it is this thread's own cache. The actions in this file call only the caches, which neither
+        // enters a cache nor recalls one.
+        unsafe { local::with_recent(self.id, |cache| cache.enter(action)) }
+    }
+
+    /// Runs `action` once, with this thread's cache if that can be had.
+    #[inline(always)]
+    fn with_cache<R>(&self, action: impl FnOnce(Option<Own<'_>>) -> R) -> R {
+        local::recall(self.id, &self.caches);
+        let mut action = Some(action);
+        let mut run = |own: Option<Own<'_>>| action.take().map(|action| action(own));
+        self.in_cache(|own| run(Some(own))).or_else(|| run(None)).expect("one of the two calls runs it")
+    }
+}

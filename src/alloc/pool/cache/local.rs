@@ -1,0 +1,134 @@
+//! Finds the calling thread's cache for a pool, and deals with thread exit and `fork`.
+
+use std::{
+    cell::{Cell, RefCell},
+    ptr,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use super::{Caches, per_thread::Cache};
+use crate::{alloc::pool::sync::per_thread, sys::os};
+
+const RECENT_POOLS: usize = 32;
+
+static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+/// Pools with lower numbers were made by an ancestor of this process.
+static FIRST_OWN_ID: AtomicU64 = AtomicU64::new(0);
+
+per_thread! {
+    /// A shortcut into `OWNED` that needs no destructor, and so no check that it is still there.
+    static RECENT: [Cell<Recent>; RECENT_POOLS] = [const { Cell::new(Recent::NONE) }; RECENT_POOLS];
+}
+
+per_thread! {
+    static OWNED: RefCell<Vec<Owned>> = RefCell::new(Vec::new());
+}
+
+/// Names a pool, and is never used for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::alloc::pool) struct PoolId(u64);
+
+impl PoolId {
+    pub(in crate::alloc::pool) fn new() -> Self {
+        // Not a `Once`, which a `fork` could leave running for ever. A second handler does no harm.
+        static WATCHING_FORKS: AtomicBool = AtomicBool::new(false);
+        if !WATCHING_FORKS.load(Relaxed) {
+            os::after_fork(disown_pools);
+            WATCHING_FORKS.store(true, Relaxed);
+        }
+        Self(NEXT_ID.fetch_add(1, Relaxed))
+    }
+
+    /// Whether this is the child of a `fork`, where the pool's locks may be held for ever and its
+    /// memory may be the parent's too.
+    pub(in crate::alloc::pool) fn is_inherited(self) -> bool {
+        self.0 < FIRST_OWN_ID.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn slot(self) -> usize {
+        self.0 as usize % RECENT_POOLS
+    }
+}
+
+/// Runs in the child of a `fork`, on its only thread.
+extern "C" fn disown_pools() {
+    FIRST_OWN_ID.store(NEXT_ID.load(Relaxed), Relaxed);
+    RECENT.with(|recent| recent.iter().for_each(|slot| slot.set(Recent::NONE)));
+}
+
+/// Unless it is `NONE`, `cache` is kept alive by an entry of this thread's `OWNED`.
+#[derive(Clone, Copy)]
+struct Recent {
+    pool: PoolId,
+    cache: *const Cache,
+}
+
+impl Recent {
+    const NONE: Self = Self { pool: PoolId(0), cache: ptr::null() };
+}
+
+/// A thread's hold on its cache. It holds nothing of the driver's, so a thread that exits makes no
+/// driver call, and one that lives on keeps no pool's memory.
+struct Owned {
+    pool: PoolId,
+    cache: Arc<Cache>,
+    caches: Weak<Caches>,
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        let _ = RECENT.try_with(|recent| recent[self.pool.slot()].set(Recent::NONE));
+        if !self.pool.is_inherited()
+            && let Some(caches) = self.caches.upgrade()
+        {
+            // SAFETY: the cache is that pool's, and an `Owned` never leaves its thread.
+            unsafe { caches.remove_cache(&self.cache) };
+        }
+    }
+}
+
+/// Runs `action` on this thread's cache for `pool`, if that is at hand.
+///
+/// # Safety
+/// `action` does not call [`recall`].
+#[inline(always)]
+pub(in crate::alloc::pool) unsafe fn with_recent<R>(
+    pool: PoolId,
+    action: impl FnOnce(&Cache) -> Option<R>,
+) -> Option<R> {
+    let recent = RECENT.try_with(|recent| recent[pool.slot()].get()).ok()?;
+    // SAFETY: an `Owned` clears its slot as it goes, which happens only in `recall` or at exit.
+    if recent.pool == pool { action(unsafe { &*recent.cache }) } else { None }
+}
+
+/// Puts this thread's cache for a pool at hand, and makes it on first use, unless the thread is exiting.
+#[inline]
+pub(in crate::alloc::pool) fn recall(pool: PoolId, caches: &Arc<Caches>) {
+    if RECENT.try_with(|recent| recent[pool.slot()].get().pool != pool).unwrap_or(false) {
+        find_or_add(pool, caches);
+    }
+}
+
+#[cold]
+fn find_or_add(pool: PoolId, caches: &Arc<Caches>) {
+    let find = |owned: &RefCell<Vec<Owned>>| {
+        let mut owned = owned.try_borrow_mut().ok()?;
+        let index = owned.iter().position(|entry| entry.pool == pool).unwrap_or_else(|| {
+            owned.retain(|entry| entry.caches.strong_count() > 0);
+            owned.push(Owned { pool, cache: caches.add_cache(), caches: Arc::downgrade(caches) });
+            owned.len() - 1
+        });
+        let recent = Recent { pool, cache: Arc::as_ptr(&owned[index].cache) };
+        RECENT.try_with(|slots| slots[pool.slot()].set(recent)).ok()
+    };
+    let _ = OWNED.try_with(find);
+}
+
+#[cfg(all(test, not(pool_loom)))]
+pub(in crate::alloc::pool) fn caches_owned() -> usize {
+    OWNED.with_borrow(Vec::len)
+}

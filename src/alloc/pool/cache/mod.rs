@@ -1,0 +1,333 @@
+//! The memory that a pool holds, and the locks through which threads share it. Nothing here calls the driver,
+//! and nothing that is dropped with it does.
+//!
+//! The locks are taken in this order: the list of caches, a cache, one shard's slabs of one class or one transfer cache,
+//! and the central pages. All but the first are brief.
+
+pub(super) mod local;
+mod pages;
+mod per_thread;
+mod scarcity;
+mod slab_map;
+mod slots;
+mod transfer;
+mod usage;
+mod used_classes;
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use pages::Pages;
+pub(super) use per_thread::Own;
+use per_thread::{Cache, ThreadCaches};
+use scarcity::Hold;
+use slots::Slots;
+use transfer::TransferCaches;
+use usage::Usage;
+
+use super::{
+    placement::{Central, Class, MAX_SLOT_SIZE, MAX_SPAN, Shape, Slabs},
+    sync::{BriefLock, MutexGuard},
+};
+
+/// All of a pool's thread caches together may hold this, or a share of what was in use when it last grew if that
+/// is more, but never over a share of its limit.
+const MIN_CACHED: usize = 128 << 20;
+const USE_SHARE: usize = 4;
+const LIMIT_SHARE: usize = 8;
+/// A pool grows for a small block, rather than clear transfer caches and empty slabs that hold under these shares of what is
+/// handed out. Without that slack their pages would pass through the buddy again and again, which made replacing
+/// blocks of up to 1 MiB 40% slower.
+const TRANSFER_SHARE: usize = 4;
+const EMPTY_SHARE: usize = 8;
+/// Threads take each other's slabs once the pool holds this share more than has been in use.
+const SPREAD_SHARE: usize = 4;
+
+pub(super) struct Caches {
+    pub(super) threads: BriefLock<ThreadCaches>,
+    /// What all the caches together may hold. Each has one share.
+    allowance: AtomicUsize,
+    limit: usize,
+    slots: Slots,
+    transfer_caches: TransferCaches,
+    pages: Pages,
+    pub(super) usage: Usage,
+}
+
+/// What is not in use, by address, at one moment.
+pub(super) struct Inventory {
+    pub(super) held: Vec<Range<usize>>,
+    pub(super) cached: Vec<Range<usize>>,
+    pub(super) free: Vec<Range<usize>>,
+}
+
+impl Caches {
+    pub(super) fn new(central: Central, system_fence: bool) -> Self {
+        let slots = Slots::new(central.limit);
+        Self {
+            threads: BriefLock::new(ThreadCaches::new(slots.shards(), system_fence)),
+            allowance: allowance(0, central.limit).into(),
+            limit: central.limit,
+            slots,
+            transfer_caches: TransferCaches::new(),
+            pages: Pages::new(central),
+            usage: Usage::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn central(&self) -> MutexGuard<'_, Central> {
+        self.pages.central()
+    }
+
+    /// Takes a block of `class` that lies close at hand, and refills the thread's bin.
+    pub(super) fn take(&self, class: Class, own: Option<&mut Own<'_>>) -> Option<usize> {
+        let shard = own.as_ref().map_or(0, |own| own.shard);
+        let mut bins = own.map(|own| {
+            self.widen(own, class);
+            &mut *own.bins
+        });
+        if !class.is_slotted() {
+            return self.transfer_caches.take(class, bins, &self.pages);
+        }
+        if self.is_scarce() {
+            return self.slots.take_from_any(class, shard, |_| true, |_| {});
+        }
+        self.take_slot(class, shard, |slabs| {
+            bins.iter_mut().for_each(|bins| bins.refill(class, |room| slabs.fill(room)))
+        })
+    }
+
+    /// Takes a block for a thread of `shard` that has found none close at hand.
+    ///
+    /// In a scarcity, `None` means that there is none. New slabs then go only to the first shard, and the last look
+    /// here holds that shard's lock, so it cannot miss pages that are on their way into a slab or out of one.
+    pub(super) fn take_from_anyone(&self, shape: Shape, shard: usize) -> Option<usize> {
+        match shape.class {
+            None => self.central().take(shape),
+            Some(class) if !class.is_slotted() => self.transfer_caches.take(class, None, &self.pages),
+            Some(class) if !self.is_scarce() => self.take_slot(class, shard, |_| {}),
+            Some(class) => {
+                let free_slot = self.slots.take_from_any(class, shard, |_| true, |_| {});
+                free_slot.or_else(|| self.slots.take(class, 0, &self.pages, |_| {}))
+            }
+        }
+    }
+
+    /// Takes a slot from `shard`, from a new slab, or else from the gaps in other shards' slabs.
+    fn take_slot(&self, class: Class, shard: usize, mut refill: impl FnMut(&mut Slabs)) -> Option<usize> {
+        let own = self.slots.take(class, shard, &self.pages, &mut refill);
+        own.or_else(|| {
+            (!self.should_spread())
+                .then(|| self.slots.take_from_any(class, shard, Slabs::has_gaps, refill))?
+        })
+    }
+
+    /// Whether the pool should rather grow than pass slabs between threads, which then share their locks.
+    fn should_spread(&self) -> bool {
+        let peak = self.usage.recent_peak();
+        self.pages.threads_served() > 1 && self.central().held < peak + peak / SPREAD_SHARE
+    }
+
+    /// Takes a block that has no class. A thread that has the pool to itself need not count it in the total, as no
+    /// other tally could put the peak off.
+    #[inline]
+    pub(super) fn take_large(&self, shape: Shape, own: Option<&Own<'_>>) -> Option<usize> {
+        if let Some(own) = own.filter(|_| self.pages.shares.load(Relaxed) == 1) {
+            own.tally.tolerate(self.limit.min(MAX_SPAN));
+        }
+        self.central().take(shape)
+    }
+
+    /// Frees a block of `class` into the thread's bin, making room there if it can.
+    pub(super) fn give_cached(&self, class: Class, address: usize, own: &mut Own<'_>) {
+        let kept = own.bins.push(class, address).or_else(|| {
+            self.widen(own, class);
+            own.bins.push(class, address)
+        });
+        let kept = kept.or_else(|| {
+            own.bins.shed(class, |blocks| self.give_all(class, blocks));
+            own.bins.push(class, address)
+        });
+        if kept.is_none() {
+            self.give_all(class, &[address]);
+        }
+    }
+
+    /// Frees a block that holds at least `size` bytes, past the caches.
+    #[inline]
+    pub(super) fn give(&self, address: usize, size: usize) {
+        if size > MAX_SLOT_SIZE {
+            self.central().give(address)
+        } else {
+            self.slots.give(&[address], &self.pages)
+        }
+    }
+
+    /// Empties the calling thread's own cache.
+    pub(super) fn empty(&self, own: &mut Own<'_>) {
+        own.bins.empty(|class, blocks| self.give_all(class, blocks));
+    }
+
+    /// Gives runs in the transfer caches and empty slabs back to the buddy, and then takes a block. For a block that has a class,
+    /// it spares a share of those in demand, and the pool grows instead.
+    pub(super) fn take_from_spares(&self, shape: Shape, shard: usize) -> Option<usize> {
+        if shape.class.is_some() && !self.is_scarce() {
+            let (in_transfer, empty) =
+                (self.transfer_caches.clear(true, &self.pages), self.slots.empty_bytes());
+            let (block, handed_out) = (self.take_from_anyone(shape, shard), self.central().handed_out);
+            let keeps_empty = empty <= handed_out / EMPTY_SHARE || self.should_spread();
+            if block.is_some() || (in_transfer <= handed_out / TRANSFER_SHARE && keeps_empty) {
+                return block;
+            }
+        }
+        self.clear_spares();
+        self.take_from_anyone(shape, shard)
+    }
+
+    /// The addresses of the slot that `address` is in. Ask this before treating a block as a run: the first slot
+    /// of a slab has the address of the slab's run.
+    pub(super) fn slot_around(&self, address: usize) -> Option<Range<usize>> {
+        self.slots.slot_around(address)
+    }
+
+    /// The addresses of the handed-out block that `address` is in.
+    pub(super) fn block_around(&self, address: usize) -> Option<Range<usize>> {
+        self.slots.slot_around(address).or_else(|| self.central().run_around(address))
+    }
+
+    #[inline]
+    pub(super) fn is_scarce(&self) -> bool {
+        self.pages.scarcity.is_on()
+    }
+
+    /// Takes back every cached block, run in a transfer cache and empty slab, and keeps it so.
+    pub(super) fn reclaim(&self) -> Hold<'_> {
+        self.pages.scarcity.hold(|| {
+            self.threads.lock().pause().each(|own| self.close(own));
+            self.clear_spares();
+        })
+    }
+
+    /// Keeps the caches empty, if they are so from an earlier [`Self::reclaim`].
+    pub(super) fn keep_reclaimed(&self) -> Option<Hold<'_>> {
+        self.pages.scarcity.hold_if_on()
+    }
+
+    /// Lets the caches fill again at once, after a [`Self::reclaim`] that was not for a shortage of the pool's own.
+    pub(super) fn resume_caching(&self) {
+        self.pages.scarcity.end();
+    }
+
+    /// Fits the caches' allowance to what is in use now.
+    pub(super) fn review_allowance(&self) {
+        self.allowance.store(allowance(self.read_usage().0, self.limit), Relaxed);
+    }
+
+    /// The bytes in use, and their peak.
+    pub(super) fn read_usage(&self) -> (usize, usize) {
+        self.usage.read(self.threads.lock().tallies())
+    }
+
+    pub(super) fn reset_peak(&self) {
+        let mut caches = self.threads.lock();
+        let mut paused = caches.pause();
+        paused.each(|own| self.usage.settle(own.tally));
+        self.usage.reset_peak();
+    }
+
+    /// It holds every lock at once, so no block is seen twice. One that is on its way between two is missed.
+    pub(super) fn inventory(&self) -> Inventory {
+        let mut caches = self.threads.lock();
+        let mut paused = caches.pause();
+        let (slabs, transfer_caches, central) =
+            (self.slots.lock_all(), self.transfer_caches.lock_all(), self.central());
+        let mut cached: Vec<_> =
+            transfer_caches.iter().flat_map(|transfer_cache| transfer_cache.runs.iter().copied()).collect();
+        paused.each(|own| cached.extend(own.bins.blocks()));
+        let around = |address| self.slots.slot_around(address).or_else(|| central.run_around(address));
+        let free_pages = central.free_runs().map(|pages| central.addresses(pages));
+        Inventory {
+            held: central.regions().map(|region| region.host..region.host + region.len).collect(),
+            cached: cached
+                .into_iter()
+                .filter_map(around)
+                .chain(slabs.iter().flat_map(|slabs| slabs.empty_slabs()))
+                .collect(),
+            free: free_pages.chain(slabs.iter().flat_map(|slabs| slabs.free_slots())).collect(),
+        }
+    }
+
+    /// A cache for the calling thread. If that lowers each one's allowance, the others start again.
+    fn add_cache(&self) -> Arc<Cache> {
+        let mut caches = self.threads.lock();
+        let (threads, shares) = (caches.len() + 1, self.pages.shares.load(Relaxed));
+        if threads > shares {
+            self.pages.shares.store(shares_for(threads), Relaxed);
+            caches.pause().each(|own| self.close(own));
+        }
+        let (cache, shard) = caches.add();
+        self.slots.open_shard(shard);
+        cache
+    }
+
+    /// Takes back the cache of a thread that is done with it.
+    ///
+    /// # Safety
+    /// As [`ThreadCaches::remove`].
+    unsafe fn remove_cache(&self, cache: &Arc<Cache>) {
+        let mut caches = self.threads.lock();
+        // SAFETY: the caller's promise.
+        unsafe { caches.remove(cache, |own| self.close(own)) };
+        // Threads that never live long enough for a review would otherwise leave the caches off for good.
+        self.pages.scarcity.fade();
+        if caches.len() <= self.pages.shares.load(Relaxed) / 2 {
+            self.pages.shares.store(shares_for(caches.len()), Relaxed);
+        }
+    }
+
+    /// Takes back a cache's blocks, its share of the allowance, and its tally.
+    fn close(&self, own: Own<'_>) {
+        own.bins.narrow(|_| 0, |class, blocks| self.give_all(class, blocks));
+        self.usage.settle(own.tally);
+        own.tally.reset_tolerance();
+    }
+
+    fn widen(&self, own: &mut Own<'_>, class: Class) {
+        if own.bins.is_due_for_review() {
+            self.pages.scarcity.fade();
+            own.bins.narrow(|capacity| capacity / 2, |class, blocks| self.give_all(class, blocks));
+        }
+        own.bins.widen(class, || {
+            self.allowance.load(Relaxed).checked_div(self.pages.threads_served()).unwrap_or(0)
+        });
+        own.tally.tolerate(class.size());
+    }
+
+    fn clear_spares(&self) {
+        self.slots.clear(&self.pages);
+        self.transfer_caches.clear(false, &self.pages);
+    }
+
+    fn give_all(&self, class: Class, blocks: &[usize]) {
+        if class.is_slotted() {
+            self.slots.give(blocks, &self.pages)
+        } else {
+            self.transfer_caches.give(class, blocks, &self.pages)
+        }
+    }
+}
+
+fn allowance(in_use: usize, limit: usize) -> usize {
+    (in_use / USE_SHARE).max(MIN_CACHED).min(limit / LIMIT_SHARE)
+}
+
+/// A few to spare, so that a crowd of new threads does not empty the caches once for each.
+fn shares_for(threads: usize) -> usize {
+    (threads + threads / 9).max(1)
+}

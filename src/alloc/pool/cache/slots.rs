@@ -1,0 +1,200 @@
+//! The slabs, under a lock for each class in each shard. A thread takes slots from its own shard, so threads
+//! that free what they allocated never meet. A slot always goes back to the shard that it came from.
+//!
+//! A shard keeps slabs that have emptied, so that a thread which builds and drops large structures does not queue
+//! at the buddy.
+
+use std::{array, iter, ops::Range, sync::OnceLock};
+
+use super::{
+    pages::Pages,
+    slab_map::{SlabMap, SlabName},
+    used_classes::UsedClasses,
+};
+use crate::alloc::pool::{
+    placement::{Class, SLOT_CLASSES, Slabs},
+    sync::{
+        BriefLock, MutexGuard,
+        atomic::{
+            AtomicU32,
+            Ordering::{Acquire, Relaxed, Release},
+        },
+    },
+};
+
+const MAX_SHARDS: usize = 16;
+/// A shard with a slab open in every class holds 2 MiB, so a pool has one for each this much of its limit.
+const LIMIT_PER_SHARD: usize = 64 << 20;
+
+/// The most that one class keeps in empty slabs, in each shard.
+const MAX_EMPTY_BYTES: usize = 8 << 20;
+/// The most slabs that come from the buddy at once, or go back to it when there are too many.
+const BATCH: usize = 16;
+
+type Shard = [BriefLock<Slabs>; SLOT_CLASSES];
+
+/// A bit for each shard that may have a free slot of some class. A bit changes under that shard's lock, and is
+/// cleared only by a search of all the shards, so in a pool with room these are only read.
+#[repr(align(64))]
+struct Stocked(AtomicU32);
+
+pub(super) struct Slots {
+    shards: Box<[OnceLock<Box<Shard>>]>,
+    stocked: [Stocked; SLOT_CLASSES],
+    used: UsedClasses,
+    map: SlabMap,
+}
+
+impl Slots {
+    pub(super) fn new(limit: usize) -> Self {
+        let shards = (0..(limit / LIMIT_PER_SHARD).clamp(1, MAX_SHARDS)).map(|_| OnceLock::new()).collect();
+        let slots = Self {
+            shards,
+            stocked: array::from_fn(|_| Stocked(AtomicU32::new(0))),
+            used: UsedClasses::default(),
+            map: SlabMap::default(),
+        };
+        slots.open_shard(0);
+        slots
+    }
+
+    pub(super) fn shards(&self) -> usize {
+        self.shards.len()
+    }
+
+    /// It must not overlap [`Self::lock_all`].
+    pub(super) fn open_shard(&self, shard: usize) {
+        self.shards[shard]
+            .get_or_init(|| Box::new(array::from_fn(|index| BriefLock::new(Slabs::new(Class::at(index))))));
+    }
+
+    /// Takes a slot from `shard`, of a new slab if need be. Then `refill` may take more.
+    pub(super) fn take(
+        &self,
+        class: Class,
+        shard: usize,
+        pages: &Pages,
+        refill: impl FnOnce(&mut Slabs),
+    ) -> Option<usize> {
+        self.used.note(class.index());
+        let mut slabs = self.lock(class, shard);
+        if slabs.is_full() {
+            let wanted = match pages.threads_served() {
+                // In a scarcity, only the first shard gets new slabs: see `Caches::take_from_anyone`.
+                0 => usize::from(shard == 0),
+                // Only a class that has many slabs gets some ahead of their use.
+                _ => BATCH.min(1 + slabs.count() / 8),
+            };
+            let mut runs = [0; BATCH];
+            let count = pages.central().take_several(slabs.slab_size(), &mut runs[..wanted]);
+            for &run in &runs[..count] {
+                self.map.insert(run..run + slabs.slab_size(), SlabName { class, shard, id: slabs.add(run) });
+                self.mark_stocked(class, shard);
+            }
+        }
+        slabs.take().inspect(|_| refill(&mut slabs))
+    }
+
+    /// Takes a slot from any shard that has one and `may_take` accepts, trying `first` first. Then `refill` may take more.
+    pub(super) fn take_from_any(
+        &self,
+        class: Class,
+        first: usize,
+        may_take: impl Fn(&Slabs) -> bool,
+        mut refill: impl FnMut(&mut Slabs),
+    ) -> Option<usize> {
+        let stocked = &self.stocked[class.index()].0;
+        let candidates = stocked.load(Acquire);
+        let mut shards = (first..self.shards()).chain(0..first).filter(|shard| candidates >> shard & 1 == 1);
+        shards.find_map(|shard| {
+            let mut slabs = self.lock(class, shard);
+            let slot = may_take(&slabs).then(|| slabs.take()).flatten().inspect(|_| refill(&mut slabs));
+            if slabs.is_full() {
+                stocked.fetch_and(!(1 << shard), Release);
+            }
+            slot
+        })
+    }
+
+    /// Frees slots, and any runs among them.
+    pub(super) fn give(&self, mut blocks: &[usize], pages: &Pages) {
+        let mut held: Option<(Class, usize, MutexGuard<'_, Slabs>)> = None;
+        while let [first, rest @ ..] = blocks {
+            let Some((SlabName { class, shard, id }, start)) = self.map.find(*first) else {
+                pages.central().give(*first);
+                blocks = rest;
+                continue;
+            };
+            held.take_if(|held| (held.0, held.1) != (class, shard));
+            let (.., slabs) = held.get_or_insert_with(|| {
+                let slabs = self.lock(class, shard);
+                self.mark_stocked(class, shard);
+                (class, shard, slabs)
+            });
+            let slab = start..start + slabs.slab_size();
+            let (slots, others) =
+                blocks.split_at(1 + rest.iter().take_while(|&next| slab.contains(next)).count());
+            let most_empty = || if pages.threads_served() == 0 { 0 } else { MAX_EMPTY_BYTES };
+            if slabs.give(id, slots) && slabs.empty_bytes() > most_empty() {
+                self.release_batch(slabs, pages);
+            }
+            blocks = others;
+        }
+    }
+
+    pub(super) fn empty_bytes(&self) -> usize {
+        self.in_use().map(|slabs| slabs.lock().empty_bytes()).sum()
+    }
+
+    /// Gives every empty slab back to the buddy.
+    pub(super) fn clear(&self, pages: &Pages) {
+        for mut slabs in self.in_use().map(BriefLock::lock) {
+            while slabs.empty_bytes() != 0 {
+                self.release_batch(&mut slabs, pages);
+            }
+        }
+    }
+
+    /// The addresses of the slot that `address` is in.
+    pub(super) fn slot_around(&self, address: usize) -> Option<Range<usize>> {
+        let (name, slab) = self.map.find(address)?;
+        let start = address - (address - slab) % name.class.size();
+        Some(start..start + name.class.size())
+    }
+
+    pub(super) fn lock_all(&self) -> Vec<MutexGuard<'_, Slabs>> {
+        self.open_shards().flatten().map(BriefLock::lock).collect()
+    }
+
+    fn open_shards(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.iter().filter_map(|shard| shard.get().map(|shard| &**shard))
+    }
+
+    /// The slabs of the classes that have been used.
+    fn in_use(&self) -> impl Iterator<Item = &BriefLock<Slabs>> {
+        self.open_shards().flat_map(|shard| self.used.indices().map(|index| &shard[index]))
+    }
+
+    fn lock(&self, class: Class, shard: usize) -> MutexGuard<'_, Slabs> {
+        self.shards[shard].get().expect("a shard is opened before a cache names it")[class.index()].lock()
+    }
+
+    /// The slabs' lock is held throughout, so that the pages are never out of a reclaimer's sight.
+    fn release_batch(&self, slabs: &mut Slabs, pages: &Pages) {
+        let (size, mut runs) = (slabs.slab_size(), [0; BATCH]);
+        let count = runs
+            .iter_mut()
+            .zip(iter::from_fn(|| slabs.remove_empty()))
+            .map(|(place, run)| *place = run)
+            .count();
+        runs[..count].iter().for_each(|&run| self.map.remove(run..run + size));
+        pages.central().give_several(runs[..count].iter().copied());
+    }
+
+    fn mark_stocked(&self, class: Class, shard: usize) {
+        let stocked = &self.stocked[class.index()].0;
+        if stocked.load(Relaxed) >> shard & 1 == 0 {
+            stocked.fetch_or(1 << shard, Release);
+        }
+    }
+}

@@ -1,0 +1,358 @@
+//! Freed blocks that a GPU may still be using.
+//!
+//! Such a block leaves in one of three ways. Later work of its own stream takes it at once. Another stream borrows
+//! it, by waiting for its fence on the GPU. Or its fence is seen to have passed, and it returns to the caches. Only
+//! the last is open to the blocks of a bundle.
+
+mod bundles;
+mod disposal;
+mod fence;
+mod pieces;
+mod private;
+mod recent;
+mod waiting;
+
+use std::{
+    mem,
+    ops::Range,
+    slice,
+    sync::{self, Arc},
+    time::Duration,
+};
+
+pub(crate) use bundles::Bundle;
+use bundles::Bundles;
+use disposal::Disposal;
+pub(crate) use fence::Fence;
+use pieces::{Located, Piece, Pieces};
+pub(crate) use private::PrivateBlocks;
+use recent::Recent;
+use waiting::{Batch, Entry, Queue, Ticket, Waiting};
+
+use super::{
+    cache::Caches,
+    placement::Shape,
+    sync::{
+        Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        lock,
+    },
+};
+use crate::error::{Error, Result};
+
+/// Borrowing makes one stream wait for another, so a pool would rather grow while less than this is waiting, or less
+/// than two such blocks as it needs.
+const MIN_WAITING_TO_LEND: usize = 8 << 20;
+/// How many streams are asked to lend before the pool grows.
+const LENDERS_ASKED: usize = 64;
+/// How long a CPU sleeps between two looks at several streams.
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
+/// An idle stream reaches a new event well within this.
+const IDLE_STREAM_TIME: Duration = Duration::from_millis(1);
+
+/// The fences that a stream must wait for before it uses a borrowed block. All are recorded.
+pub(crate) type Lenders = Vec<Arc<dyn Fence>>;
+
+/// How far one look at the fences goes, since each costs a driver call.
+#[derive(Clone, Copy)]
+pub(super) struct Effort {
+    queues: usize,
+    blocks: usize,
+    /// The stream whose fences are left alone.
+    skipped: Option<u64>,
+}
+
+impl Effort {
+    /// For every request that misses the thread's cache.
+    pub(super) const GLANCE: Self = Self { queues: 1, blocks: 64, skipped: None };
+    /// Before the pool grows. It is repeated while it frees blocks and the request does not fit.
+    pub(super) const SEARCH: Self = Self { queues: 256, blocks: 256, skipped: None };
+    /// For figures that are reported. No block is freed twice, so the frees have paid for this.
+    pub(super) const CATCH_UP: Self = Self { queues: 256, blocks: usize::MAX, skipped: None };
+}
+
+#[derive(Default)]
+struct State {
+    waiting: Waiting,
+    /// Each one's batch is in `waiting`.
+    pieces: Pieces,
+    /// So is each one's here.
+    bundles: Bundles,
+    /// Only `push` and `reuse` see any block here.
+    recent: Recent,
+}
+
+impl State {
+    /// Moves all but the latest `kept` of the recent blocks into their batches.
+    fn file(&mut self, kept: usize, caches: &Caches) {
+        // `join` takes a share in the fence, so this is not the last.
+        for (block, fence) in self.recent.drain_down_to(kept) {
+            self.pieces.add(block, self.waiting.join(&fence), caches);
+        }
+    }
+}
+
+/// Fences are asked and dropped with no lock held. The lock here comes before all of the caches'.
+pub(super) struct Deferred {
+    caches: Arc<Caches>,
+    state: Mutex<State>,
+    /// It changes under the lock, and becomes true only once the last block is back in the caches.
+    is_empty: AtomicBool,
+    /// Whether any bundle waits. It is only a hint.
+    has_bundles: sync::atomic::AtomicBool,
+    /// The bytes that [`Self::dispose_after`] has yet to refund to the limit.
+    refunds: Arc<sync::atomic::AtomicUsize>,
+}
+
+impl Deferred {
+    pub(super) fn new(caches: Arc<Caches>) -> Self {
+        let (state, has_bundles, refunds) = Default::default();
+        Self { caches, state, is_empty: AtomicBool::new(true), has_bundles, refunds }
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.is_empty.load(SeqCst)
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        let state = self.state();
+        state.pieces.bytes() + state.bundles.bytes()
+    }
+
+    /// The bytes behind events that have not been seen to pass. Of the others, nothing is known.
+    pub(super) fn recorded_bytes(&self) -> usize {
+        let State { waiting, pieces, bundles, .. } = &*self.state();
+        let bytes_of =
+            |batch| pieces.of(batch).map(|piece| piece.len).sum::<usize>() + bundles.bytes_of(batch.ticket);
+        pieces.bytes() + bundles.bytes()
+            - waiting.unrecorded().map(|entry| bytes_of(entry.batch)).sum::<usize>()
+    }
+
+    /// It falls only after the refund has been made.
+    pub(super) fn refunds(&self) -> usize {
+        self.refunds.load(SeqCst)
+    }
+
+    /// The waiting blocks, and what `read` gives while none comes or goes.
+    pub(super) fn blocks_and<T>(&self, read: impl FnOnce() -> T) -> (Vec<Range<usize>>, T) {
+        let state = self.state();
+        (state.pieces.all().map(Piece::addresses).chain(state.bundles.addresses()).collect(), read())
+    }
+
+    /// Keeps the block at `address` until `fence` has passed.
+    pub(super) fn push(&self, address: usize, fence: Arc<dyn Fence>) {
+        let Some(block) = Located::at(address, &self.caches) else { return };
+        let mut state = lock(&self.state);
+        state.recent.add(block, fence, &self.caches);
+        state.file(recent::CAPACITY, &self.caches);
+        self.note_emptiness(&state);
+    }
+
+    /// Keeps the blocks of a bundle that is not empty until `fence` has passed.
+    pub(super) fn push_bundle(&self, bundle: Bundle, fence: Arc<dyn Fence>) {
+        let mut state = self.state();
+        let batch = state.waiting.join(&fence);
+        state.bundles.add(batch.ticket, bundle);
+        self.has_bundles.store(true, SeqCst);
+        self.note_emptiness(&state);
+    }
+
+    /// Drops `owner`, which then refunds that many bytes to the limit, once `fence` has passed.
+    pub(super) fn dispose_after(&self, owner: Box<dyn Send>, refund: usize, fence: Arc<dyn Fence>) {
+        let disposal: Arc<dyn Fence> = Arc::new(Disposal::new(owner, fence, refund, self.refunds.clone()));
+        let mut state = self.state();
+        state.waiting.join(&disposal);
+        self.note_emptiness(&state);
+    }
+
+    /// Takes a block that only earlier work on `stream` may be using.
+    pub(super) fn reuse(&self, stream: u64, shape: Shape) -> Option<usize> {
+        if self.is_empty() {
+            return None;
+        }
+        // Declared first, so that the fences are dropped after the lock is released.
+        let (mut ended, mut unused, queue) = (Vec::new(), None, Queue::Stream(stream));
+        let mut state = lock(&self.state);
+        let recent = state.recent.best_fit(stream, shape);
+        let is_exact = recent.is_some_and(|fit| fit.len == shape.size);
+        if let Some(exact) = (!is_exact).then(|| state.pieces.exact(queue, shape)).flatten() {
+            return Some(self.take(&mut state, slice::from_ref(&exact), shape, &mut ended));
+        }
+        if let Some(fit) = recent {
+            let address = state.recent.take(fit, shape.size, &self.caches, &mut unused);
+            self.note_emptiness(&state);
+            return Some(address);
+        }
+        state.file(0, &self.caches);
+        let found = state.pieces.find(queue, shape, |batch| batch.queue == queue)?;
+        Some(self.take(&mut state, &found, shape, &mut ended))
+    }
+
+    /// A block of other streams for `stream`, if so much is waiting that the pool should not grow.
+    pub(super) fn lend_spare(&self, stream: u64, shape: Shape) -> Option<(usize, Lenders)> {
+        let plenty = shape.size.saturating_mul(2).max(MIN_WAITING_TO_LEND);
+        let is_plenty = !self.is_empty() && self.state().pieces.bytes() >= plenty;
+        is_plenty.then(|| self.lend(stream, shape, LENDERS_ASKED))?
+    }
+
+    /// The same for a pool that cannot grow. If need be, it records events on the other streams.
+    pub(super) fn lend_any(&self, stream: u64, shape: Shape) -> Option<(usize, Lenders)> {
+        self.lend(stream, shape, usize::MAX).or_else(|| {
+            let unrecorded: Vec<_> = self.state().waiting.unrecorded().cloned().collect();
+            // A fence that fails lends nothing, and the wait for it that comes next reports why.
+            unrecorded.iter().for_each(|entry| drop(entry.fence.record()));
+            self.lend(stream, shape, usize::MAX)
+        })
+    }
+
+    fn lend(&self, stream: u64, shape: Shape, queues: usize) -> Option<(usize, Lenders)> {
+        let (mut ended, own) = (Vec::new(), Queue::Stream(stream));
+        let mut state = self.state();
+        let State { waiting, pieces, .. } = &*state;
+        let may_take =
+            |batch: Batch| batch.queue == own || waiting.fence(batch).is_some_and(|it| it.is_recorded());
+        let find = |front: &Entry| pieces.find(front.batch.queue, shape, may_take);
+        let found = waiting.fronts(0..Ticket::MAX).take(queues).find_map(find)?;
+        let borrowed = found.iter().filter(|piece| piece.batch.queue != own);
+        let lenders = borrowed.filter_map(|piece| waiting.fence(piece.batch).cloned()).collect();
+        Some((self.take(&mut state, &found, shape, &mut ended), lenders))
+    }
+
+    /// Batches that are left with no block go to `ended`.
+    fn take(&self, state: &mut State, found: &[Piece], shape: Shape, ended: &mut Vec<Entry>) -> usize {
+        let State { waiting, pieces, bundles, .. } = state;
+        let address = pieces.take(found, shape.size, &self.caches);
+        let emptied =
+            found.iter().filter(|it| pieces.of(it.batch).next().is_none() && !bundles.has(it.batch.ticket));
+        ended.extend(emptied.filter_map(|piece| waiting.remove(piece.batch)));
+        self.note_emptiness(state);
+        address
+    }
+
+    /// [`Effort::GLANCE`] for a request on `stream`. That stream can take its blocks as they are, and to free them
+    /// would cost it an event and its next requests a miss. It can take nothing of a disposal or a bundle, though.
+    pub(super) fn glance_for(&self, stream: u64) -> Effort {
+        // Each disposal has a share in it.
+        let has_disposals = Arc::strong_count(&self.refunds) > 1;
+        let may_skip = !has_disposals && !self.has_bundles.load(SeqCst);
+        Effort { skipped: may_skip.then_some(stream), ..Effort::GLANCE }
+    }
+
+    /// Frees blocks whose fences have passed, and says whether there was one. It asks each stream only as far as
+    /// its first that has not. A fence that fails goes to `report`.
+    pub(super) fn collect(&self, effort: Effort, report: impl Fn(Error)) -> bool {
+        let (fronts, mut allowance) = (self.state().waiting.next_turns(effort.queues), effort.blocks);
+        for front in fronts.into_iter().filter(|it| Some(it.batch.queue) != effort.skipped.map(Queue::Stream))
+        {
+            let mut next = Some(front);
+            while let Some(front) =
+                next.filter(|it| allowance > 0 && it.fence.has_passed().map_err(&report) == Ok(true))
+            {
+                next = self.settle(&front, &mut allowance);
+            }
+        }
+        allowance != effort.blocks
+    }
+
+    /// The ticket that the next batch will get.
+    pub(super) fn next_ticket(&self) -> Ticket {
+        self.state().waiting.next_ticket()
+    }
+
+    pub(super) fn has_batch_before(&self, ticket: Ticket) -> bool {
+        self.state().waiting.fronts(0..ticket).next().is_some()
+    }
+
+    /// Waits for whichever fence before `ticket` passes first, and frees its blocks. It is an error if there are
+    /// only fences that fail.
+    pub(super) fn wait_for_one(&self, ticket: Ticket) -> Result<()> {
+        loop {
+            let fronts: Vec<_> = self.state().waiting.fronts(0..ticket).cloned().collect();
+            let (mut passed, mut pending, mut outcome) = (Vec::new(), Vec::new(), Ok(()));
+            for front in &fronts {
+                match front.fence.record().and_then(|()| front.fence.has_passed()) {
+                    Ok(true) => passed.push(front),
+                    Ok(false) => pending.push(front),
+                    Err(error) => outcome = Err(error),
+                }
+            }
+            match (&passed[..], &pending[..]) {
+                ([], []) => return outcome,
+                ([], [only]) => only.fence.wait().map(|()| passed.push(only))?,
+                // The next round sees how that went.
+                ([], [oldest, ..]) => drop(oldest.fence.wait_up_to(POLL_INTERVAL)),
+                _ => {}
+            }
+            if !passed.is_empty() {
+                passed.into_iter().for_each(|front| self.settle_all(front));
+                return Ok(());
+            }
+        }
+    }
+
+    /// Waits for every block that is waiting now. Those that come later cannot keep it going.
+    pub(super) fn wait_for_all(&self, report: impl Fn(Error)) {
+        self.settle_each(|fence| fence.wait().map(|()| true), report);
+    }
+
+    /// [`Self::wait_for_all`], but it leaves the blocks of busy streams.
+    pub(super) fn wait_for_idle_streams(&self, report: impl Fn(Error)) {
+        self.settle_each(|fence| fence.wait_up_to(IDLE_STREAM_TIME), report);
+    }
+
+    fn settle_each(&self, passes: impl Fn(&dyn Fence) -> Result<bool>, report: impl Fn(Error)) {
+        let (mut from, ticket) = (0, self.next_ticket());
+        let oldest = |from| self.state().waiting.fronts(from..ticket).next().cloned();
+        while let Some(front) = oldest(from) {
+            if passes(&*front.fence).map_err(&report) == Ok(true) {
+                self.settle_all(&front);
+            }
+            from = front.batch.ticket + 1;
+        }
+    }
+
+    /// Forgets every fence, and leaves the blocks taken.
+    pub(super) fn abandon(&self) {
+        let _fences = mem::take(&mut *self.state());
+    }
+
+    fn settle_all(&self, passed: &Entry) {
+        self.settle(passed, &mut { usize::MAX });
+    }
+
+    /// Frees the blocks behind a fence that has passed, as far as `allowance` goes. Gives the next of its queue.
+    fn settle(&self, passed: &Entry, allowance: &mut usize) -> Option<Entry> {
+        let mut state = self.state();
+        let State { waiting, pieces, bundles, .. } = &mut *state;
+        loop {
+            *allowance = allowance.checked_sub(1)?;
+            let piece = pieces.of(passed.batch).next().copied();
+            if let Some(piece) = piece {
+                pieces.remove(&piece);
+                self.caches.give(piece.address, piece.len);
+            } else if let Some(block) = bundles.pop(passed.batch.ticket) {
+                self.caches.give(block.start, block.len());
+            } else {
+                break;
+            }
+        }
+        self.has_bundles.store(!bundles.is_empty(), SeqCst);
+        // `passed` has a share in the fence, which so outlives the lock.
+        waiting.remove(passed.batch);
+        let next = waiting.front(passed.batch.queue).cloned();
+        self.note_emptiness(&state);
+        next
+    }
+
+    /// The state, with every block in its batch.
+    fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = lock(&self.state);
+        state.file(0, &self.caches);
+        state
+    }
+
+    fn note_emptiness(&self, state: &State) {
+        self.is_empty.store(state.waiting.is_empty() && state.recent.is_empty(), SeqCst);
+    }
+}

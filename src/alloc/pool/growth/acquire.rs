@@ -1,0 +1,158 @@
+//! Takes memory from the source, within the limit and the budget.
+
+use std::alloc::Layout;
+
+use super::Growth;
+use crate::{
+    alloc::{
+        memory::{Addressing, Region, reserve_to_fit},
+        pool::{
+            placement::{Central, MAX_SPAN, Plot, Shape, Site},
+            sync::{MutexGuard, lock},
+        },
+    },
+    error::{Error, Result},
+    sys::os::GRANULE,
+};
+
+/// Within an address range, memory is mapped and released in pieces of at most this. Mapping 1 GiB takes 2 ms
+/// in such pieces, and 30 ms in pieces of 2 MiB.
+const MAX_MAPPING: usize = 32 << 20;
+
+/// Memory to add.
+struct Order {
+    site: Site,
+    bytes: usize,
+    is_secured: bool,
+}
+
+impl Growth {
+    /// Has an empty pool take whole granules that fit its limit, and keep them.
+    pub(super) fn secure(&self, bytes: usize) -> Result<()> {
+        let _growing = lock(&self.growing);
+        let central = self.caches.central();
+        // A failure can leave behind what the source would not take back.
+        let bytes = bytes.saturating_sub(central.held);
+        if bytes == 0 {
+            return Ok(());
+        }
+        self.grow(central, Order { site: Site::NewRange, bytes, is_secured: true }, |_, _| ())
+    }
+
+    /// Takes a block, and grows for it unless another thread has just done so.
+    pub(super) fn grow_for(&self, layout: Layout, shard: usize) -> Result<usize> {
+        let (shape, mut is_frugal) = (Shape::of(layout), false);
+        let run = shape.run();
+        let _growing = lock(&self.growing);
+        // It repeats for a slot, after a whole step was refused, and if another thread took the pages first.
+        loop {
+            if let Some(address) = self.caches.take_from_anyone(shape, shard) {
+                return Ok(address);
+            }
+            let (in_use, _) = self.caches.read_usage();
+            let central = self.caches.central();
+            let plan = central.plan(run);
+            if plan.needed > central.room() {
+                drop(central);
+                return Err(self.limit_reached(layout.size()));
+            }
+            let bytes = if is_frugal { plan.needed } else { central.step(&plan, run.size, in_use) };
+            let take = |central: &mut Central, granule| {
+                central.note_growth(run.size);
+                // A slab's run is taken only under the slabs' lock, where no other thread can miss it.
+                shape.slab_class().is_none().then(|| central.take_planned(run, &plan, granule)).flatten()
+            };
+            match self.grow(central, Order { site: plan.site, bytes, is_secured: false }, take) {
+                Ok(Some(address)) => return Ok(address),
+                Ok(None) => {}
+                Err(_) if bytes > plan.needed => is_frugal = true,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Lengthens the run at `address` by mapping memory right after it, where the source can.
+    pub(in crate::alloc::pool) fn extend_run(&self, address: usize, size: usize) -> Option<()> {
+        // Most runs have a neighbour, and need not queue behind a growing thread to learn that.
+        self.caches.central().plan_extension(address, size)?;
+        let _growing = lock(&self.growing);
+        let central = self.caches.central();
+        let plan = central.plan_extension(address, size)?;
+        let order = Order { site: plan.site, bytes: plan.needed, is_secured: false };
+        self.grow(central, order, |central, _| central.resize(address, size)).ok()?
+    }
+
+    /// Adds memory, and runs `then` with its first granule before any other thread can take it. The caller has held
+    /// `growing` and `central` since it made the plan, so the room and the vacancy are still there.
+    fn grow<T>(
+        &self,
+        mut central: MutexGuard<'_, Central>,
+        order: Order,
+        then: impl FnOnce(&mut Central, usize) -> T,
+    ) -> Result<T> {
+        let Order { site, bytes, is_secured } = order;
+        let plot = match site {
+            Site::Vacancy(first) => {
+                let plot = central.occupy(first, bytes);
+                drop(central);
+                self.budget
+                    .promise(bytes, self.restraint)
+                    .inspect_err(|_| self.caches.central().build_on(&plot, &[], false))?;
+                plot
+            }
+            Site::NewRange => {
+                let wanted = central.range_for(bytes);
+                drop(central);
+                self.budget.promise(bytes, self.restraint)?;
+                self.new_plot(bytes, wanted).inspect_err(|_| self.budget.refund_promised(bytes))?
+            }
+        };
+
+        let mut regions = Vec::new();
+        let outcome = self.acquire(&plot, &mut regions);
+        let count = regions.len();
+        if outcome.is_err() {
+            // SAFETY: nobody has seen these regions. One that the source will not take back stays.
+            while regions.pop_if(|region| unsafe { plot.supplier.release(region) }.is_ok()).is_some() {}
+        }
+        let acquired: usize = regions.iter().map(|region| region.len).sum();
+        self.budget.refund_promised(bytes - acquired);
+        if !self.source.is_lazy {
+            self.budget.take(acquired);
+        }
+
+        let mut central = self.caches.central();
+        central.driver_allocations += count;
+        central.build_on(&plot, &regions, is_secured);
+        let outcome = outcome.map(|()| then(&mut central, plot.granules.start));
+        // The plot may hold the last share in an address range, which then goes back to the driver.
+        drop(central);
+        outcome
+    }
+
+    /// A new segment of `bytes`, or the first `bytes` of a new range of up to `wanted`.
+    fn new_plot(&self, bytes: usize, wanted: usize) -> Result<Plot> {
+        let (supplier, len) = match &self.source.addressing {
+            Addressing::Segments(supplier) => (supplier.clone(), bytes),
+            Addressing::Ranges(reserve) => reserve_to_fit(bytes, wanted, reserve)?,
+        };
+        let plot = self.caches.central().occupy_new(&supplier, len, bytes);
+        plot.ok_or_else(|| out_of_numbers(bytes, MAX_SPAN.saturating_sub(self.caches.central().held)))
+    }
+
+    /// Appends the regions for a plot, as far as the source gives them.
+    fn acquire(&self, plot: &Plot, regions: &mut Vec<Region>) -> Result<()> {
+        let bytes = plot.granules.len() * GRANULE;
+        let piece = if matches!(self.source.addressing, Addressing::Ranges(_)) { MAX_MAPPING } else { bytes };
+        for done in (0..bytes).step_by(piece) {
+            // SAFETY: these are whole granules of the plot, which was vacant and is set aside for this call.
+            regions.push(unsafe { plot.supplier.acquire(plot.offset + done, piece.min(bytes - done)) }?);
+        }
+        Ok(())
+    }
+}
+
+/// The error for a request beyond the pages that a pool can number.
+pub(in crate::alloc::pool) fn out_of_numbers(requested: usize, free: usize) -> Error {
+    Error::NotEnoughMemory { requested, free, memory: "a pool's address range" }
+}

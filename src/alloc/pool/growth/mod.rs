@@ -1,0 +1,110 @@
+//! A pool's dealings with the driver and its budget: growing, giving back, and what it tries before it refuses.
+//!
+//! No lock of the caches is held across a driver call.
+
+mod acquire;
+mod charge;
+mod orphans;
+mod prefetches;
+mod release;
+mod shortage;
+
+use std::sync::Arc;
+
+pub(super) use acquire::out_of_numbers;
+pub(crate) use charge::Charge;
+pub(crate) use orphans::{Charged, release_orphans};
+use prefetches::Prefetches;
+pub(super) use shortage::Taker;
+
+use super::{
+    Config,
+    cache::{Caches, local::PoolId},
+    deferred::{Deferred, Effort},
+    placement::Central,
+    sync::{BriefLock, Mutex},
+};
+use crate::{
+    alloc::memory::{
+        Addressing, Source,
+        budget::{Budget, Restraint},
+    },
+    error::{Error, Result},
+    sys::{device::Device, os},
+};
+
+/// Charges, and other pools in need, may keep it after its pool has gone. It then holds no memory.
+pub(super) struct Growth {
+    pub(super) id: PoolId,
+    pub(super) caches: Arc<Caches>,
+    pub(super) deferred: Deferred,
+    pub(super) device: Device,
+    pub(super) source: Source,
+    pub(super) limit: usize,
+    budget: Budget,
+    restraint: Restraint,
+    /// Held while memory is added, so that two threads do not both grow the pool.
+    growing: Mutex<()>,
+    /// Held while memory is on its way out. That may wait for a kernel, so growth does not share it.
+    /// It is taken before `growing`.
+    releasing: Mutex<()>,
+    prefetches: Prefetches,
+    last_error: BriefLock<Option<Error>>,
+}
+
+impl Growth {
+    pub(super) fn new(config: Config) -> Arc<Self> {
+        let Config { device, source, limit, budget, restraint, system_fence } = config;
+        let central = Central::new(limit, matches!(source.addressing, Addressing::Segments(_)));
+        let caches = Arc::new(Caches::new(central, system_fence && os::can_fence_all_threads()));
+        let growth = Arc::new(Self {
+            id: PoolId::new(),
+            deferred: Deferred::new(caches.clone()),
+            caches,
+            device,
+            source,
+            limit,
+            budget,
+            restraint,
+            growing: Mutex::new(()),
+            releasing: Mutex::new(()),
+            prefetches: Prefetches::default(),
+            last_error: BriefLock::new(None),
+        });
+        growth.budget.enrol(Arc::<Self>::downgrade(&growth));
+        growth
+    }
+
+    /// Frees blocks whose fences have passed, and says whether there was one.
+    #[inline]
+    pub(super) fn collect(&self, effort: Effort) -> bool {
+        !self.deferred.is_empty() && self.deferred.collect(effort, |error| self.record(error))
+    }
+
+    pub(super) fn last_error(&self) -> Option<Error> {
+        self.last_error.lock().clone()
+    }
+
+    #[cold]
+    pub(super) fn record(&self, error: Error) {
+        if !self.id.is_inherited() {
+            *self.last_error.lock() = Some(error);
+        }
+    }
+
+    fn or_record<T>(&self, result: Result<T>) -> Option<T> {
+        result.map_err(|error| self.record(error)).ok()
+    }
+
+    /// The caller holds none of the caches' locks.
+    pub(super) fn limit_reached(&self, requested: usize) -> Error {
+        let (in_use, _) = self.caches.read_usage();
+        let Central { held, charged, .. } = *self.caches.central();
+        Error::LimitReached {
+            requested,
+            in_use: in_use.min(held) + charged,
+            reserved: held + charged,
+            limit: self.limit,
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! Gives idle memory back to the source.
+
+use std::{cell::Cell, mem, ops::Range, sync::Arc, time::Duration};
+
+use super::{Growth, release_orphans};
+use crate::{
+    alloc::{
+        memory::{Region, budget::Tenant},
+        pool::{
+            deferred::Effort,
+            placement::{Leaving, Shape, Spare},
+            sync::{MutexGuard, lock, try_lock},
+        },
+    },
+    error::{Error, Result},
+    sys::{driver::Activity, os},
+};
+
+/// Proof that the caller holds [`Growth::releasing`].
+pub(super) type Releasing<'a> = MutexGuard<'a, ()>;
+
+/// How much round the end of a discarded run gives up its huge pages. Each such stretch can be a mapping of its
+/// own, of which Linux allows a process 65,530.
+const SMALL_PAGED_STRETCH: usize = 32 << 20;
+
+/// How long a pool's drop waits for work that is not its own. A kernel could be waiting for the thread that drops it.
+const DROP_PATIENCE: Duration = Duration::from_secs(1);
+
+impl Growth {
+    /// Gives back everything that holds no live block, and says how many bytes that was.
+    pub(in crate::alloc::pool) fn trim(&self) -> usize {
+        let orphaned = self.release_own_orphans();
+        let refunds = self.deferred.refunds();
+        self.deferred.wait_for_all(|error| self.record(error));
+        let refunded = refunds.saturating_sub(self.deferred.refunds());
+        let (reclaimed, releasing) = (self.caches.reclaim(), lock(&self.releasing));
+        self.caches.review_allowance();
+        self.caches.usage.forget_recent_peak();
+        drop(reclaimed);
+        self.caches.resume_caching();
+        let released = self.release_idle(&releasing, usize::MAX, &Spare::Nothing);
+        if self.source.is_pageable {
+            self.discard_free_pages(&releasing);
+        }
+        let mut central = self.caches.central();
+        central.secured = central.secured.min(central.held);
+        central.forget_demand();
+        drop((central, releasing));
+        release_orphans();
+        orphaned + refunded + released
+    }
+
+    /// Gives back what the pool would hold beyond its share once it had grown for `run`. It leaves that to
+    /// a thread that is giving memory back already, and to a later call if it would wait for a kernel.
+    pub(super) fn shed_surplus(&self, run: Shape) {
+        let Some(releasing) = try_lock(&self.releasing) else { return };
+        let central = self.caches.central();
+        if central.largest_free() >= run.size + run.align - 1 {
+            return;
+        }
+        let plan = central.plan(run);
+        let surplus = if plan.needed <= central.room() { central.surplus(&plan, run.size) } else { 0 };
+        drop(central);
+        // A loop with one hopeless request would otherwise lose its memory, and take it again, in every turn.
+        if surplus != 0 && self.budget.allows(plan.needed, self.restraint, surplus) {
+            let is_idle = || self.wait_until_idle(Duration::ZERO) == Activity::Idle;
+            self.release_idle_if(is_idle, &releasing, surplus, &Spare::SecuredAnd(plan.pages));
+        }
+    }
+
+    /// Where giving memory back waits for kernels, it also stalls other threads' launches until they end. This waits
+    /// for them first, and stalls nobody.
+    fn wait_until_idle(&self, patience: Duration) -> Activity {
+        let context = self.device.gpu("giving memory back").ok().filter(|_| self.source.release_waits);
+        context.map_or(Activity::Idle, |context| context.wait_until_idle(patience))
+    }
+
+    /// Gives back idle regions until they make up `bytes`, and says how many bytes went. It may wait for kernels.
+    pub(super) fn release_idle(&self, releasing: &Releasing<'_>, bytes: usize, spare: &Spare) -> usize {
+        self.release_idle_if(
+            || self.wait_until_idle(Duration::MAX) != Activity::Busy,
+            releasing,
+            bytes,
+            spare,
+        )
+    }
+
+    /// `may_go` is asked only if there is a region to give back.
+    fn release_idle_if(
+        &self,
+        may_go: impl FnOnce() -> bool,
+        _: &Releasing<'_>,
+        bytes: usize,
+        spare: &Spare,
+    ) -> usize {
+        let leaving = self.caches.central().withdraw(bytes, spare);
+        let (may_go, mut released) = (!leaving.is_empty() && may_go(), 0);
+        for region in leaving {
+            // SAFETY: it had no live, cached or waiting block, and is withdrawn, so it gets none.
+            if may_go && self.or_record(unsafe { self.release(&region) }).is_some() {
+                self.caches.central().forget(&region);
+                released += region.region().len;
+            } else {
+                self.caches.central().readmit(&region);
+            }
+        }
+        released
+    }
+
+    /// Gives back all the memory, now or in a later call on any pool. It waits for the work on its own blocks.
+    ///
+    /// # Safety
+    /// No live block will be used again.
+    pub(in crate::alloc::pool) unsafe fn dissolve(self: &Arc<Self>) {
+        // SAFETY: the caller is done with the live blocks.
+        let is_gone = unsafe { self.try_dissolve(DROP_PATIENCE, false) };
+        self.release_own_orphans();
+        release_orphans();
+        if !is_gone {
+            // With no block waiting, it was not a capture that stood in the way.
+            self.dissolve_later(self.deferred.is_empty());
+        }
+    }
+
+    /// Gives back all the memory that no GPU could still be using, unless a capture is in the way or the GPU is busy for
+    /// longer than `patience`. With any patience, it first waits for the work on its own memory. Says whether the pool
+    /// is done with.
+    ///
+    /// # Safety
+    /// As for [`Self::dissolve`].
+    pub(super) unsafe fn try_dissolve(&self, patience: Duration, must_see_idle: bool) -> bool {
+        let has_failed = Cell::new(false);
+        let note = |error| has_failed.set(has_failed.get() || !matches!(error, Error::Capturing { .. }));
+        let releasing = if patience.is_zero() {
+            self.deferred.wait_for_idle_streams(note);
+            // Another pool in need may be waiting for the GPU with this lock.
+            try_lock(&self.releasing)
+        } else {
+            self.deferred.wait_for_all(note);
+            // A failure comes again as each region is released.
+            let _ = self.prefetches.wait();
+            Some(lock(&self.releasing))
+        };
+        let Some(releasing) = releasing else { return false };
+        let may_go = || match self.wait_until_idle(patience) {
+            Activity::Idle | Activity::Unknown => true,
+            Activity::MaybeCapturing => !must_see_idle,
+            Activity::Busy => false,
+        };
+        if !self.deferred.is_empty() {
+            drop(self.caches.reclaim());
+            self.release_idle_if(may_go, &releasing, usize::MAX, &Spare::Nothing);
+            if has_failed.get() {
+                // That fence will never pass, so the regions of its blocks must outlive the pool.
+                self.deferred.abandon();
+                mem::forget(self.caches.central().dissolve());
+            }
+            return has_failed.get();
+        }
+        let held = self.caches.central().held;
+        if held != 0 && !may_go() {
+            return false;
+        }
+        let regions = self.caches.central().dissolve();
+        for region in regions {
+            // SAFETY: no live block is used again, and no fence is outstanding. A failure means that the context is
+            // lost, and its memory with it.
+            let _ = unsafe { self.release(&region) };
+        }
+        true
+    }
+
+    /// # Safety
+    /// Neither the CPU nor a GPU will use the region again, but for the visits so far.
+    unsafe fn release(&self, leaving: &Leaving) -> Result<()> {
+        self.prefetches.wait()?;
+        let region = leaving.region();
+        // SAFETY: it is that supplier's, and the rest is the caller's promise.
+        unsafe { leaving.supplier.release(region) }?;
+        if self.source.is_lazy {
+            self.budget.refund_promised(region.len)
+        } else {
+            self.budget.refund_taken(region.len)
+        }
+        Ok(())
+    }
+
+    /// Gives back the RAM behind free pages. They are withheld meanwhile, so the lock need not be held.
+    fn discard_free_pages(&self, _: &Releasing<'_>) {
+        let runs: Vec<_> = self.caches.central().free_runs().collect();
+        let mut small_paged = 0..0;
+        for pages in runs {
+            let mut central = self.caches.central();
+            if !central.withhold(pages.clone()) {
+                continue;
+            }
+            let addresses = central.addresses(pages.clone());
+            let ends = [(pages.start, addresses.start), (pages.end - 1, addresses.end - 1)];
+            let stretches = ends.map(|(page, address)| stretch_around(address, &central.region_around(page)));
+            drop(central);
+            for stretch in stretches {
+                if stretch != small_paged {
+                    // SAFETY: it is whole granules of a region, which cannot go while `releasing` is held.
+                    unsafe { os::forgo_huge_pages(stretch.start, stretch.len()) };
+                    small_paged = stretch;
+                }
+            }
+            // SAFETY: the source is pageable, and these pages are ours and hold no block.
+            unsafe { os::discard(addresses.start, addresses.len()) };
+            self.caches.central().restore(pages);
+        }
+    }
+}
+
+fn stretch_around(address: usize, region: &Region) -> Range<usize> {
+    let start = address / SMALL_PAGED_STRETCH * SMALL_PAGED_STRETCH;
+    start.max(region.host)..(start + SMALL_PAGED_STRETCH).min(region.host + region.len)
+}
+
+impl Tenant for Growth {
+    fn idle(&self) -> usize {
+        let (in_use, _) = self.caches.read_usage();
+        let central = self.caches.central();
+        central.held.saturating_sub(in_use.max(central.secured)) + self.deferred.refunds()
+    }
+
+    fn give_back(&self, bytes: usize) -> usize {
+        self.collect(Effort::CATCH_UP);
+        let reclaimed = self.caches.reclaim();
+        let released = self.release_idle(&lock(&self.releasing), bytes, &Spare::SecuredAnd(0..0));
+        drop(reclaimed);
+        self.caches.resume_caching();
+        released
+    }
+}

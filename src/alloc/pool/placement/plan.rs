@@ -1,0 +1,190 @@
+//! How much a pool grows, where, and what it gives back first.
+//!
+//! A pool is measured against its *demand*: the most that it has handed out since the last `trim`. While that
+//! rises, as when each buffer is larger than the one before, the holes that are left will not serve again, so
+//! the pool keeps little beyond it. Once the demand has settled the pool may hold twice as much. That lets a
+//! steady loop keep whatever its holes need, and so stop calling the driver.
+
+use std::ops::Range;
+
+use super::{
+    central::Central,
+    class::{PAGE, Shape},
+    space::{GRANULE_PAGES, MAX_SPAN, pages_of},
+};
+use crate::sys::os::GRANULE;
+
+/// A pool grows by half of what is in use, up to this, unless one block needs more.
+const MAX_STEP: usize = 128 << 20;
+/// A pool may always hold this much beyond its demand.
+const MIN_SLACK: usize = 16 << 20;
+/// While the demand rises, the slack is the demand divided by these. Segments get more, since their holes
+/// cannot join and they take far longer to come and go.
+const RANGE_SLACK_SHARE: usize = 16;
+const SEGMENT_SLACK_SHARE: usize = 2;
+/// How many of the lowest vacancies are tried together with the free pages beside them.
+const VACANCIES_TRIED: usize = 32;
+/// A new address range is this many times what the pool will hold, and at least `MIN_RANGE`.
+const RANGE_FACTOR: usize = 4;
+const MIN_RANGE: usize = 256 << 20;
+/// A block cannot leave its range without a copy, for which there is no room near the limit. So a range that would
+/// be an eighth of the limit is twice the limit instead, and a block anywhere in its first half can grow to that.
+const WHOLE_RANGE_SHARE: usize = 8;
+const WHOLE_RANGE_FACTOR: usize = 2;
+
+#[derive(Default)]
+pub(super) struct Demand {
+    peak: usize,
+    /// The peak when the pool last grew for a rising demand.
+    mark: usize,
+    /// The largest run that has made it grow.
+    largest: usize,
+}
+
+impl Demand {
+    #[inline]
+    pub(super) fn note(&mut self, handed_out: usize) {
+        self.peak = self.peak.max(handed_out);
+    }
+
+    /// A loop that gains a few bytes a turn counts as settled, or it would remap its holes in every turn.
+    fn is_rising(&self, peak: usize, run: usize) -> bool {
+        peak >= self.mark + GRANULE || run > self.largest
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::alloc::pool) enum Site {
+    /// From this vacant granule on.
+    Vacancy(usize),
+    NewRange,
+}
+
+/// New memory for a run.
+#[derive(Clone, Debug)]
+pub(in crate::alloc::pool) struct Plan {
+    pub(in crate::alloc::pool) site: Site,
+    pub(in crate::alloc::pool) needed: usize,
+    /// The most that the site holds.
+    most: usize,
+    /// The pages that the run will have, if some of them are there already.
+    pub(in crate::alloc::pool) pages: Range<usize>,
+}
+
+impl Central {
+    /// The whole granules that are left under the limit.
+    pub(in crate::alloc::pool) fn room(&self) -> usize {
+        (self.limit - self.held - self.charged) / GRANULE * GRANULE
+    }
+
+    /// Where the least new memory makes room for a run, whatever the limit.
+    pub(in crate::alloc::pool) fn plan(&self, run: Shape) -> Plan {
+        let (vacant, len) = (&self.ranges.vacant, run.size / PAGE);
+        let needed = run.size.next_multiple_of(GRANULE);
+        let whole = vacant.find(needed / GRANULE, 1).map(|start| start..vacant.run_end(start));
+        let plans = vacant.free_runs().take(VACANCIES_TRIED).chain(whole).filter_map(|vacancy| {
+            let start =
+                self.space.pages.run_start(pages_of(&vacancy).start).next_multiple_of(run.align / PAGE);
+            self.plan_across(vacancy, start..start + len)
+        });
+        plans.min_by_key(|plan| plan.needed).unwrap_or(Plan {
+            site: Site::NewRange,
+            needed,
+            most: usize::MAX,
+            pages: 0..0,
+        })
+    }
+
+    /// New memory right after the run at `address`, with which it could hold `size` bytes.
+    pub(in crate::alloc::pool) fn plan_extension(&self, address: usize, size: usize) -> Option<Plan> {
+        let run = self.run(address)?;
+        let edge =
+            Some(self.space.pages.run_end(run.end)).filter(|edge| edge.is_multiple_of(GRANULE_PAGES))?;
+        let vacancy = edge / GRANULE_PAGES..self.ranges.vacant.run_end(edge / GRANULE_PAGES);
+        self.plan_across(vacancy, run.start..run.start + size.div_ceil(PAGE))
+            .filter(|plan| plan.needed <= self.room())
+    }
+
+    /// Fills as much of a vacancy as `pages` cover. They start in free pages before it, and may end in others
+    /// after it.
+    fn plan_across(&self, vacancy: Range<usize>, pages: Range<usize>) -> Option<Plan> {
+        let (hole, most) = (pages_of(&vacancy), vacancy.len() * GRANULE);
+        let needed = (pages.end.saturating_sub(hole.start) * PAGE).next_multiple_of(GRANULE).min(most);
+        let fits = needed != 0 && pages.end <= self.space.pages.run_end(hole.end);
+        fits.then_some(Plan { site: Site::Vacancy(vacancy.start), needed, most, pages })
+    }
+
+    /// Whether it is certain that the limit leaves no way to find pages for a run.
+    pub(in crate::alloc::pool) fn is_full(&mut self, run: Shape) -> bool {
+        if self.withheld != 0 || self.charged != 0 || self.largest_free() >= run.size {
+            return false;
+        }
+        // The usual case needs no plan, which in an arena looks at its vacancies.
+        if self.room() == 0 && !self.has_idle(GRANULE) {
+            return true;
+        }
+        let missing = self.plan(run).needed.saturating_sub(self.room());
+        missing != 0 && !self.has_idle(missing)
+    }
+
+    /// How much idle memory should go back before the pool follows a plan for a run of `size` bytes.
+    pub(in crate::alloc::pool) fn surplus(&self, plan: &Plan, size: usize) -> usize {
+        let demand = self.demand_with(size);
+        let settled = if self.demand.is_rising(demand, size) { 0 } else { 2 * demand };
+        (self.held + plan.needed).saturating_sub(self.with_slack(demand).max(settled))
+    }
+
+    /// How much to take for a plan that fits the limit, so that the next growth is put off.
+    pub(in crate::alloc::pool) fn step(&self, plan: &Plan, size: usize, in_use: usize) -> usize {
+        let step = (in_use / 2).max(self.held / 8).min(MAX_STEP).next_multiple_of(GRANULE);
+        let slack = self.with_slack(self.demand_with(size)).saturating_sub(self.held) / GRANULE * GRANULE;
+        // Holes can use the slack up, and the pool would then creep on by single granules for a long time.
+        let step = step.min(slack.max(MIN_SLACK)).min(self.room()).min(plan.most);
+        // A segment holds a whole number of such runs, so that a series of them leaves no useless ends.
+        let step = if self.are_segments { (step / size * size).next_multiple_of(GRANULE) } else { step };
+        step.max(plan.needed)
+    }
+
+    /// How many addresses to reserve for a new range that starts with `bytes`.
+    pub(in crate::alloc::pool) fn range_for(&self, bytes: usize) -> usize {
+        let whole = self.limit.min(MAX_SPAN / 16).next_multiple_of(GRANULE) * WHOLE_RANGE_FACTOR;
+        let len = (RANGE_FACTOR * (self.held + bytes)).max(MIN_RANGE);
+        if len >= self.limit / WHOLE_RANGE_SHARE { whole } else { len.min(whole) }
+    }
+
+    /// Takes a run from the memory that was added for it from `granule` on, unless another thread has taken the
+    /// free pages that it counted on. The run's place is known, which an aligned search might give up on.
+    pub(in crate::alloc::pool) fn take_planned(
+        &mut self,
+        run: Shape,
+        plan: &Plan,
+        granule: usize,
+    ) -> Option<usize> {
+        let first = if plan.pages.is_empty() { granule * GRANULE_PAGES } else { plan.pages.start };
+        self.space.pages.claim(first..first + run.size / PAGE).then_some(())?;
+        Some(self.start_run(first, run.size))
+    }
+
+    /// Notes that the pool has grown for a run of `size` bytes, which is still to be taken.
+    pub(in crate::alloc::pool) fn note_growth(&mut self, size: usize) {
+        let peak = self.demand_with(size);
+        if self.demand.is_rising(peak, size) {
+            (self.demand.mark, self.demand.largest) = (peak, self.demand.largest.max(size));
+        }
+    }
+
+    /// Measures the demand from now on.
+    pub(in crate::alloc::pool) fn forget_demand(&mut self) {
+        self.demand = Demand { peak: self.handed_out, ..Demand::default() };
+    }
+
+    fn demand_with(&self, size: usize) -> usize {
+        self.demand.peak.max(self.handed_out + size)
+    }
+
+    fn with_slack(&self, demand: usize) -> usize {
+        demand
+            + (demand / if self.are_segments { SEGMENT_SLACK_SHARE } else { RANGE_SLACK_SHARE })
+                .max(MIN_SLACK)
+    }
+}

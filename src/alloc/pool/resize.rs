@@ -1,0 +1,88 @@
+//! Grows and shrinks blocks, in place where their neighbours allow.
+
+use std::{alloc::Layout, ptr::NonNull};
+
+use super::{Pool, placement::Shape};
+use crate::error::Result;
+
+impl Pool {
+    /// Gives a block another layout, and keeps the bytes that both have. A failure changes nothing.
+    ///
+    /// # Safety
+    /// As [`Self::deallocate`]. After a success, only the returned pointer may be used.
+    pub(crate) unsafe fn reallocate(
+        &self,
+        block: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<u8>> {
+        // SAFETY: the caller's promise.
+        if let Some(block) = unsafe { self.resize_in_place(block, old, new) } {
+            return Ok(block);
+        }
+        let address = block.addr().get();
+        let (from, to) = (Shape::of(old), Shape::of(new));
+        match self.allocate_unrecorded(new) {
+            Ok(moved) => {
+                // SAFETY: both blocks are live, so they are disjoint, and each holds that many bytes.
+                unsafe {
+                    block.copy_to_nonoverlapping(moved, old.size().min(new.size()));
+                    self.deallocate(block, old);
+                }
+                Ok(moved)
+            }
+            // With nowhere to move to, a larger block can pass for a smaller one.
+            Err(_) if self.may_stay(address, old, new) && to.size < from.size => {
+                if self.caches.slot_around(address).is_none() {
+                    self.caches.central().resize(address, to.size);
+                }
+                Ok(self.stay(address, old, new))
+            }
+            Err(error) => {
+                self.record(error.clone());
+                Err(error)
+            }
+        }
+    }
+
+    /// [`Self::reallocate`] if the block need not move. It touches no byte.
+    ///
+    /// # Safety
+    /// The same.
+    pub(crate) unsafe fn resize_in_place(
+        &self,
+        block: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Option<NonNull<u8>> {
+        let address = block.addr().get();
+        let fits = || {
+            let (from, to) = (Shape::of(old), Shape::of(new));
+            from.size == to.size || self.resize_run(address, from, to).is_some()
+        };
+        (self.may_stay(address, old, new) && fits()).then(|| self.stay(address, old, new))
+    }
+
+    fn may_stay(&self, address: usize, old: Layout, new: Layout) -> bool {
+        // A slot that stays does not grow, so it keeps the alignment that is promised for its size.
+        address.is_multiple_of(new.align()) && old.size() != 0 && new.size() != 0 && self.check(new).is_ok()
+    }
+
+    fn stay(&self, address: usize, old: Layout, new: Layout) -> NonNull<u8> {
+        self.count(new.size() as isize - old.size() as isize);
+        // The caller's pointer may reach no further than the old size.
+        super::pointer(address)
+    }
+
+    fn resize_run(&self, address: usize, from: Shape, to: Shape) -> Option<()> {
+        // A slot can have any shape of its size, so only its address tells.
+        if from.slab_class().is_some()
+            || to.slab_class().is_some()
+            || self.caches.slot_around(address).is_some()
+        {
+            return None;
+        }
+        let resized = self.caches.central().resize(address, to.size);
+        resized.or_else(|| self.growth.extend_run(address, to.size))
+    }
+}

@@ -1,0 +1,80 @@
+//! What the clones of an allocator share: a pool, and what its handoffs need beside it.
+
+use std::{fmt, mem, ops::Deref};
+
+use super::{
+    Prefetch,
+    memory::StaleWindows,
+    pool::{Pool, Stats},
+    staging::Staging,
+};
+
+/// It is `pub` only to appear in a sealed trait.
+pub struct SharedPool {
+    pool: Pool,
+    prefetch: Prefetch,
+    staging: Staging,
+    stale_windows: StaleWindows,
+}
+
+impl SharedPool {
+    pub(super) fn new(pool: Pool, prefetch: Prefetch) -> Self {
+        Self { pool, prefetch, staging: Staging::default(), stale_windows: StaleWindows::default() }
+    }
+
+    pub(crate) fn prefetch(&self) -> Prefetch {
+        self.prefetch
+    }
+
+    pub(crate) fn staging(&self) -> &Staging {
+        &self.staging
+    }
+
+    /// The pool's figures, with the staging's.
+    pub(crate) fn stats(&self) -> Stats {
+        Stats { staging: self.own_staging().map_or(0, Staging::bytes), ..self.pool.stats() }
+    }
+
+    /// `None` in the child of a `fork`, where their lock may be held for ever.
+    pub(crate) fn stale_windows(&self) -> Option<&StaleWindows> {
+        (!self.pool.is_inherited()).then_some(&self.stale_windows)
+    }
+
+    /// Trims the pool, and the staging and the stale windows too.
+    pub(crate) fn trim(&self) -> usize {
+        self.stale_windows().map(StaleWindows::discard_all);
+        self.own_staging().map(Staging::release);
+        self.pool.trim()
+    }
+
+    /// `None` in the child of a `fork`, where its lock may be held for ever.
+    fn own_staging(&self) -> Option<&Staging> {
+        (!self.pool.is_inherited()).then_some(&self.staging)
+    }
+}
+
+impl Deref for SharedPool {
+    type Target = Pool;
+
+    #[inline(always)]
+    fn deref(&self) -> &Pool {
+        &self.pool
+    }
+}
+
+impl Drop for SharedPool {
+    fn drop(&mut self) {
+        // The staging goes first, so that the pool's drop frees its buffers.
+        let staging = mem::take(&mut self.staging);
+        if self.pool.is_inherited() {
+            // Dropping it would call the driver, which does not survive `fork`.
+            mem::forget(staging);
+        }
+    }
+}
+
+impl fmt::Debug for SharedPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.pool.fmt(f)
+    }
+}

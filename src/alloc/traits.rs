@@ -1,0 +1,82 @@
+//! Every `Allocator` trait, from one macro.
+
+use std::{alloc::Layout, ptr::NonNull};
+
+use super::{
+    DeviceArenaAlloc, ManagedAlloc, PinnedAlloc,
+    global::{Arena, Managed, Pinned},
+    pool::never_unwinding,
+    sealed::Sealed,
+};
+
+/// Exactly the size that was asked for: given more, hashbrown can write past the block's end.
+#[inline(always)]
+fn exactly(block: NonNull<u8>, layout: Layout) -> NonNull<[u8]> {
+    NonNull::slice_from_raw_parts(block, layout.size())
+}
+
+macro_rules! implement {
+    ($($api:ident)::+) => {
+        const _: () = {
+            use $($api)::+::{AllocError, Allocator};
+            implement!(for PinnedAlloc);
+            implement!(for ManagedAlloc);
+            implement!(for DeviceArenaAlloc);
+            implement!(for Pinned);
+            implement!(for Managed);
+            implement!(for Arena);
+        };
+    };
+    (for $name:ident) => {
+        // SAFETY: a block is the CPU's to use until it is freed or the pool's last handle goes.
+        // Clones and moves share the pool, a process-wide pool is never replaced, and no method on
+        // `&self` takes a live block away.
+        unsafe impl Allocator for $name {
+            #[inline(always)]
+            fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+                self.pool().try_allocate(layout).map(|block| exactly(block, layout)).ok_or(AllocError)
+            }
+
+            #[inline(always)]
+            unsafe fn deallocate(&self, ptr: NonNull<u8>, layout: Layout) {
+                // An empty `Box` frees a block that it never asked for, which must not start the driver.
+                if let Some(pool) = self.existing_pool() {
+                    // SAFETY: the caller's promise. Only the exact layout fits, as no more was given.
+                    unsafe { pool.deallocate(ptr, layout) }
+                }
+            }
+
+            unsafe fn grow(&self, ptr: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+                // SAFETY: as in `deallocate`.
+                let block = never_unwinding(|| unsafe { self.pool().reallocate(ptr, old, new) });
+                block.map(|block| exactly(block, new)).map_err(|_| AllocError)
+            }
+
+            unsafe fn grow_zeroed(
+                &self,
+                ptr: NonNull<u8>,
+                old: Layout,
+                new: Layout,
+            ) -> Result<NonNull<[u8]>, AllocError> {
+                // SAFETY: the caller's promise, which includes that `new` is no smaller than `old`.
+                unsafe {
+                    let block = Allocator::grow(self, ptr, old, new)?;
+                    block.cast::<u8>().add(old.size()).write_bytes(0, new.size() - old.size());
+                    Ok(block)
+                }
+            }
+
+            unsafe fn shrink(&self, ptr: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+                // SAFETY: as in `deallocate`.
+                let block = never_unwinding(|| unsafe { self.pool().reallocate(ptr, old, new) });
+                block.map(|block| exactly(block, new)).map_err(|_| AllocError)
+            }
+        }
+    };
+}
+
+implement!(allocator_api2::alloc);
+#[cfg(feature = "allocator-api2-04")]
+implement!(allocator_api2_04::alloc);
+#[cfg(feature = "nightly")]
+implement!(core::alloc);

@@ -1,0 +1,105 @@
+//! Buffers and views as kernel arguments. Each orders the launch among its other uses, on whatever stream it is.
+
+use cudarc::driver::{CudaStream, LaunchArgs, PushKernelArg};
+
+use super::{
+    DeviceArray, DeviceView, DeviceViewMut, IntoDevice, OnDevice, Shared, admission,
+    order::{Access, Capture, Timeline},
+    raw::Part,
+};
+use crate::{
+    alloc::pool::Pool,
+    error::Result,
+    sys::driver::stream::{Launch, StreamRef},
+};
+
+/// `arg` takes no error. So a launch that cannot be ordered fails, and leaves the cause in the pool's `last_error`.
+#[inline]
+fn order<'a>(builder: &mut LaunchArgs<'a>, pool: &Pool, begin: impl FnOnce(&mut Launch<'a>) -> Result<()>) {
+    let launch = Launch::of(builder);
+    if !launch.is_refused()
+        && let Err(error) = begin(launch)
+    {
+        launch.refuse();
+        pool.record(error);
+    }
+}
+
+#[inline]
+fn order_use<'a>(builder: &mut LaunchArgs<'a>, pool: &Pool, timeline: &'a Timeline, access: Access) {
+    order(builder, pool, |launch| {
+        admit(pool, timeline, launch.stream())?;
+        timeline.begin_launch(launch, access)
+    });
+}
+
+/// A kernel would fault on memory that its GPU cannot reach.
+#[inline]
+fn admit(pool: &Pool, timeline: &Timeline, stream: &CudaStream) -> Result<()> {
+    if stream.context() == timeline.home().cudarc().context() {
+        return Ok(());
+    }
+    StreamRef::with(stream, |it| admission::admit(pool, it.context(), "a launch"))
+}
+
+/// Kernels on the array's own streams run side by side. One on any other stream comes after them all, and before their
+/// later work.
+fn order_shared<'a>(launch: &mut Launch<'a>, pool: &Pool, parts: &'a [Part]) -> Result<()> {
+    let (stream, mut timelines) = (launch.stream(), parts.iter().map(|part| &part.timeline));
+    let Some(own) = timelines.clone().find(|timeline| timeline.is_home(stream)) else {
+        admit(pool, &parts[0].timeline, stream)?;
+        return timelines.try_for_each(|timeline| {
+            // Several threads can be launching at once.
+            timeline.split();
+            timeline.begin_launch(launch, Access::Write)
+        });
+    };
+    own.begin_as_named(Access::Write)?;
+    if let Some(capture) = Capture::of(own.home().get())? {
+        timelines.for_each(|timeline| timeline.hold_in(&capture));
+    }
+    Ok(())
+}
+
+macro_rules! view_argument {
+    ($view:ty, $access:ident) => {
+        // SAFETY: the argument is a device address that is borrowed for as long as the builder lives.
+        unsafe impl<'a, 'b: 'a, T> PushKernelArg<$view> for LaunchArgs<'a> {
+            fn arg(&mut self, view: $view) -> &mut Self {
+                order_use(self, view.memory.pool(), view.timeline, Access::$access);
+                self.arg(&view.section.address)
+            }
+        }
+    };
+}
+
+view_argument!(&'b DeviceView<'_, T>, Read);
+view_argument!(&'b DeviceViewMut<'_, T>, Read);
+view_argument!(&'b mut DeviceViewMut<'_, T>, Write);
+
+// SAFETY: the argument is `DeviceRepr`, and is borrowed for as long as the builder lives.
+unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b OnDevice<C>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b OnDevice<C>) -> &mut Self {
+        order_use(self, &buffer.raw.pool, buffer.timeline(), Access::Read);
+        self.arg(&buffer.raw.argument)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b mut OnDevice<C>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b mut OnDevice<C>) -> &mut Self {
+        // This tells the timeline that no view or guard is alive.
+        buffer.timeline_mut();
+        order_use(self, &buffer.raw.pool, buffer.timeline(), Access::Write);
+        self.arg(&buffer.raw.argument)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<'a, 'b: 'a, C: DeviceArray> PushKernelArg<&'b Shared<C>> for LaunchArgs<'a> {
+    fn arg(&mut self, array: &'b Shared<C>) -> &mut Self {
+        let raw = &array.raw;
+        order(self, &raw.pool, |launch| order_shared(launch, &raw.pool, &raw.parts));
+        self.arg(&raw.address)
+    }
+}

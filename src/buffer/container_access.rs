@@ -1,0 +1,92 @@
+//! What a container needs to work on its own block, which it lets nobody else address.
+
+use std::mem::MaybeUninit;
+
+use allocator_api2::vec::Vec;
+use bytemuck::AnyBitPattern;
+use cudarc::driver::{CudaStream, SyncOnDrop};
+
+use super::{IntoDevice, OnDevice, order::Access};
+use crate::{
+    alloc::{CudaAlloc, staging::Transfer},
+    error::{Error, Result},
+    sys::driver::stream::StreamRef,
+};
+
+impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
+    /// Makes it the buffer of a collection that holds the vector. `wrap` also gets the device address, and gives the
+    /// kernel's argument.
+    ///
+    /// # Safety
+    /// The elements are in the vector's own block. The collection has that block and its handle as its own, and
+    /// `wrap` does not touch the elements.
+    pub(crate) unsafe fn wrap<C: IntoDevice>(
+        self,
+        wrap: impl FnOnce(Vec<T, A>, u64) -> (C, C::Argument),
+    ) -> OnDevice<C> {
+        OnDevice { raw: self.raw.map(wrap) }
+    }
+}
+
+impl<C: IntoDevice> OnDevice<C> {
+    pub(crate) fn argument(&self) -> C::Argument {
+        self.raw.argument
+    }
+
+    pub(crate) fn handle(&self) -> &C::Handle {
+        self.raw.collection().handle()
+    }
+
+    pub(crate) fn refuse_if_held(&self, operation: &'static str) -> Result<()> {
+        if self.timeline().is_held() { Err(Error::HeldByGraph { operation }) } else { Ok(()) }
+    }
+
+    /// The home stream, ready for work with this access.
+    pub(crate) fn begin(&mut self, access: Access) -> Result<StreamRef<'_>> {
+        let timeline = self.timeline_mut();
+        timeline.begin(access).map(|()| timeline.home().get())
+    }
+
+    /// [`Self::begin`], for work whose result the CPU is going to wait for.
+    pub(crate) fn begin_uncaptured(
+        &mut self,
+        access: Access,
+        operation: &'static str,
+    ) -> Result<StreamRef<'_>> {
+        self.timeline().admit_cpu(operation)?;
+        self.begin(access)
+    }
+
+    /// Readies all the streams for writes that run side by side, and that are queued before the guards drop.
+    pub(crate) fn begin_writers<'a>(
+        &'a mut self,
+        streams: &[&'a CudaStream],
+        operation: &'static str,
+    ) -> Result<std::vec::Vec<SyncOnDrop<'a>>> {
+        // A kernel's atomics exclude only those of its own GPU.
+        let memory = self.stream().context().ordinal();
+        if let Some(stream) = streams.iter().map(|it| it.context().ordinal()).find(|&gpu| gpu != memory) {
+            return Err(Error::WrongDevice { stream, memory });
+        }
+        self.begin_uncaptured(Access::Write, operation)?;
+        streams.iter().try_for_each(|stream| StreamRef::with(stream, |it| it.refuse_capture(operation)))?;
+        let timeline = self.timeline();
+        timeline.split();
+        streams.iter().map(|stream| timeline.begin_on(stream, Access::Write)).collect()
+    }
+
+    /// The block's first bytes, after the work that is queued on it.
+    ///
+    /// # Panics
+    /// If it has too few.
+    pub(crate) fn download_start<T: AnyBitPattern>(&self, operation: &'static str) -> Result<T> {
+        assert!(size_of::<T>() <= self.raw.extent.sent);
+        let mut start = MaybeUninit::<T>::uninit();
+        let transfer =
+            Transfer { host: start.as_mut_ptr().cast(), device: self.raw.address, bytes: size_of::<T>() };
+        // SAFETY: the block has these bytes and is borrowed, and the download writes all of `start`.
+        unsafe {
+            self.raw.memory().download(transfer, self.timeline(), operation).map(|()| start.assume_init())
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! cudarc's traits, so that its copies and libraries take this crate's buffers as they are.
+
+use std::{ptr, sync::Arc};
+
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, SyncOnDrop};
+
+use super::{
+    DeviceArray, DeviceView, DeviceViewMut, OnDevice, ZeroCopyAlloc,
+    order::{Access, Timeline},
+};
+use crate::{alloc::memory::drivers_view, sys::driver};
+
+// These traits take no error. So a use that cannot be ordered gets nothing to touch, and cudarc reports it.
+
+/// Null in place of `address` makes a copy fail.
+fn address_on<'a>(
+    timeline: &'a Timeline,
+    address: u64,
+    stream: &'a CudaStream,
+    access: Access,
+) -> (u64, SyncOnDrop<'a>) {
+    timeline.begin_on(stream, access).map_or((0, SyncOnDrop::Sync(None)), |guard| (address, guard))
+}
+
+/// An empty slice makes no copy fail, so it is cudarc's next call that does, or our next that serves the CPU.
+fn slice_on<'a, S: Default>(
+    timeline: &'a Timeline,
+    elements: S,
+    stream: &'a CudaStream,
+    access: Access,
+) -> (S, SyncOnDrop<'a>) {
+    timeline.begin_on(stream, access).map(|guard| (elements, guard)).unwrap_or_else(|_| {
+        driver::fail_next_call(stream);
+        if access == Access::Write {
+            timeline.note_missed_write();
+        }
+        (S::default(), SyncOnDrop::Sync(None))
+    })
+}
+
+impl<C: DeviceArray> DeviceSlice<C::Element> for OnDevice<C> {
+    fn len(&self) -> usize {
+        self.len()
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        self.stream()
+    }
+}
+
+impl<C: DeviceArray> DevicePtr<C::Element> for OnDevice<C> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+        address_on(self.timeline(), self.raw.address, stream, Access::Read)
+    }
+}
+
+impl<C: DeviceArray> DevicePtrMut<C::Element> for OnDevice<C> {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+        let address = self.raw.address;
+        address_on(self.timeline_mut(), address, stream, Access::Write)
+    }
+}
+
+/// Where the driver copies these elements at full speed.
+fn as_the_driver_knows<T>(elements: *mut [T]) -> *mut [T] {
+    let view = drivers_view(elements.cast(), elements.len() * size_of::<T>());
+    view.map_or(elements, |view| ptr::slice_from_raw_parts_mut(view.cast(), elements.len()))
+}
+
+/// cudarc's `memcpy_htod` and `memcpy_dtoh` copy a pinned buffer at full speed, and do not wait for the copy.
+impl<C: DeviceArray<Allocator: ZeroCopyAlloc>> HostSlice<C::Element> for OnDevice<C> {
+    fn len(&self) -> usize {
+        self.len()
+    }
+
+    unsafe fn stream_synced_slice<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+    ) -> (&'a [C::Element], SyncOnDrop<'a>) {
+        let elements = ptr::from_ref(self.raw.collection().elements()).cast_mut();
+        // SAFETY: they are the borrowed elements, in either view.
+        slice_on(self.timeline(), unsafe { &*as_the_driver_knows(elements) }, stream, Access::Read)
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> (&'a mut [C::Element], SyncOnDrop<'a>) {
+        let (collection, parts) = self.raw.collection_mut();
+        // SAFETY: they are the borrowed elements, in either view.
+        let elements = unsafe { &mut *as_the_driver_knows(collection.elements_mut()) };
+        slice_on(parts[0].timeline.exclusive(), elements, stream, Access::Write)
+    }
+}
+
+macro_rules! readable_view {
+    ($view:ident) => {
+        impl<T> DeviceSlice<T> for $view<'_, T> {
+            fn len(&self) -> usize {
+                self.len()
+            }
+
+            fn stream(&self) -> &Arc<CudaStream> {
+                self.stream()
+            }
+        }
+
+        impl<T> DevicePtr<T> for $view<'_, T> {
+            fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+                address_on(self.timeline, self.section.address, stream, Access::Read)
+            }
+        }
+    };
+}
+
+readable_view!(DeviceView);
+readable_view!(DeviceViewMut);
+
+impl<T> DevicePtrMut<T> for DeviceViewMut<'_, T> {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+        address_on(self.timeline, self.section.address, stream, Access::Write)
+    }
+}

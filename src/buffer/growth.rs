@@ -1,0 +1,241 @@
+//! Changes the length of a vector while the GPU has it.
+
+use std::{mem, ptr, sync::Arc};
+
+use allocator_api2::vec::Vec;
+use bytemuck::AnyBitPattern;
+use cudarc::driver::CudaStream;
+
+use super::{
+    OnDevice, admission,
+    order::{Access, Timeline},
+    stationary::Stationary,
+    storage::{layout_of, require_arena},
+};
+use crate::{
+    alloc::CudaAlloc,
+    error::{Error, Result},
+};
+
+impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
+    /// An empty buffer in an arena that can grow to `max_len` elements without ever moving, so that a
+    /// [`Graph`](crate::Graph) that uses it stays valid.
+    ///
+    /// It takes only addresses at first, so `max_len` may exceed the GPU's memory. It then takes memory in steps
+    /// of 2 MiB, which count in the arena's `reserved` and against its limit.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice, collections::Vec};
+    /// # let device = Device::cuda(0)?;
+    /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+    /// let mut cache = OnDevice::<Vec<f32, _>>::with_max_len(&arena, 1 << 34, &stream)?;
+    /// cache.resize(1 << 20)?;
+    /// assert_eq!(arena.stats().reserved, 4 << 20);
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] unless `alloc` is an arena on a GPU with virtual memory management,
+    /// [`Error::SizeOverflow`], [`Error::Driver`] if there are not that many addresses, or those of
+    /// [`into_device`](crate::IntoDevice::into_device) for `stream`.
+    pub fn with_max_len(alloc: A, max_len: usize, stream: &Arc<CudaStream>) -> Result<Self> {
+        const OPERATION: &str = "`OnDevice::with_max_len`";
+        let pool = alloc.pool();
+        require_arena(pool, OPERATION)?;
+        let home = admission::home_for(pool, stream, OPERATION)?;
+        home.refuse_capture(OPERATION)?;
+        // The memory of an earlier such buffer can then return before this one needs any.
+        home.record_drops();
+        pool.catch_up();
+        let storage = Stationary::reserve(pool, max_len, layout_of::<T>(max_len)?.size(), OPERATION)?;
+        let address = storage.address();
+        // SAFETY: it is an arena, and there are no elements yet.
+        Ok(unsafe { Self::in_storage(alloc, storage, address, 0, Timeline::new(home)) })
+    }
+
+    /// How many elements it can hold without taking more memory.
+    pub fn capacity(&self) -> usize {
+        let fitting = |bytes: usize| bytes.checked_div(size_of::<T>()).unwrap_or(usize::MAX);
+        match self.storage::<Stationary>() {
+            Some(storage) => fitting(storage.mapped()).min(storage.max_len),
+            None if self.raw.apart.is_some() => self.len(),
+            None => fitting(self.raw.extent.layout.size()),
+        }
+    }
+
+    /// Makes room for `additional` more elements, with no trip through the CPU's memory.
+    ///
+    /// A buffer from [`with_max_len`](Self::with_max_len) maps more memory where it lies. Any other grows in place
+    /// if the addresses after it are free. Otherwise it moves to a block of twice its capacity, or of just what
+    /// it needs if that is refused, by a copy on its home stream. In pinned memory CUDA does that copy at
+    /// once, and so the call waits for the buffer's earlier uses.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
+    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// xs.reserve(1 << 20)?;
+    /// assert!(xs.capacity() >= xs.len() + (1 << 20));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The buffer stays as it was.
+    /// - An allocation's, such as [`Error::LimitReached`], or [`Error::SizeOverflow`].
+    /// - [`Error::AboveMaxLen`], also for a buffer that is shared with a process or a library.
+    /// - [`Error::HeldByGraph`] if it would have to move, or [`Error::Capturing`] while its home captures.
+    pub fn reserve(&mut self, additional: usize) -> Result<()> {
+        const OPERATION: &str = "growing a buffer";
+        let overflow = Error::SizeOverflow { count: additional, element_size: size_of::<T>() };
+        let needed = self.len().checked_add(additional).ok_or(overflow)?;
+        if needed <= self.capacity() {
+            return Ok(());
+        }
+        self.timeline().home().refuse_capture(OPERATION)?;
+        let (layout, pool, capacity) = (layout_of::<T>(needed)?, self.raw.pool.clone(), self.capacity());
+        if self.raw.apart.is_some() {
+            return match self.storage_mut::<Stationary>() {
+                Some(storage) if needed <= storage.max_len => storage.grow_to(&pool, layout.size()),
+                other => Err(Error::AboveMaxLen {
+                    requested: needed,
+                    max: other.map_or(capacity, |it| it.max_len),
+                }),
+            };
+        }
+        // SAFETY: no work uses the part that a larger block gains.
+        if unsafe { self.recut(needed) }? {
+            return Ok(());
+        }
+        if self.timeline().is_held() {
+            return Err(Error::HeldByGraph { operation: OPERATION });
+        }
+        match self.move_to_block_of(needed.max(capacity.saturating_mul(2)), OPERATION) {
+            Err(error) if error.is_out_of_memory() && needed < capacity * 2 => {
+                self.move_to_block_of(needed, OPERATION)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Makes the length `len`. New elements are zeroed on the home stream.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{Device, DeviceArenaAlloc, IntoDevice};
+    /// # let device = Device::cuda(0)?;
+    /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+    /// let mut xs = arena.try_copy_slice(&[1u32, 2])?.into_device(&stream)?;
+    /// xs.resize(4)?;
+    /// assert_eq!(xs.into_host()?, [1, 2, 0, 0]);
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`reserve`](Self::reserve). Any lengthening is refused while the home captures.
+    pub fn resize(&mut self, len: usize) -> Result<()> {
+        let Some(additional) = len.checked_sub(self.len()).filter(|&additional| additional > 0) else {
+            self.truncate(len);
+            return Ok(());
+        };
+        self.timeline().home().refuse_capture("growing a buffer")?;
+        self.reserve(additional)?;
+        if size_of::<T>() > 0 {
+            let end = self.raw.address + self.raw.extent.sent as u64;
+            let timeline = self.timeline_mut();
+            timeline.begin(Access::Write)?;
+            // SAFETY: the range is within the capacity, and the home follows its uses from before any `truncate`.
+            unsafe { timeline.home().get().zero(end, additional * size_of::<T>()) }?;
+        }
+        // SAFETY: the elements are within the capacity, and are zeroed before any other use.
+        unsafe { self.set_len(len) };
+        Ok(())
+    }
+
+    /// Keeps only the first `len` elements, if there are more. The memory stays, for queued work and for growth.
+    pub fn truncate(&mut self, len: usize) {
+        // SAFETY: it gets no longer.
+        unsafe { self.set_len(len.min(self.len())) };
+    }
+
+    /// Gives back the memory beyond the length, once queued work is done with it. It waits for that work, as
+    /// `wait` does, and never moves the elements. Some capacity may stay: up to 32 MiB of a buffer from
+    /// [`with_max_len`](Self::with_max_len), and all of a small block.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
+    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// xs.truncate(1000);
+    /// xs.shrink_to_fit()?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::HeldByGraph`], since a graph may use any of the memory, [`Error::Capturing`], or
+    /// [`Error::Driver`] if a kernel or a copy failed.
+    pub fn shrink_to_fit(&mut self) -> Result<()> {
+        const OPERATION: &str = "`shrink_to_fit`";
+        if self.timeline().is_held() {
+            return Err(Error::HeldByGraph { operation: OPERATION });
+        }
+        self.timeline_mut().wait(Access::Write, OPERATION)?;
+        let (len, bytes, has_block) = (self.len(), self.raw.extent.sent, self.raw.apart.is_none());
+        // SAFETY: every use has finished, and no graph holds the buffer.
+        unsafe {
+            match self.storage_mut::<Stationary>() {
+                Some(storage) => storage.shrink_to(bytes),
+                None if !has_block => Ok(()),
+                None if len == 0 => self.move_to_block_of(0, OPERATION),
+                None => self.recut(len).map(drop),
+            }
+        }
+    }
+
+    /// Gives its block another capacity where it lies, and says whether the pool could.
+    ///
+    /// # Safety
+    /// The length is within `capacity`, and no work uses any part that the block loses.
+    unsafe fn recut(&mut self, capacity: usize) -> Result<bool> {
+        let (extent, layout) = (self.raw.extent, layout_of::<T>(capacity)?);
+        if layout.size() < extent.layout.size() {
+            self.raw.discard_window();
+        }
+        // SAFETY: the extent describes a live block, or is empty, and the rest is the caller's promise.
+        let Some(block) = (unsafe { self.raw.pool.resize_in_place(extent.base, extent.layout, layout) })
+        else {
+            return Ok(false);
+        };
+        (self.raw.extent.base, self.raw.extent.layout) = (block, layout);
+        let elements = self.raw.collection_mut().0;
+        // SAFETY: the new vector takes the old one's handle and block, and the old one is not dropped.
+        unsafe {
+            let alloc = ptr::read(elements.allocator());
+            ptr::write(elements, Vec::from_raw_parts_in(block.as_ptr().cast(), extent.len, capacity, alloc));
+        }
+        Ok(true)
+    }
+
+    /// The old block is freed behind the copy. `capacity` is no less than the length.
+    fn move_to_block_of(&mut self, capacity: usize, operation: &'static str) -> Result<()> {
+        let alloc = self.raw.collection().allocator().clone();
+        // SAFETY: only the elements that are copied below stay in it.
+        let mut moved = unsafe { Self::make(alloc, capacity, self.stream(), operation) }?;
+        moved.truncate(self.len());
+        moved.copy_from(self)?;
+        if self.timeline().take_missed_write() {
+            moved.timeline().note_missed_write();
+        }
+        mem::swap(self, &mut moved);
+        Ok(())
+    }
+
+    /// # Safety
+    /// `len` is within the capacity, and any new elements are written before their first use.
+    unsafe fn set_len(&mut self, len: usize) {
+        let bytes = len * size_of::<T>();
+        let raw = &mut self.raw;
+        (raw.extent.len, raw.extent.sent, raw.extent.returned) = (len, bytes, bytes);
+        raw.parts[0].bytes = 0..bytes;
+        if raw.apart.is_none() {
+            // SAFETY: the caller's promise.
+            unsafe { raw.collection_mut().0.set_len(len) };
+        }
+    }
+}

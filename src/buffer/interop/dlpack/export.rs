@@ -1,0 +1,240 @@
+//! Gives a buffer to another library.
+//!
+//! The deleter only drops the buffer. It cannot mark the consumer's stream, which may by then be destroyed, be in a
+//! capture, or be another thread's. So either that stream is one that we can keep, and becomes the home, or the
+//! memory waits for all the streams of the consumer's context.
+
+use std::{ffi::c_void, ptr};
+
+use dlpark::{
+    ffi::{DLDevice, DLDeviceType},
+    metadata::Dynamic,
+};
+
+use super::{DlpackElement, DlpackTensor, element::data_type, refusal, round_trip::Exported};
+#[cfg(doc)]
+use crate::error::Error;
+use crate::{
+    alloc::memory::{Backing, drivers_view},
+    buffer::{DeviceArray, OnDevice, Refused, order::Access},
+    error::Result,
+    sys::driver::{Context, stream::StreamRef},
+};
+
+const OPERATION: &str = "`into_dlpack`";
+
+/// The stream that a consumer names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Consumer {
+    Unordered,
+    Legacy,
+    /// The protocol's 2 is also the driver's handle for the per-thread stream.
+    Handle(usize),
+}
+
+impl Consumer {
+    fn numbered(stream: isize) -> Result<Self> {
+        match stream {
+            -1 => Ok(Self::Unordered),
+            1 => Ok(Self::Legacy),
+            2.. => Ok(Self::Handle(stream.unsigned_abs())),
+            _ => Err(refusal(format!(
+                "{stream} names no stream; pass 1 for the default stream, or -1 for none"
+            ))),
+        }
+    }
+}
+
+impl<C: DeviceArray<Element: DlpackElement> + Send + 'static> OnDevice<C> {
+    /// Gives the buffer up as a row-major tensor of this shape, for a consumer that works on `stream`. Needs the
+    /// feature `dlpack`.
+    ///
+    /// `stream` is the number from `__dlpack__(stream=)`. That stream's later work follows the buffer's uses so far.
+    /// For pinned and managed memory the call also waits for those, since the consumer may be the CPU, unless `stream`
+    /// is -1.
+    ///
+    /// The deleter drops the buffer, so any thread may call it while the consumer's work is still queued. It waits
+    /// only if the buffer has the allocator's last handle.
+    ///
+    /// | `stream` | The memory is reused after |
+    /// |---|---|
+    /// | 1, the default stream (pass this for `None`) | the work queued there before the deleter's call |
+    /// | the handle of the buffer's home | the same |
+    /// | any other handle, or 2, the per-thread stream | the work on all the streams of the consumer's context |
+    /// | -1, for no ordering and no wait in this call | the same |
+    ///
+    /// The first two are the quick ones. With the others, a call after the deleter's, such as the next `zeroed` on
+    /// the buffer's home, makes the home wait for all those streams. The CPU waits instead with a
+    /// driver from before CUDA 12.5, and while a capture may be going on in the context.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice, collections::Vec};
+    /// # let device = Device::cuda(0)?;
+    /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+    /// let xs = OnDevice::<Vec<f32, _>>::zeroed(arena.clone(), 6, &stream)?;
+    /// // SAFETY: the consumer works on the default stream.
+    /// let tensor = unsafe { xs.into_dlpack(&[2, 3], 1) }?;
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// The tensor may outlive any scope, so the buffer must own its allocator handle:
+    ///
+    /// ```compile_fail,E0597
+    /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice, collections::Vec};
+    /// # let device = Device::cuda(0)?;
+    /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+    /// let xs = OnDevice::<Vec<f32, _>>::zeroed(&arena, 6, &stream)?;
+    /// let tensor = unsafe { xs.into_dlpack(&[2, 3], 1) }?;
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// The consumer has the memory to itself, so the buffer is gone:
+    ///
+    /// ```compile_fail,E0382
+    /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice, collections::Vec};
+    /// # let device = Device::cuda(0)?;
+    /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+    /// let xs = OnDevice::<Vec<f32, _>>::zeroed(arena.clone(), 6, &stream)?;
+    /// let tensor = unsafe { xs.into_dlpack(&[2, 3], 1) }?;
+    /// xs.to_vec()?;
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    /// - A handle names a live stream during this call. It may be destroyed afterwards.
+    /// - The consumer works in the arena's context, or for pinned and managed memory in the home's. PyTorch and CuPy
+    ///   use the primary one, which [`Device::cuda`](crate::Device::cuda) gives.
+    /// - With 1 or the home's handle, the consumer has that stream wait for its uses on any other stream before it
+    ///   calls the deleter.
+    /// - With -1, the consumer's uses follow the work that the home has when this call returns.
+    ///
+    /// # Errors
+    /// Each comes with the buffer.
+    /// - [`Error::Dlpack`] if the shape does not have the buffer's length, if `stream` is 0, below -1 or of another
+    ///   context, or if a [`Graph`](crate::Graph) holds the buffer.
+    /// - [`Error::Capturing`] while the home or the consumer's stream captures.
+    /// - [`Error::Driver`].
+    #[allow(clippy::result_large_err, reason = "a refusal gives the buffer back")]
+    pub unsafe fn into_dlpack(
+        mut self,
+        shape: &[usize],
+        stream: isize,
+    ) -> Result<DlpackTensor, Refused<Self>> {
+        let prepared = check_shape(shape, self.len()).and_then(|()| {
+            let header = Dynamic::compact(shape).prepare().map_err(refusal)?;
+            let context = self.consumers_context()?;
+            // SAFETY: the caller's promise.
+            unsafe { self.order_for(Consumer::numbered(stream)?, &context) }.map(|()| (header, context))
+        });
+        let (header, context) = match prepared {
+            Ok(prepared) => prepared,
+            Err(error) => return Err(Refused { error, collection: self }),
+        };
+        let (device, data) = self.place(&context);
+        let start = data.addr() as u64;
+        let exported = Exported::new(start..start + (self.len() * size_of::<C::Element>()) as u64);
+        let mut tensor = header.initialize(Box::new((exported, self)));
+        tensor.set_device(device).set_data(data).set_dtype(data_type::<C::Element>());
+        // SAFETY: the header describes exactly the elements of the buffer that it owns.
+        Ok(DlpackTensor::new(unsafe { tensor.finish() }))
+    }
+
+    /// A consumer goes to the GPU that the tensor names. That is the arena's, even if the home is on a peer.
+    fn consumers_context(&self) -> Result<Context> {
+        match self.raw.pool.backing() {
+            Backing::Device => self.raw.pool.device().gpu(OPERATION).cloned(),
+            _ => Ok(self.timeline().home().context().clone()),
+        }
+    }
+
+    /// Puts the consumer's work after the uses so far, and the reuse of the memory after the consumer's work.
+    ///
+    /// # Safety
+    /// A handle names a live stream.
+    unsafe fn order_for(&mut self, consumer: Consumer, context: &Context) -> Result<()> {
+        let (home, is_on_host) = (self.timeline().home().clone(), self.raw.pool.backing() != Backing::Device);
+        self.timeline().admit_cpu(OPERATION)?;
+        if self.timeline().is_held() {
+            return Err(refusal("a graph holds the buffer; drop the graph, or export a copy"));
+        }
+        let timeline = self.timeline_mut();
+        if is_on_host && consumer != Consumer::Unordered {
+            timeline.wait(Access::Write, OPERATION)?;
+        }
+        timeline.begin(Access::Write)?;
+        match consumer {
+            Consumer::Legacy => {
+                StreamRef::default_of(context).refuse_capture(OPERATION)?;
+                self.move_to(&context.cudarc().default_stream())
+            }
+            Consumer::Handle(handle) if handle == home.get().handle() && !home.get().is_per_thread() => {
+                Ok(())
+            }
+            Consumer::Handle(handle) => {
+                // SAFETY: the caller's promise.
+                let stream = unsafe { StreamRef::foreign(context, handle) };
+                stream.refuse_capture(OPERATION)?;
+                if !stream.is_in_its_context()? {
+                    let gpu = context.cudarc().ordinal();
+                    return Err(refusal(format!(
+                        "the stream is of another context; use one of the buffer's, on GPU {gpu}"
+                    )));
+                }
+                stream.follow(home.get())?;
+                timeline.open_to(context)
+            }
+            Consumer::Unordered => timeline.open_to(context),
+        }
+    }
+
+    /// DLPack wants null for no elements, and device 0 for any memory but a GPU's own.
+    fn place(&self, context: &Context) -> (DLDevice, *mut c_void) {
+        let (device_type, device_id, address) = match self.raw.pool.backing() {
+            Backing::Device => (DLDeviceType::CUDA, context.cudarc().ordinal(), self.raw.address as usize),
+            Backing::Managed => (DLDeviceType::CUDAMANAGED, 0, self.raw.address as usize),
+            _ => {
+                // The consumer takes the memory for pinned, which it is only at the driver's address.
+                let base = self.raw.extent.base.as_ptr();
+                (DLDeviceType::CUDAHOST, 0, drivers_view(base, 1).unwrap_or(base).expose_provenance())
+            }
+        };
+        let data = if self.is_empty() { ptr::null_mut() } else { ptr::with_exposed_provenance_mut(address) };
+        (DLDevice { device_type, device_id: device_id as i32 }, data)
+    }
+}
+
+fn check_shape(shape: &[usize], len: usize) -> Result<()> {
+    if shape.iter().try_fold(1usize, |product, &axis| product.checked_mul(axis)) == Some(len) {
+        Ok(())
+    } else {
+        Err(refusal(format!("the shape {shape:?} does not have the buffer's {len} elements; change either")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn streams_are_numbered_as_the_protocol_says() {
+        let named = [-1, 1, 2, 0x7000].map(|stream| Consumer::numbered(stream).unwrap());
+        assert_eq!(
+            named,
+            [Consumer::Unordered, Consumer::Legacy, Consumer::Handle(2), Consumer::Handle(0x7000)]
+        );
+        for stream in [0, -2, isize::MIN] {
+            assert!(Consumer::numbered(stream).unwrap_err().to_string().contains("names no stream"));
+        }
+    }
+
+    #[test]
+    fn a_shape_must_have_the_buffers_length() {
+        for (shape, len) in [(&[2, 3][..], 6), (&[], 1), (&[4, 0], 0)] {
+            assert_eq!(check_shape(shape, len), Ok(()));
+        }
+        // The last would wrap round to 0.
+        for (shape, len) in [(&[2, 3][..], 5), (&[2, 3], 7), (&[], 0), (&[1 << 32, 1 << 32], 0)] {
+            assert!(check_shape(shape, len).unwrap_err().to_string().contains("does not have"));
+        }
+    }
+}

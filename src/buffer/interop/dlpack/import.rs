@@ -1,0 +1,174 @@
+//! Makes a buffer of another library's tensor.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use allocator_api2::vec::Vec;
+use cudarc::driver::CudaStream;
+use dlpark::{TensorRef, ffi::DLDeviceType};
+
+use super::{
+    DlpackElement, DlpackTensor,
+    element::{data_type, name_of},
+    refusal, round_trip,
+};
+#[cfg(doc)]
+use crate::error::Error;
+use crate::{
+    alloc::{
+        CudaAlloc,
+        pool::{Fence, Pool},
+    },
+    buffer::{
+        OnDevice, Refused, admission,
+        order::{Home, Timeline},
+        storage::{Storage, require_arena},
+    },
+    error::Result,
+};
+
+const OPERATION: &str = "`OnDevice::from_dlpack`";
+
+struct Foreign {
+    /// The drop empties it, unless the thread of [`round_trip`] has.
+    tensor: Arc<Mutex<Option<DlpackTensor>>>,
+    may_hold_an_export: bool,
+}
+
+fn release(tensor: &Mutex<Option<DlpackTensor>>) {
+    if let Some(tensor) = tensor.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        // The deleter may wait for Python's lock, or call the pool whose lock this thread holds.
+        blocking::unblock(move || drop(tensor)).detach();
+    }
+}
+
+impl Storage for Foreign {
+    fn charged(&self) -> usize {
+        0
+    }
+
+    fn check_home(&self, pool: &Pool, home: &Home) -> Result<()> {
+        refuse_peer(pool, home)
+    }
+
+    fn may_own_a_pool(&self) -> bool {
+        self.may_hold_an_export
+    }
+
+    fn let_go_after(&self, fence: Arc<dyn Fence>) {
+        let tensor = self.tensor.clone();
+        round_trip::release_after(fence, move || release(&tensor));
+    }
+}
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        release(&self.tensor);
+    }
+}
+
+impl<T: DlpackElement, A: CudaAlloc> OnDevice<Vec<T, A>> {
+    /// The tensor's elements where they lie, as a flat buffer with `stream` as its home. Needs the feature `dlpack`.
+    ///
+    /// `alloc` is an arena on the tensor's GPU, and its limit does not count the tensor. The buffer cannot grow, is
+    /// aligned only as `T` is, and cannot have its home on a peer.
+    ///
+    /// The deleter is called on a thread of this crate's, soon after the arena sees that the buffer and any graph that
+    /// holds it are dropped and their work is done. A later import on the same stream looks for that. The arena's
+    /// `trim` and the drop of its last handle wait for that work. `into_host` releases the tensor too.
+    ///
+    /// A tensor whose memory was exported by this crate needs no later call: the buffer's drop records an event on
+    /// its home, and the deleter follows that.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{Device, DeviceArenaAlloc, DlpackTensor, OnDevice, collections::Vec};
+    /// # fn produce(stream: usize) -> DlpackTensor { unreachable!() }
+    /// # let device = Device::cuda(0)?;
+    /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+    /// // DLPack's number for the default stream is 1.
+    /// let tensor = produce(stream.cu_stream().addr().max(1));
+    /// // SAFETY: the producer has ordered its work before the stream's, and leaves the tensor alone.
+    /// let xs = unsafe { OnDevice::<Vec<f32, _>>::from_dlpack(&arena, tensor, &stream) }?;
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    /// - The tensor describes initialised memory that the arena's context can read and write.
+    /// - All earlier work on it comes before the later work of `stream`. A producer that was given that stream in
+    ///   `__dlpack__(stream=)` has seen to this.
+    /// - The caller orders any later use through another library or buffer against this buffer's uses.
+    ///
+    /// # Errors
+    /// Each comes with the tensor, whose deleter has not been called.
+    /// - [`Error::Dlpack`] unless its elements are aligned values of `T` in the device memory of the arena's GPU, and
+    ///   `stream` is of the arena's context.
+    /// - [`Error::Unsupported`] unless `alloc` is an arena.
+    /// - Those of [`into_device`](crate::IntoDevice::into_device) for `stream`.
+    pub unsafe fn from_dlpack(
+        alloc: A,
+        tensor: DlpackTensor,
+        stream: &Arc<CudaStream>,
+    ) -> Result<Self, Refused<DlpackTensor>> {
+        let (pool, view) = (alloc.pool(), tensor.view());
+        let len = view.num_elements();
+        let checked =
+            address_of::<T>(&view).and_then(|address| Ok((address, home_for(pool, &view, stream)?)));
+        let (address, home) = match checked {
+            Ok(checked) => checked,
+            Err(error) => return Err(Refused { error, collection: tensor }),
+        };
+        // A loop of imports allocates nothing, so no other call would release the earlier ones.
+        home.record_drops();
+        pool.catch_up();
+        let may_hold_an_export = round_trip::may_hold_an_export(address);
+        let storage = Foreign { tensor: Arc::new(Mutex::new(Some(tensor))), may_hold_an_export };
+        // SAFETY: it is an arena, the storage keeps the elements, and the rest is the caller's promise.
+        Ok(unsafe { Self::in_storage(alloc, storage, address, len, Timeline::new(home)) })
+    }
+}
+
+/// Null if there are no elements.
+fn address_of<T: DlpackElement>(view: &TensorRef<'_>) -> Result<u64> {
+    if view.dtype() != data_type::<T>() {
+        let (found, wanted) = (name_of(view.dtype()), name_of(data_type::<T>()));
+        return Err(refusal(format!("the tensor holds {found}, and the buffer {wanted}; convert it first")));
+    }
+    let kind = view.device().device_type;
+    if kind != DLDeviceType::CUDA {
+        return Err(refusal(format!(
+            "the tensor has device type {}, not CUDA's 2; move it to the GPU",
+            kind.0
+        )));
+    }
+    if view.num_elements() == 0 {
+        return Ok(0);
+    }
+    let (address, align) = (view.data_ptr().addr() as u64 + view.byte_offset(), align_of::<T>() as u64);
+    if !address.is_multiple_of(align) {
+        return Err(refusal(format!("the elements at {address:#x} are not aligned to {align}; pass a copy")));
+    }
+    Ok(address)
+}
+
+fn home_for(pool: &Pool, view: &TensorRef<'_>, stream: &Arc<CudaStream>) -> Result<Home> {
+    require_arena(pool, OPERATION)?;
+    let (found, own) = (view.device().device_id, pool.device().gpu(OPERATION)?.cudarc().ordinal());
+    if usize::try_from(found) != Ok(own) {
+        return Err(refusal(format!(
+            "the tensor is on GPU {found}, and the arena on GPU {own}; use an arena there"
+        )));
+    }
+    let home = admission::home_for(pool, stream, OPERATION)?;
+    refuse_peer(pool, &home)?;
+    home.refuse_capture(OPERATION)?;
+    Ok(home)
+}
+
+/// An arena's grant opens only the arena's own mappings.
+fn refuse_peer(pool: &Pool, home: &Home) -> Result<()> {
+    if pool.device().gpu(OPERATION)? == home.context() {
+        return Ok(());
+    }
+    Err(refusal(
+        "peer access does not cover a tensor's memory; use a stream of the arena's context, or a copy",
+    ))
+}

@@ -1,0 +1,117 @@
+//! Buffers that start out with the GPU.
+
+use std::{alloc::Layout, ptr::NonNull, sync::Arc};
+
+use allocator_api2::vec::Vec;
+use bytemuck::AnyBitPattern;
+use cudarc::driver::CudaStream;
+
+use super::{
+    OnDevice, admission, arrays,
+    graph::Spares,
+    order::{Capture, Home, Timeline},
+    raw::RawBuffer,
+    storage::layout_of,
+};
+use crate::{
+    alloc::{CudaAlloc, pool::Pool},
+    error::Result,
+};
+
+/// A block whose earlier uses all come before the later work of `home`, which does not capture.
+fn take_block(pool: &Pool, layout: Layout, home: &Home) -> Result<NonNull<u8>> {
+    let (block, lenders) = pool.allocate_on(layout, home.id())?;
+    // Only a dead context fails here, and the block is then lost with it.
+    lenders.iter().try_for_each(|fence| fence.hold_back(home.get()))?;
+    // A drop leaves its debts before its block, so those of this block are there by now.
+    if let Err(error) = home.pay_debts() {
+        // SAFETY: nobody has seen the block, and the fence covers the debts that stay.
+        unsafe { pool.deallocate_after(block, layout, home.fence()) };
+        return Err(error);
+    }
+    home.record_drops_if_wanted();
+    Ok(block)
+}
+
+impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
+    /// `len` zeroed elements that start out with the GPU, with `stream` as their home. It waits only where the
+    /// pool would otherwise refuse.
+    ///
+    /// It can at once take memory that a dropped buffer still has work on, so a loop of temporaries does not grow
+    /// the pool. In an arena it costs no RAM until `into_host`.
+    ///
+    /// ```no_run
+    /// use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice, collections::Vec};
+    ///
+    /// let device = Device::cuda(0)?;
+    /// let xs = OnDevice::<Vec<f32, _>>::zeroed(DeviceArenaAlloc::new(&device)?, 3, &device.default_stream()?)?;
+    /// assert_eq!(xs.into_host()?, [0.0; 3]);
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::SizeOverflow`](crate::Error::SizeOverflow), an allocation's such as
+    /// [`Error::LimitReached`](crate::Error::LimitReached), or those of
+    /// [`into_device`](crate::IntoDevice::into_device) for `stream`, except that it works in
+    /// [`Graph::capture`](crate::Graph::capture).
+    pub fn zeroed(alloc: A, len: usize, stream: &Arc<CudaStream>) -> Result<Self> {
+        // SAFETY: the elements are zeroed before any other use, and a failure drops them.
+        let this = unsafe { Self::make(alloc, len, stream, "`OnDevice::zeroed`") }?;
+        if this.raw.extent.sent > 0 {
+            // SAFETY: the range is this buffer's, and any earlier use of it comes before on this stream.
+            unsafe { this.timeline().home().get().zero(this.raw.address, this.raw.extent.sent) }?;
+        }
+        Ok(this)
+    }
+
+    /// [`zeroed`](Self::zeroed) without the zeroing, for elements that a kernel or a copy is about to write.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
+    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>, arena: DeviceArenaAlloc) -> Result<()> {
+    /// // SAFETY: the copy writes every element before anything reads one.
+    /// let mut ys = unsafe { OnDevice::<Vec<u32, _>>::uninit(&arena, xs.len(), xs.stream()) }?;
+    /// ys.copy_from(&xs)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Safety
+    /// Every element is written before it is read, and before `wait` or `into_host` shows it to the CPU.
+    ///
+    /// # Errors
+    /// As for [`zeroed`](Self::zeroed).
+    pub unsafe fn uninit(alloc: A, len: usize, stream: &Arc<CudaStream>) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::make(alloc, len, stream, "`OnDevice::uninit`") }
+    }
+
+    /// # Safety
+    /// As for [`Self::uninit`].
+    pub(super) unsafe fn make(
+        alloc: A,
+        len: usize,
+        stream: &Arc<CudaStream>,
+        operation: &'static str,
+    ) -> Result<Self> {
+        let (layout, pool) = (layout_of::<T>(len)?, alloc.pool());
+        let home = admission::home_for(pool, stream, operation)?;
+        let (block, timeline) = match Capture::claim(home.get())? {
+            Some(capture) => {
+                (Spares::take(&capture, pool, layout, &home)?, Timeline::made_in(&capture, home))
+            }
+            None => {
+                home.refuse_capture(operation)?;
+                (take_block(pool, layout, &home)?, Timeline::new(home))
+            }
+        };
+        let start = block.as_ptr().cast::<T>();
+        let extent = arrays::extent(start, len, len);
+        // SAFETY: the block is `alloc`'s and has this layout. The buffer frees it behind a fence if anything below
+        // fails, and the rest is the caller's promise.
+        let mut raw =
+            RawBuffer::unsent(unsafe { Vec::from_raw_parts_in(start, len, len, alloc) }, extent, timeline);
+        raw.set_address(extent.device_address(&raw.pool)?);
+        admission::check_address(&raw.pool, &extent, raw.parts[0].timeline.home().context())?;
+        Ok(Self { raw })
+    }
+}

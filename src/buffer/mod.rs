@@ -1,0 +1,39 @@
+//! Hands collections to the GPU and back. A collection is with one of them, and its type says which.
+
+pub(crate) mod admission;
+mod allocation;
+mod arguments;
+pub(crate) mod arrays;
+mod cast;
+mod collection;
+mod completion;
+mod container_access;
+mod copies;
+mod cudarc_traits;
+mod graph;
+mod growth;
+mod idle_ram;
+mod interop;
+mod making;
+mod multi_gpu;
+pub(crate) mod on_device;
+pub(crate) mod order;
+mod prefetch;
+mod raw;
+mod splitting;
+mod stationary;
+mod storage;
+mod transfer;
+mod view;
+
+pub(crate) use collection::{Collection, Extent};
+pub use collection::{DeviceArray, IntoDevice, Refused, ZeroCopyAlloc};
+pub use completion::Completion;
+pub use graph::Graph;
+#[cfg(target_os = "linux")]
+pub use interop::ExportedBuffer;
+#[cfg(feature = "dlpack")]
+pub use interop::{DlpackElement, DlpackTensor};
+pub use multi_gpu::{Shards, Shared};
+pub use on_device::OnDevice;
+pub use view::{DeviceView, DeviceViewMut};

@@ -1,0 +1,104 @@
+//! Orders each launch of a graph as one use of every buffer that it holds.
+
+use std::sync::Arc;
+
+use super::{
+    Access, Capture, Home,
+    uses::{Place, Uses},
+};
+use crate::{
+    error::{Error, Result},
+    sys::driver::stream::Executable,
+};
+
+const OPERATION: &str = "launching a graph";
+
+/// A graph's share in a buffer. The buffer's memory is not freed while it lasts.
+pub(super) struct Hold {
+    pub(super) uses: Arc<Uses>,
+    pub(super) access: Access,
+}
+
+/// A graph, and all that it holds.
+pub(crate) struct Replayable {
+    pub(super) executable: Executable,
+    pub(super) holds: Vec<Hold>,
+    pub(super) _kept: Vec<Arc<()>>,
+    /// It owns the spare memory.
+    pub(super) capture: Arc<Capture>,
+}
+
+impl Replayable {
+    pub(crate) fn home(&self) -> &Home {
+        self.capture.origin()
+    }
+
+    /// # Safety
+    /// Whatever the graph uses beside its buffers is alive, and no use of one of those that conflicts with the graph
+    /// has begun and not been queued.
+    pub(crate) unsafe fn launch(&mut self) -> Result<()> {
+        let origin = self.capture.origin();
+        if origin.is_out_of_reach() {
+            return Err(Error::PerThreadStream);
+        }
+        origin.refuse_capture(OPERATION)?;
+        origin.record_drops_if_wanted();
+
+        let (mut homes, mut away) = (Vec::<Home>::new(), Vec::new());
+        for hold in &self.holds {
+            // Asked first, so that the launch follows all that the buffer or another graph has queued.
+            let is_sole_owner = Arc::strong_count(&hold.uses) == 1;
+            let Some(home) = hold.other_home(origin)? else {
+                hold.uses.settle(origin, hold.access)?;
+                continue;
+            };
+            if homes.iter().all(|known| known.id() != home.id()) {
+                home.get().refuse_capture(OPERATION)?;
+                homes.push(home.clone());
+            }
+            hold.uses.settle(&home, hold.access)?;
+            away.push((hold, is_sole_owner));
+        }
+        for home in &homes {
+            if home.is_out_of_reach() {
+                home.context().synchronize()
+            } else {
+                origin.get().follow(home.get())
+            }?;
+        }
+
+        // SAFETY: the holds keep the buffers, the stream now follows their other uses, and the rest is the
+        // caller's promise.
+        unsafe { origin.get().launch_graph(&mut self.executable) }?;
+
+        if !away.is_empty() {
+            let end = origin.get().mark().inspect_err(|_| _ = origin.get().synchronize()).map(Arc::new)?;
+            for (hold, is_sole_owner) in away {
+                hold.uses.note_away(origin, end.clone(), hold.access);
+                // A dropped buffer needs its old home no more, so later launches leave that stream alone.
+                if is_sole_owner {
+                    hold.uses.state().home = origin.clone();
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Hold {
+    /// The buffer's home, unless that is `origin`. It is an error if the CPU has the elements.
+    fn other_home(&self, origin: &Home) -> Result<Option<Home>> {
+        let mut state = self.uses.state();
+        let reason = match state.place {
+            Place::Returned => "`into_host` has taken one of its buffers; capture it again",
+            Place::Shown if state.free.is_none() => {
+                "`wait` has shown one of its buffers; call `resume` on that"
+            }
+            Place::Gpu | Place::Shown => {
+                state.completion = None;
+                return Ok((state.home.id() != origin.id()).then(|| state.home.clone()));
+            }
+        };
+        Err(Error::CannotReplay { reason })
+    }
+}

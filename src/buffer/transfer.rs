@@ -1,0 +1,272 @@
+//! Copies between a buffer and an ordinary slice, which leave the buffer with the GPU.
+
+use std::{
+    panic::{RefUnwindSafe, UnwindSafe},
+    ptr,
+    sync::Arc,
+};
+
+use bytemuck::AnyBitPattern;
+use cudarc::driver::CudaStream;
+
+use super::{
+    DeviceArray, DeviceView, DeviceViewMut, OnDevice,
+    collection::Collection,
+    order::{Access, Home, Timeline},
+    raw::RawBuffer,
+};
+use crate::{
+    alloc::{
+        CudaAlloc, SharedPool,
+        memory::Backing,
+        staging::{MIN_STAGED_BYTES, Transfer},
+    },
+    error::{Error, Result},
+    sys::driver::stream::StreamRef,
+};
+
+/// What a view needs to know of its array's memory to reach it from the CPU.
+#[derive(Clone, Copy)]
+pub(super) struct Memory<'a> {
+    pool: &'a SharedPool,
+    /// What turns a device address of pinned memory into the CPU's.
+    host_offset: usize,
+}
+
+// No panic leaves a pool half changed.
+impl UnwindSafe for Memory<'_> {}
+impl RefUnwindSafe for Memory<'_> {}
+
+impl<C: Collection> RawBuffer<C> {
+    pub(super) fn memory(&self) -> Memory<'_> {
+        let host_offset = self.extent.base.as_ptr().expose_provenance().wrapping_sub(self.address as usize);
+        Memory { pool: &self.pool, host_offset }
+    }
+}
+
+impl<'a> Memory<'a> {
+    pub(super) fn pool(self) -> &'a SharedPool {
+        self.pool
+    }
+
+    /// Returns once the host's side is no longer needed.
+    ///
+    /// # Safety
+    /// The host's side is valid to read. The caller has borrowed the device's side, of this memory, to write.
+    unsafe fn upload(self, transfer: Transfer, timeline: &Timeline) -> Result<()> {
+        let home = self.prepare(transfer, timeline, Access::Write, "an upload")?;
+        // SAFETY: the caller's promise, and the copy follows the uses that it conflicts with.
+        unsafe {
+            match self.in_place(transfer) {
+                Some(elements) => ptr::copy_nonoverlapping(transfer.host, elements, transfer.bytes),
+                None => self.pool.staging().upload(transfer, home)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns once the bytes have arrived.
+    ///
+    /// # Safety
+    /// The host's side is valid to write. The caller has borrowed the device's side, of this memory, to read.
+    pub(super) unsafe fn download(
+        self,
+        transfer: Transfer,
+        timeline: &Timeline,
+        operation: &'static str,
+    ) -> Result<()> {
+        let home = self.prepare(transfer, timeline, Access::Read, operation)?;
+        // SAFETY: the caller's promise, and the copy follows the uses that it conflicts with.
+        unsafe {
+            match self.in_place(transfer) {
+                Some(elements) => ptr::copy_nonoverlapping(elements, transfer.host, transfer.bytes),
+                None => self.pool.staging().download(transfer, home)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Orders the transfer, and gives the home stream. Only a small one goes on that stream, so the CPU waits
+    /// before any other.
+    fn prepare<'t>(
+        self,
+        transfer: Transfer,
+        timeline: &'t Timeline,
+        access: Access,
+        operation: &'static str,
+    ) -> Result<StreamRef<'t>> {
+        let home = timeline.home().get();
+        if transfer.bytes >= MIN_STAGED_BYTES || self.in_place(transfer).is_some() {
+            timeline.wait(access, operation)?;
+        } else {
+            timeline.admit_cpu(operation)?;
+            timeline.begin(access)?;
+        }
+        Ok(home)
+    }
+
+    /// The CPU's address for the device's side, if that is pinned memory.
+    fn in_place(self, transfer: Transfer) -> Option<*mut u8> {
+        let address = (transfer.device as usize).wrapping_add(self.host_offset);
+        let is_in_place = self.pool.backing() == Backing::Pinned && transfer.bytes > 0;
+        is_in_place.then(|| ptr::with_exposed_provenance_mut(address))
+    }
+}
+
+fn check_lengths(source_len: usize, destination_len: usize) -> Result<()> {
+    if source_len == destination_len {
+        Ok(())
+    } else {
+        Err(Error::LengthMismatch { source_len, destination_len })
+    }
+}
+
+impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<allocator_api2::vec::Vec<T, A>> {
+    /// A buffer with a copy of `values`, and `stream` as its home. In an arena it keeps no copy in RAM. It waits
+    /// as [`upload`](Self::upload) does.
+    ///
+    /// ```no_run
+    /// use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice};
+    ///
+    /// let device = Device::cuda(0)?;
+    /// let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+    /// let mut xs = OnDevice::from_slice(&arena, &[1u32, 2, 3, 4], &stream)?;
+    /// xs.slice_mut(2..)?.upload(&[7, 8])?;
+    ///
+    /// let mut middle = [0; 2];
+    /// xs.slice(1..3)?.download(&mut middle)?;
+    /// assert_eq!((middle, xs.to_vec()?), ([2, 7], vec![1, 2, 7, 8]));
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`zeroed`](Self::zeroed), and [`Error::Capturing`] in any capture.
+    pub fn from_slice(alloc: A, values: &[T], stream: &Arc<CudaStream>) -> Result<Self> {
+        const OPERATION: &str = "`OnDevice::from_slice`";
+        // Otherwise the graph would keep the memory of a buffer whose upload is refused.
+        Home::new(stream)?.refuse_capture(OPERATION)?;
+        // SAFETY: the upload writes every element, and a failure drops them.
+        let mut this = unsafe { Self::make(alloc, values.len(), stream, OPERATION) }?;
+        this.upload(values)?;
+        Ok(this)
+    }
+}
+
+impl<C: DeviceArray> OnDevice<C> {
+    /// Overwrites the elements with `values`, after their earlier uses. For a range, call it on a
+    /// [view](Self::slice_mut).
+    ///
+    /// It returns once `values`, which may be any memory, has been read. It may wait for the home stream. A slice of a
+    /// [`PinnedAlloc`](crate::PinnedAlloc) is copied at the speed of the bus.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
+    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// xs.resize(4)?;
+    /// xs.upload(&[1, 2, 3, 4])?;
+    /// xs.slice_mut(2..)?.upload(&[0, 0])?;
+    /// assert_eq!(xs.to_vec()?, [1, 2, 0, 0]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::LengthMismatch`], [`Error::Capturing`], or [`Error::Driver`] if a kernel or a copy failed.
+    pub fn upload(&mut self, values: &[C::Element]) -> Result<()> {
+        self.as_view_mut().upload(values)
+    }
+
+    /// Waits for the home stream and for earlier writes on others, and copies the elements into `values`. For a
+    /// range, call it on a [view](Self::slice).
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
+    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// let mut first = [0; 16];
+    /// xs.slice(..16)?.download(&mut first)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`upload`](Self::upload).
+    pub fn download(&self, values: &mut [C::Element]) -> Result<()> {
+        self.as_view().download(values)
+    }
+
+    /// [`download`](Self::download) into a new vector of ordinary memory.
+    ///
+    /// # Errors
+    /// [`Error::System`] if there is no room for it, [`Error::Capturing`], or [`Error::Driver`].
+    pub fn to_vec(&self) -> Result<Vec<C::Element>> {
+        self.as_view().to_vec()
+    }
+}
+
+impl<T: AnyBitPattern> DeviceView<'_, T> {
+    /// As [`OnDevice::download`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn download(&self, values: &mut [T]) -> Result<()> {
+        check_lengths(self.len(), values.len())?;
+        // SAFETY: the slice is as long as the view, and any bytes are valid in it.
+        unsafe { self.download_to(values.as_mut_ptr()) }
+    }
+
+    /// As [`OnDevice::to_vec`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        let mut values = Vec::new();
+        values.try_reserve_exact(self.len()).map_err(|error| Error::System {
+            call: "the global allocator",
+            bytes: self.section.bytes(),
+            reason: error.to_string(),
+        })?;
+        // SAFETY: the vector has room, and the download writes every element.
+        unsafe {
+            self.download_to(values.as_mut_ptr())?;
+            values.set_len(self.len());
+        }
+        Ok(values)
+    }
+
+    /// # Safety
+    /// `values` is valid to write as many elements as the view has.
+    unsafe fn download_to(&self, values: *mut T) -> Result<()> {
+        let transfer =
+            Transfer { host: values.cast(), device: self.section.address, bytes: self.section.bytes() };
+        // SAFETY: the caller's promise, and the view borrows its elements.
+        unsafe { self.memory.download(transfer, self.timeline, "a download") }
+    }
+}
+
+impl<T: AnyBitPattern> DeviceViewMut<'_, T> {
+    /// As [`OnDevice::upload`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn upload(&mut self, values: &[T]) -> Result<()> {
+        check_lengths(values.len(), self.len())?;
+        let host = values.as_ptr().cast_mut().cast();
+        let transfer = Transfer { host, device: self.section.address, bytes: self.section.bytes() };
+        // SAFETY: the slice is as long as the view, which borrows its elements to write.
+        unsafe { self.memory.upload(transfer, self.timeline) }
+    }
+
+    /// As [`OnDevice::download`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn download(&self, values: &mut [T]) -> Result<()> {
+        self.as_view().download(values)
+    }
+
+    /// As [`OnDevice::to_vec`].
+    ///
+    /// # Errors
+    /// The same.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        self.as_view().to_vec()
+    }
+}

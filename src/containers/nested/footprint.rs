@@ -1,0 +1,59 @@
+//! Where a collection's many blocks lie, by granule, so that nothing asks the pool or the driver about each.
+
+use std::ops::Range;
+
+use hashbrown::{HashMap, hash_map::Entry};
+
+use crate::{alloc::pool::Pool, buffer::Extent, error::Result, sys::os::GRANULE};
+
+struct Touched {
+    /// From the first byte of any block in the granule to the last.
+    addresses: Range<usize>,
+    /// What turns the CPU's addresses there into the GPU's.
+    device_offset: u64,
+}
+
+pub(super) struct Footprint<'a> {
+    pool: &'a Pool,
+    granules: HashMap<usize, Touched>,
+}
+
+impl<'a> Footprint<'a> {
+    pub(super) fn new(pool: &'a Pool) -> Self {
+        Self { pool, granules: HashMap::new() }
+    }
+
+    /// Notes the bytes that cross, and gives their device address. It is null if there are none.
+    #[inline]
+    pub(super) fn add(&mut self, extent: &Extent) -> Result<u64> {
+        if extent.sent == 0 {
+            return Ok(0);
+        }
+        let (start, end) = (extent.base.addr().get(), extent.base.addr().get() + extent.sent);
+        let part = |granule: usize| start.max(granule * GRANULE)..end.min((granule + 1) * GRANULE);
+        let device_offset = self.touch(part(start / GRANULE))?;
+        for granule in start / GRANULE + 1..end.div_ceil(GRANULE) {
+            self.touch(part(granule))?;
+        }
+        Ok(device_offset.wrapping_add(start as u64))
+    }
+
+    pub(super) fn into_stretches(self) -> Vec<Range<usize>> {
+        self.pool.stretches(self.granules.into_values().map(|touched| touched.addresses).collect())
+    }
+
+    /// Notes bytes of one granule, and gives its device offset.
+    #[inline]
+    fn touch(&mut self, part: Range<usize>) -> Result<u64> {
+        let touched = match self.granules.entry(part.start / GRANULE) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let device = self.pool.device_address(std::ptr::without_provenance(part.start))?;
+                let device_offset = device.wrapping_sub(part.start as u64);
+                new.insert(Touched { addresses: part.clone(), device_offset })
+            }
+        };
+        touched.addresses = touched.addresses.start.min(part.start)..touched.addresses.end.max(part.end);
+        Ok(touched.device_offset)
+    }
+}

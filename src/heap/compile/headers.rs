@@ -1,0 +1,92 @@
+//! The CUDA headers, embedded in the crate.
+
+use std::{fs, io, path::Path};
+
+macro_rules! headers {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../../include/", $name)))),*] };
+}
+
+/// Each header's name, as it is included, and its text.
+pub(super) const HEADERS: &[(&str, &str)] = headers![
+    "cuda_allocator.cuh",
+    "cuda_allocator/detail/allocate.cuh",
+    "cuda_allocator/detail/atomics.cuh",
+    "cuda_allocator/detail/bits.cuh",
+    "cuda_allocator/detail/bucket_layout.cuh",
+    "cuda_allocator/detail/buckets.cuh",
+    "cuda_allocator/detail/buddy.cuh",
+    "cuda_allocator/detail/checked.cuh",
+    "cuda_allocator/detail/compiler.cuh",
+    "cuda_allocator/detail/contents.cuh",
+    "cuda_allocator/detail/copy.cuh",
+    "cuda_allocator/detail/estimate.cuh",
+    "cuda_allocator/detail/free_runs.cuh",
+    "cuda_allocator/detail/hash.cuh",
+    "cuda_allocator/detail/hints.cuh",
+    "cuda_allocator/detail/key.cuh",
+    "cuda_allocator/detail/large.cuh",
+    "cuda_allocator/detail/layout.cuh",
+    "cuda_allocator/detail/list_append.cuh",
+    "cuda_allocator/detail/list_check.cuh",
+    "cuda_allocator/detail/list_layout.cuh",
+    "cuda_allocator/detail/page_set.cuh",
+    "cuda_allocator/detail/pages.cuh",
+    "cuda_allocator/detail/platform.cuh",
+    "cuda_allocator/detail/release.cuh",
+    "cuda_allocator/detail/reserving.cuh",
+    "cuda_allocator/detail/search.cuh",
+    "cuda_allocator/detail/size_class.cuh",
+    "cuda_allocator/detail/slab.cuh",
+    "cuda_allocator/detail/slots.cuh",
+    "cuda_allocator/detail/warp.cuh",
+    "cuda_allocator/detail/word_access.cuh",
+    "cuda_allocator/grid.cuh",
+    "cuda_allocator/hash_map.cuh",
+    "cuda_allocator/heap.cuh",
+    "cuda_allocator/host.hpp",
+    "cuda_allocator/list.cuh",
+    "cuda_allocator/local.cuh",
+    "cuda_allocator/scratch.cuh",
+    "cuda_allocator/slice.cuh",
+    "cuda_allocator/subtotals.cuh",
+    "cuda_allocator/table.cuh",
+    "cuda_allocator/vector.cuh",
+];
+
+/// Writes `cuda_allocator.cuh` and the folder of its parts into `directory`, for nvcc's `-I`.
+///
+/// ```no_run
+/// // In build.rs:
+/// let headers = std::env::var("OUT_DIR")?;
+/// cuda_allocator::write_headers(&headers)?;
+/// let nvcc = std::process::Command::new("nvcc")
+///     .args(["-std=c++17", "-arch=sm_80", "-ptx", "-I", &headers, "src/kernels.cu", "-odir", &headers])
+///     .status()?;
+/// assert!(nvcc.success());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Errors
+/// The file system's, if a folder or a file cannot be written.
+pub fn write_headers(directory: impl AsRef<Path>) -> io::Result<()> {
+    let directory = directory.as_ref();
+    fs::create_dir_all(directory.join("cuda_allocator/detail"))?;
+    HEADERS.iter().try_for_each(|(name, text)| fs::write(directory.join(name), text))
+}
+
+/// Builds a source that includes the headers into a library for the CPU.
+#[cfg(test)]
+pub(crate) fn load_as_plain_cpp(source: &str) -> libloading::Library {
+    let test = std::thread::current().name().unwrap().replace(':', "-");
+    let folder = std::env::temp_dir().join(format!("{test}-{}", std::process::id()));
+    write_headers(&folder).unwrap();
+    fs::write(folder.join("probe.cpp"), source).unwrap();
+    let flags =
+        "-std=c++17 -O1 -Wall -Wextra -Werror -Wno-unknown-pragmas -shared -fPIC -I. probe.cpp -o probe.so";
+    let mut compiler = std::process::Command::new("c++");
+    assert!(compiler.args(flags.split(' ')).current_dir(&folder).status().unwrap().success());
+    // SAFETY: the library has no initialisers.
+    let library = unsafe { libloading::Library::new(folder.join("probe.so")) }.unwrap();
+    fs::remove_dir_all(folder).unwrap();
+    library
+}

@@ -1,0 +1,192 @@
+//! The rules that a heap's metadata keeps while no kernel is in it, checked on a digest of all of it.
+//! Kernels can write anything there, so nothing is trusted.
+
+#![forbid(unsafe_code)]
+
+use std::iter::successors;
+
+use super::digest::{Digest, IN_CLASS_SET, IN_KEPT_SET, MARKED_FREE};
+use crate::{
+    error::{Error, Result},
+    heap::layout::{Control, FOLLOWER_BIAS, GROUP_PAGES, RUN_LENGTHS, Region, Role, State},
+};
+
+#[cfg(test)]
+mod tests;
+
+/// What is wrong, as [`Error::HeapDamaged`] words it.
+type Fault = &'static str;
+
+const STILL_OPENING: Fault = "a thread never finished opening a slab";
+
+fn damaged(page: usize, fault: Fault) -> Error {
+    Error::HeapDamaged { page: page as u64, fault }
+}
+
+/// Fails if a kernel has found damage itself. This much holds while kernels run, too.
+pub(in crate::heap) fn check_reports(control: &Control) -> Result<()> {
+    match control.damaged_page.value.checked_sub(1) {
+        Some(page) => {
+            Err(damaged(page as usize, "a kernel waited in vain for one of its slots, and got null"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// A slab or a large block.
+pub(in crate::heap) struct Span {
+    pub(in crate::heap) page: usize,
+    pub(in crate::heap) pages: usize,
+    pub(in crate::heap) class: Option<usize>,
+    pub(in crate::heap) block_bytes: usize,
+    pub(in crate::heap) slots: usize,
+    pub(in crate::heap) live: usize,
+}
+
+/// One page's part of a [`Digest`].
+struct PageDigest {
+    state: State,
+    taken: usize,
+    taken_end: usize,
+    facts: u8,
+}
+
+impl PageDigest {
+    fn is(&self, fact: u8) -> bool {
+        self.facts & fact != 0
+    }
+}
+
+/// All of a heap's metadata, at one moment.
+pub(in crate::heap) struct Census {
+    pub(in crate::heap) region: Region,
+    pub(in crate::heap) control: Control,
+    /// One for each of the region's groups.
+    pub(in crate::heap) digests: Vec<Digest>,
+}
+
+impl Census {
+    /// Checks everything, and visits each span that has a live block, in address order. The pages between
+    /// them are free, or are kept slabs, which kernels take back before they give null.
+    pub(in crate::heap) fn check(&self, mut visit: impl FnMut(Span)) -> Result<()> {
+        check_reports(&self.control)?;
+        if self.control.opening.iter().any(|&threads| threads != 0) {
+            return Err(damaged(0, STILL_OPENING));
+        }
+        if self.control.evictions.value as u32 != 0 {
+            return Err(damaged(0, "a thread never finished taking back a kept slab"));
+        }
+        let (mut page, end) = (0, self.region.pages as usize);
+        while page < end {
+            if page.is_multiple_of(GROUP_PAGES) && is_all_free(&self.digests[page / GROUP_PAGES]) {
+                page += GROUP_PAGES;
+                continue;
+            }
+            let span = self.span_at(page)?;
+            page += span.as_ref().map_or(1, |span| span.pages);
+            if let Some(span) = span.filter(|span| span.live > 0) {
+                visit(span);
+            }
+        }
+        // The last group's spare records become pages when the heap grows.
+        for page in end..self.digests.len() * GROUP_PAGES {
+            let spare = self.page(page);
+            if spare.state.0 != 0 || spare.taken != 0 || spare.is(MARKED_FREE) {
+                return Err(damaged(page, "it lies past the heap's end, but is not blank"));
+            }
+        }
+        let mut groups = self.digests.iter().enumerate();
+        groups.try_for_each(|(index, digest)| {
+            check_group(digest).map_err(|fault| damaged(index * GROUP_PAGES, fault))
+        })
+    }
+
+    #[inline]
+    fn page(&self, page: usize) -> PageDigest {
+        let (digest, within) = (&self.digests[page / GROUP_PAGES], page % GROUP_PAGES);
+        PageDigest {
+            state: State(digest.states[within]),
+            taken: digest.taken[within].into(),
+            taken_end: digest.taken_end[within].into(),
+            facts: digest.facts[within],
+        }
+    }
+
+    /// The checked span that starts at `page`, or `None` if that is a sound free page.
+    #[inline]
+    fn span_at(&self, page: usize) -> Result<Option<Span>> {
+        let first = self.page(page);
+        match first.state.role() {
+            Some(Role::Unused) if first.taken != 0 => Err(damaged(page, "it is unused, but has taken slots")),
+            Some(Role::Unused) if first.is(MARKED_FREE) => Ok(None),
+            Some(Role::First { class, block_bytes, slots, pages }) => {
+                let span = Span { page, pages, class, block_bytes, slots, live: first.state.count() };
+                check_first_page(&span, &first).map_err(|fault| damaged(page, fault))?;
+                if pages > self.region.pages as usize - page {
+                    return Err(damaged(page, "it runs past the heap's end"));
+                }
+                for distance in 1..pages {
+                    let later = self.page(page + distance);
+                    check_later_page(&span, distance, &later)
+                        .map_err(|fault| damaged(page + distance, fault))?;
+                }
+                Ok(Some(span))
+            }
+            _ => Err(damaged(page, "it is neither free nor the start of a slab or a block")),
+        }
+    }
+}
+
+/// A short cut past 64 sound free pages.
+fn is_all_free(digest: &Digest) -> bool {
+    digest.states == [0; GROUP_PAGES]
+        && digest.taken == [0; GROUP_PAGES]
+        && digest.facts == [MARKED_FREE; GROUP_PAGES]
+}
+
+#[inline]
+fn check_first_page(span: &Span, page: &PageDigest) -> Result<(), Fault> {
+    // In a large block that bit is part of the length.
+    let kept = span.class.is_some() && page.state.0 & State::IS_KEPT != 0;
+    if page.taken != span.live || page.taken_end > span.slots || span.live > span.slots {
+        Err("its count and its bitmap disagree")
+    } else if page.is(MARKED_FREE) {
+        Err("it is in use, but marked as free")
+    } else if span.class.is_some() && span.live < span.slots && !page.is(IN_CLASS_SET) {
+        Err("its free slots cannot be found")
+    } else if kept && !page.is(IN_KEPT_SET) {
+        Err("it is kept, but cannot be found to be taken back")
+    } else if span.live == 0 && !(kept && span.pages == 1) {
+        Err("it is empty, but was not returned to the free pages")
+    } else {
+        Ok(())
+    }
+}
+
+fn check_later_page(span: &Span, distance: usize, page: &PageDigest) -> Result<(), Fault> {
+    let (role, count) =
+        if span.class.is_some() { (Role::Follower { distance }, FOLLOWER_BIAS) } else { (Role::Unused, 0) };
+    if page.state.role() != Some(role) || page.is(MARKED_FREE) {
+        Err("an earlier slab or block overlaps it")
+    } else if page.taken != 0 || page.state.count() != count {
+        Err("it lies inside a slab or a block, but counts blocks of its own")
+    } else {
+        Ok(())
+    }
+}
+
+fn check_group(digest: &Digest) -> Result<(), Fault> {
+    if digest.opening_hints != 0 {
+        return Err(STILL_OPENING);
+    }
+    // The shortest run that it is said to lack decides, since a longer one would contain that.
+    let Some(&lacked) = RUN_LENGTHS.get(digest.lacks_run.trailing_zeros() as usize) else { return Ok(()) };
+    let free = digest.facts.iter().fold(0u64, |bits, facts| bits << 1 | u64::from(facts & MARKED_FREE != 0));
+    // Each step shortens every run by one.
+    let longest = successors(Some(free), |bits| Some(bits & bits << 1)).take_while(|&bits| bits != 0).count();
+    if longest < lacked as usize {
+        Ok(())
+    } else {
+        Err("its group has free pages that a search would pass over")
+    }
+}

@@ -1,0 +1,95 @@
+// The kernels with which the host looks into a heap. `inspect.rs` launches them, from the PTX that `.ci/ptx`
+// makes of this file. They only condense and copy: every rule about a sound heap is in `census/`.
+//
+// They take nothing of the protocol from the header, so that edits to it leave the PTX alone.
+#include <cuda_allocator/detail/layout.cuh>
+
+#include "../../containers/list/gather.cuh"
+
+using namespace cuda_allocator::detail;
+
+// Facts about a page, a bit each. To be in a set is to be found by a search of it, through every summary.
+enum Fact : u8 { MARKED_FREE = 1, IN_CLASS_SET = 2, IN_KEPT_SET = 4 };
+
+// A group's metadata in a fiftieth of its size. `digest.rs` mirrors it and explains the fields.
+struct Digest {
+  u64 states[GROUP_PAGES];
+  unsigned short taken[GROUP_PAGES], taken_end[GROUP_PAGES];
+  u8 facts[GROUP_PAGES];
+  u32 lacks_run, opening_hints;
+};
+
+// Bytes from `address` on that go to `start` in the output. They end where the next piece starts.
+struct Piece {
+  const u8* address;
+  u64 start;
+};
+
+static_assert(sizeof(Digest) == 840 && sizeof(Piece) == 16);
+
+extern "C" {
+// The kernels' input and output. As a variable it needs no allocation, nor a free, which would wait for the device.
+__device__ u64 scratch[(2 << 20) / sizeof(u64)];
+}
+
+// Groups lie at falling addresses, so group i is `group_0[-i]`.
+static __device__ bool is_in(const Group* group_0, u32 set, u32 index) {
+  u64 found = 1;
+  for (u32 level = 0; level < SET_LEVELS; level++, index /= 64) {
+    found &= (group_0 - index / 64)->sets[level][set] >> index % 64;
+  }
+  return found;
+}
+
+// Block i writes the digest of group `first + i`, with a thread for each page. Nothing that it reads can lead
+// it outside the metadata.
+extern "C" __global__ void digest(const Group* __restrict__ group_0, u64 first) {
+  const u32 HINT_OPENING = 1;
+  const u32 index = u32(first) + blockIdx.x, within = threadIdx.x, page = index * GROUP_PAGES + within;
+  const Group& group = *(group_0 - index);
+  const Page& record = group.pages[within];
+  Digest& out = reinterpret_cast<Digest*>(scratch)[blockIdx.x];
+
+  u32 taken = 0, taken_end = 0;
+#pragma unroll 8
+  for (u32 word = 0; word < PAGE_UNITS / WORD_SLOTS; word++) {
+    const u32 bits = record.taken[word];
+    taken += __popc(bits);
+    if (bits) taken_end = (word + 1) * WORD_SLOTS - __clz(bits);
+  }
+  out.states[within] = record.state;
+  out.taken[within] = taken;
+  out.taken_end[within] = taken_end;
+
+  const u32 kind = record.state >> State::KIND_SHIFT & 0xff;
+  u32 facts = group.sets[0][FREE_SET] >> within & 1 ? MARKED_FREE : 0;
+  if (kind - 1 < CLASSES && is_in(group_0, kind, page)) facts |= IN_CLASS_SET;
+  if (is_in(group_0, KEPT_SET, page)) facts |= IN_KEPT_SET;
+  out.facts[within] = facts;
+
+  if (within != 0) return;
+  u32 lacks_run = 0, opening_hints = 0;
+#pragma unroll 6
+  for (u32 rank = 0; rank < RUN_RANKS; rank++) {
+    lacks_run |= u32((group_0 - index / 64)->lacks_run[rank] >> index % 64 & 1) << rank;
+  }
+#pragma unroll 8
+  for (u32 i = 0; i < CLASSES; i++) opening_hints += group.hints[i] == HINT_OPENING;
+  out.lacks_run = lacks_run;
+  out.opening_hints = opening_hints;
+}
+
+// The scratch starts with `count` pieces, and their `bytes` are packed after them. With a thread for each byte,
+// neither the lengths nor the alignments of the pieces matter.
+extern "C" __global__ void gather(u64 count, u64 bytes) {
+  Piece* pieces = reinterpret_cast<Piece*>(scratch);
+  const u32 byte = blockIdx.x * blockDim.x + threadIdx.x;
+  if (byte >= bytes) return;
+  u32 low = 0, high = count;
+  while (high - low > 1) {
+    const u32 middle = (low + high) / 2;
+    if (pieces[middle].start <= byte) low = middle;
+    else high = middle;
+  }
+  reinterpret_cast<u8*>(pieces + count)[byte] = pieces[low].address[byte - pieces[low].start];
+}

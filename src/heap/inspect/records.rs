@@ -1,0 +1,150 @@
+//! Tells live blocks from other addresses, by the records of only the pages that they lie on.
+
+#![forbid(unsafe_code)]
+
+use hashbrown::HashMap;
+
+use crate::{
+    error::{Error, Result},
+    heap::layout::{PAGE_BYTES, Page, Region, Role, State},
+};
+
+/// Copies of some pages' records. Kernels can write anything there, so nothing is trusted.
+pub(in crate::heap) struct Records<'a> {
+    region: &'a Region,
+    /// Where each page's record is in `records`.
+    places: HashMap<usize, usize>,
+    records: Vec<Page>,
+}
+
+impl<'a> Records<'a> {
+    /// The records that [`Self::live_block_size`] needs for `addresses`. `fetch` gives those of a list
+    /// of pages, and is asked only for pages that the heap has, each once.
+    pub(in crate::heap) fn for_addresses(
+        region: &'a Region,
+        addresses: impl IntoIterator<Item = u64>,
+        fetch: impl Fn(&[usize]) -> Result<Vec<Page>>,
+    ) -> Result<Self> {
+        let mut this = Self { region, places: HashMap::new(), records: Vec::new() };
+        let offsets = addresses.into_iter().filter_map(|address| region.offset_of(address));
+        let pages = this.place(offsets.map(|offset| offset / PAGE_BYTES));
+        this.records = fetch(&pages)?;
+        let slabs: Vec<_> = pages
+            .into_iter()
+            .zip(&this.records)
+            .filter_map(|(page, record)| slab_ahead(page, record))
+            .collect();
+        let slabs = this.place(slabs);
+        this.records.extend(fetch(&slabs)?);
+        Ok(this)
+    }
+
+    /// Gives the next places to those of `pages` that have none, and lists them.
+    fn place(&mut self, pages: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let is_new = |&page: &usize| {
+            let next = self.places.len();
+            *self.places.entry(page).or_insert(next) == next
+        };
+        pages.into_iter().filter(is_new).collect()
+    }
+
+    fn record(&self, page: usize) -> Option<&Page> {
+        self.records.get(*self.places.get(&page)?)
+    }
+
+    /// The usable size of the live block that starts at `address`. All of it is within the heap's pages.
+    pub(in crate::heap) fn live_block_size(&self, address: u64) -> Result<usize> {
+        let size = || {
+            let offset = self.region.offset_of(address)?;
+            let mut page = offset / PAGE_BYTES;
+            let mut record = self.record(page)?;
+            if let Some(slab) = slab_ahead(page, record) {
+                (page, record) = (slab, self.record(slab)?);
+            }
+            let Role::First { block_bytes, slots, .. } = State(record.state).role()? else { return None };
+            let within = offset - page * PAGE_BYTES;
+            let slot = within / block_bytes;
+            let live = within.is_multiple_of(block_bytes) && slot < slots && record.is_taken(slot);
+            (live && offset + block_bytes <= self.region.pages as usize * PAGE_BYTES).then_some(block_bytes)
+        };
+        size().ok_or(Error::NotABlock { address })
+    }
+}
+
+/// The first page of the slab that `page` is a later page of, if it is one.
+fn slab_ahead(page: usize, record: &Page) -> Option<usize> {
+    let Role::Follower { distance } = State(record.state).role()? else { return None };
+    page.checked_sub(distance)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use bytemuck::Zeroable;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const BASE: u64 = 1 << 40;
+    const PAGE: u64 = PAGE_BYTES as u64;
+
+    /// A block of two pages, a slab of three with 12 KiB slots 0 and 11 live, and one of 48-byte slots.
+    fn sample() -> [Page; 10] {
+        let mut pages = [Page::zeroed(); 10];
+        pages[0] = Page::with_blocks(None, 2, &[0]);
+        pages[4..7].copy_from_slice(&[
+            Page::with_blocks(Some(104), 16, &[0, 11]),
+            Page::follower(1),
+            Page::follower(2),
+        ]);
+        pages[9] = Page::with_blocks(Some(3), 1365, &[0, 1, 5]);
+        pages
+    }
+
+    /// The sizes at `addresses`, and the pages that were fetched.
+    fn sizes(heap: &[Page; 10], addresses: &[u64]) -> (Vec<Option<usize>>, Vec<usize>) {
+        let (region, fetched) = (Region::new(BASE, 10, 1), RefCell::new(Vec::new()));
+        let fetch = |pages: &[usize]| {
+            fetched.borrow_mut().extend(pages);
+            Ok(pages.iter().map(|&page| heap[page]).collect())
+        };
+        let records = Records::for_addresses(&region, addresses.iter().copied(), fetch).unwrap();
+        (addresses.iter().map(|&address| records.live_block_size(address).ok()).collect(), fetched.take())
+    }
+
+    #[test]
+    fn only_the_start_of_a_live_block_is_a_block() {
+        let (long_slab, slab) = (BASE + 4 * PAGE, BASE + 9 * PAGE);
+        let live = sizes(&sample(), &[BASE, slab + 240, long_slab + 11 * 12288]).0;
+        assert_eq!(live, [Some(2 * PAGE_BYTES), Some(48), Some(12288)]);
+        let in_pages = [16, PAGE, 3 * PAGE, 5 * PAGE, 10 * PAGE].map(|offset| BASE + offset);
+        let others = [0, BASE - 16, long_slab + 12 * 12288, slab + 16, slab + 96, u64::MAX];
+        assert_eq!(sizes(&sample(), &[&in_pages[..], &others].concat()).0, [None; 11]);
+    }
+
+    #[test]
+    fn only_the_pages_of_the_blocks_and_their_slabs_are_fetched() {
+        let addresses = [BASE + 9 * PAGE, BASE + 6 * PAGE + 4096, BASE + 9 * PAGE + 48, BASE + 5 * PAGE, 0];
+        assert_eq!(sizes(&sample(), &addresses).1, [9, 6, 5, 4]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded::seeded(2000))]
+
+        #[test]
+        fn garbage_never_panics_or_leads_outside_the_heap(
+            page in 0..10usize,
+            kind in prop_oneof![0..=255u8, 254..=255u8],
+            extent in prop_oneof![0..20u64, 0..1u64 << 23],
+            slot in 0..3usize,
+        ) {
+            let mut heap = sample();
+            heap[page] = Page::with_blocks(Some(kind), extent, &[slot]);
+            let addresses: Vec<_> = (0..11).map(|page| BASE + page * PAGE).collect();
+            for (address, size) in addresses.iter().zip(sizes(&heap, &addresses).0) {
+                prop_assert!(address + size.unwrap_or(0) as u64 <= BASE + 10 * PAGE);
+            }
+        }
+    }
+}

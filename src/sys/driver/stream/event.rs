@@ -1,0 +1,93 @@
+//! Events: points in a stream's work that the CPU or another stream can wait for.
+
+use std::{ptr, sync::OnceLock};
+
+use cudarc::driver::sys;
+
+use super::finished;
+use crate::{
+    error::Result,
+    sys::driver::{Context, call, is_inherited, library},
+};
+
+/// Either kind of event, borrowed. One that was never recorded has passed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct EventRef<'a> {
+    pub(super) context: &'a Context,
+    pub(super) raw: sys::CUevent,
+}
+
+impl EventRef<'_> {
+    pub(crate) fn has_passed(self) -> Result<bool> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the event is alive.
+        finished("cuEventQuery", unsafe { sys::cuEventQuery(self.raw) })
+    }
+
+    pub(crate) fn synchronize(self) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the event is alive.
+        unsafe { call!(cuEventSynchronize(self.raw)) }
+    }
+}
+
+/// An event that this crate records.
+#[derive(Debug)]
+pub(crate) struct Event {
+    context: Context,
+    raw: sys::CUevent,
+}
+
+// SAFETY: the driver lets any thread use an event.
+unsafe impl Send for Event {}
+// SAFETY: the driver serialises calls on one event.
+unsafe impl Sync for Event {}
+
+impl Event {
+    pub(crate) fn new(context: &Context) -> Result<Self> {
+        Self::with_flags(context, 0)
+    }
+
+    /// A thread that waits for this one sleeps, where it would spin.
+    pub(crate) fn for_sleepers(context: &Context) -> Result<Self> {
+        Self::with_flags(context, sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32)
+    }
+
+    /// One that passes when the work so far on all the context's streams is done. It ends any capture there. `None`
+    /// before CUDA 12.5, and after a failure.
+    pub(in crate::sys::driver) fn after_all_of(context: &Context) -> Option<Self> {
+        type Record = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> u32;
+        static RECORD: OnceLock<Option<Record>> = OnceLock::new();
+        let _entered = context.enter().ok()?;
+        // SAFETY: that is the function's type, with a number for the status. cudarc's older bindings lack it.
+        let record = (*RECORD.get_or_init(|| unsafe { library::symbol("cuCtxRecordEvent") }))?;
+        let event = Self::new(context).ok()?;
+        // SAFETY: both are alive, and the event is the context's.
+        (unsafe { record(context.cudarc().cu_ctx(), event.raw) } == 0).then_some(event)
+    }
+
+    fn with_flags(context: &Context, flags: u32) -> Result<Self> {
+        let _entered = context.enter()?;
+        let mut raw = ptr::null_mut();
+        // SAFETY: the out-pointer is to a local.
+        unsafe {
+            call!(cuEventCreate(&mut raw, flags | sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))
+        }?;
+        Ok(Self { context: context.clone(), raw })
+    }
+
+    pub(crate) fn get(&self) -> EventRef<'_> {
+        EventRef { context: &self.context, raw: self.raw }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if is_inherited() {
+            return;
+        }
+        let _entered = self.context.enter();
+        // SAFETY: the event is ours, and may be destroyed before it has passed.
+        unsafe { sys::cuEventDestroy_v2(self.raw) };
+    }
+}

@@ -1,0 +1,149 @@
+//! What cudarc does for us after a launch, or when it drops the guard of a copy or a library call: it records an event,
+//! or waits for the stream.
+//!
+//! A guard does nothing if its `CudaContext` holds an error for the next call, and any thread or any other argument of
+//! the same call can put one there. So these guards belong to a twin: a private `CudaContext` for the same
+//! context, which no other code can reach.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    mem::{self, ManuallyDrop},
+    ptr,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop};
+
+use super::{EventRef, StreamRef, TOO_NEW};
+use crate::{
+    error::Result,
+    sys::driver::{Context, call, is_inherited},
+};
+
+/// The private stand-ins for one context. Dropping them would destroy it, so they last as long as the process,
+/// and serve any later context that gets the same handle.
+struct Twins {
+    for_events: Arc<CudaContext>,
+    /// A guard also does nothing unless its stream's `CudaContext` counts a created stream. These two belong to a
+    /// second twin that always does, and that takes the guards' own errors.
+    default_stream: Arc<CudaStream>,
+    per_thread_stream: Arc<CudaStream>,
+}
+
+/// The caller has entered `context`, which cudarc binds.
+fn twin_of(context: &Context) -> Result<Arc<CudaContext>> {
+    let original = context.cudarc();
+    // SAFETY: the context is alive and of that device. The twin is leaked, so it destroys nothing.
+    let twin = unsafe {
+        CudaContext::from_raw_context(original.ordinal(), original.cu_device(), original.cu_ctx())
+    }?;
+    mem::forget(twin.clone());
+    Ok(twin)
+}
+
+impl Twins {
+    /// The caller has entered `context`, which cudarc's calls here bind.
+    fn of(context: &Context) -> Result<&'static Self> {
+        static TWINS: Mutex<Option<HashMap<(usize, usize), &Twins>>> = Mutex::new(None);
+        let original = context.cudarc();
+        let key = (original.cu_ctx().addr(), original.ordinal());
+        let mut known = TWINS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(twins) = known.get_or_insert_default().get(&key) {
+            return Ok(twins);
+        }
+        let (for_events, for_streams) = (twin_of(context)?, twin_of(context)?);
+        // SAFETY: the twin has no slice to track. With tracking on, `new_stream` would wait for the device.
+        // The stream is only counted: it is destroyed here, and its wrapper never used or dropped.
+        unsafe {
+            for_streams.disable_event_tracking();
+            let counted = ManuallyDrop::new(for_streams.new_stream()?);
+            for_streams.enable_event_tracking();
+            call!(cuStreamDestroy_v2(counted.cu_stream()))?;
+        }
+        let (default_stream, per_thread_stream) =
+            (for_streams.default_stream(), for_streams.per_thread_stream());
+        let twins = Box::leak(Box::new(Self { for_events, default_stream, per_thread_stream }));
+        Ok(known.get_or_insert_default().entry(key).or_insert(twins))
+    }
+}
+
+/// A guard whose drop waits for `stream`, whatever error cudarc holds by then.
+pub(crate) fn waiting_guard(stream: &CudaStream) -> Result<SyncOnDrop<'static>> {
+    /// By context, GPU and stream. The driver reuses handles, so there are about as many as streams at once.
+    type StandIns = HashMap<(usize, usize, usize), &'static CudaStream>;
+    static STAND_INS: Mutex<Option<StandIns>> = Mutex::new(None);
+    let context = Context::borrowed(stream.context());
+    let _entered = context.enter()?;
+    let key = (context.cudarc().cu_ctx().addr(), context.cudarc().ordinal(), stream.cu_stream().addr());
+    let mut known = STAND_INS.lock().unwrap_or_else(PoisonError::into_inner);
+    let stand_in = match known.get_or_insert_default().entry(key) {
+        Entry::Occupied(stand_in) => *stand_in.get(),
+        Entry::Vacant(place) => *place.insert(stand_in_for(stream, twin_of(context)?)),
+    };
+    // An earlier stream with this handle may have left one.
+    let _ = stand_in.context().check_err();
+    Ok(SyncOnDrop::sync_stream(stand_in))
+}
+
+/// The same stream, as one of `twin`'s. cudarc has a call for that only from 0.19.10.
+fn stand_in_for(stream: &CudaStream, twin: Arc<CudaContext>) -> &'static CudaStream {
+    let offset = ptr::from_ref(stream.context()).addr().wrapping_sub(ptr::from_ref(stream).addr());
+    assert!(offset < size_of::<CudaStream>(), "{TOO_NEW}");
+    // SAFETY: a stream is plain values and the `Arc` at that offset, which the copy gets anew. It is never dropped.
+    unsafe {
+        let copy = Box::into_raw(Box::new(ptr::read(stream)));
+        copy.byte_add(offset).cast::<Arc<CudaContext>>().write(twin);
+        &*copy
+    }
+}
+
+pub(crate) struct GuardEvent {
+    event: ManuallyDrop<CudaEvent>,
+    twins: &'static Twins,
+    context: Context,
+}
+
+impl GuardEvent {
+    pub(crate) fn new(context: &Context) -> Result<Self> {
+        let _entered = context.enter()?;
+        let twins = Twins::of(context)?;
+        Ok(Self {
+            event: ManuallyDrop::new(twins.for_events.new_event(None)?),
+            twins,
+            context: context.clone(),
+        })
+    }
+
+    /// Whether a guard on `stream` would record. It does not on a created stream with event tracking off.
+    pub(crate) fn works_on(stream: &CudaStream) -> bool {
+        StreamRef::with(stream, |it| it.is_default() || it.is_per_thread())
+            || stream.context().is_managing_stream_synchronization()
+    }
+
+    pub(crate) fn guard<'a>(&'a self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
+        let stand_ins = [&self.twins.default_stream, &self.twins.per_thread_stream];
+        let stand_in = stand_ins.into_iter().find(|it| it.cu_stream() == stream.cu_stream());
+        SyncOnDrop::Record(Some((&self.event, stand_in.map_or(stream, |it| it))))
+    }
+
+    pub(super) fn cudarc(&self) -> &CudaEvent {
+        &self.event
+    }
+
+    pub(crate) fn get(&self) -> EventRef<'_> {
+        EventRef { context: &self.context, raw: self.event.cu_event() }
+    }
+}
+
+impl Drop for GuardEvent {
+    fn drop(&mut self) {
+        if is_inherited() {
+            return;
+        }
+        let _entered = self.context.enter();
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.event) };
+        // A dead context's error must not disable the guards of the next one at its address.
+        let _ = self.twins.for_events.check_err();
+    }
+}
