@@ -1,4 +1,4 @@
-//! Shows how several GPUs write to one array, with `share` and `split`.
+//! Shows how several GPUs write to one array, with `share` and `split_across`.
 //!
 //! They make random, disjoint 8-byte writes to 50 MB, in four ways. Each is checked, and timed from the CPU's
 //! array to the CPU's array. With one GPU, four streams stand in.
@@ -65,7 +65,7 @@ fn interleaved<A: ZeroCopyAlloc>(
 }
 
 fn in_shards<A: ZeroCopyAlloc>(writers: &[Writer], array: CudaVec<u64, A>) -> Result<CudaVec<u64, A>> {
-    let mut shards = array.split(&streams(writers))?;
+    let mut shards = array.split_across(&streams(writers))?;
     for (mut shard, writer) in shards.iter_mut().zip(writers) {
         let (range, mut launch) = (shard.range(), writer.stream.launch_builder(&writer.in_shard));
         // SAFETY: the kernel writes within the shard's range.

@@ -20,19 +20,19 @@ macro_rules! methods {
                 self.pool().stats()
             }
 
-            /// Starts [`Stats::peak_in_use`] again from what is in use now. Other threads pause meanwhile.
+            /// Starts [`Stats::peak`] again from what is in use now. Other threads pause meanwhile.
             ///
             /// ```
             /// # use cuda_allocator::{Device, PinnedAlloc};
             /// let pinned = PinnedAlloc::new(&Device::auto())?;
             /// drop(pinned.try_zeroed_vec::<u8>(5000)?);
-            /// pinned.reset_peak_in_use();
+            /// pinned.reset_peak();
             /// drop(pinned.try_zeroed_vec::<u8>(300)?);
-            /// assert_eq!(pinned.stats().peak_in_use, 300);
+            /// assert_eq!(pinned.stats().peak, 300);
             /// # Ok::<(), cuda_allocator::Error>(())
             /// ```
-            pub fn reset_peak_in_use(&self) {
-                self.pool().reset_peak_in_use();
+            pub fn reset_peak(&self) {
+                self.pool().reset_peak();
             }
 
             /// A map of the pool's memory now. Other threads pause while it is made.

@@ -142,32 +142,21 @@ pub trait IntoDevice: Collection {
 
     /// Cuts the array into one shard for each stream, and sends each to its stream's GPU.
     ///
-    /// Where this trait is imported, this method hides the slice's own `split` on a `Vec` or a `Box`. Take a slice first
-    /// to reach that one:
-    ///
-    /// ```
-    /// use cuda_allocator::{Device, IntoDevice, PinnedAlloc};
-    ///
-    /// let text = PinnedAlloc::new(&Device::auto())?.try_copy_slice(b"a,b,c")?;
-    /// assert_eq!(text[..].split(|&byte| byte == b',').count(), 3);
-    /// # Ok::<(), cuda_allocator::Error>(())
-    /// ```
-    ///
     /// # Errors
     /// [`Error::NoStreams`], [`Error::PerThreadStream`], or those of [`into_device`](Self::into_device) for any of the streams.
-    /// The collection is dropped; [`try_split`](Self::try_split) gives it back.
-    fn split(self, streams: &[Arc<CudaStream>]) -> Result<Shards<Self>>
+    /// The collection is dropped; [`try_split_across`](Self::try_split_across) gives it back.
+    fn split_across(self, streams: &[Arc<CudaStream>]) -> Result<Shards<Self>>
     where
         Self: DeviceArray,
     {
-        Ok(self.try_split(streams)?)
+        Ok(self.try_split_across(streams)?)
     }
 
-    /// [`split`](Self::split), keeping the collection on failure.
+    /// [`split_across`](Self::split_across), keeping the collection on failure.
     ///
     /// # Errors
     /// The same errors, each with the unchanged collection.
-    fn try_split(self, streams: &[Arc<CudaStream>]) -> Result<Shards<Self>, Refused<Self>>
+    fn try_split_across(self, streams: &[Arc<CudaStream>]) -> Result<Shards<Self>, Refused<Self>>
     where
         Self: DeviceArray,
     {
@@ -177,7 +166,7 @@ pub trait IntoDevice: Collection {
     /// Lends a whole pinned or managed array to kernels on all the streams at once.
     ///
     /// # Errors
-    /// As for [`split`](Self::split). [`try_share`](Self::try_share) gives the collection back.
+    /// As for [`split_across`](Self::split_across). [`try_share`](Self::try_share) gives the collection back.
     fn share(self, streams: &[Arc<CudaStream>]) -> Result<Shared<Self>>
     where
         Self: DeviceArray<Allocator: ZeroCopyAlloc>,

@@ -62,10 +62,10 @@ fn held_after_turns(alloc: &impl Subject, threads: usize) -> usize {
 pub fn the_peak_in_use_is_exact_and_can_be_reset<A: Subject>(device: &Device) {
     let alloc = A::limited(device, 64 * MIB);
     drop([1000, 5 * MIB + 1].map(|size| alloc.hold(size).unwrap()));
-    assert_eq!(alloc.stats().peak_in_use, 5 * MIB + 1001);
-    alloc.reset_peak_in_use();
+    assert_eq!(alloc.stats().peak, 5 * MIB + 1001);
+    alloc.reset_peak();
     drop(alloc.hold(7).unwrap());
-    assert!(alloc.stats().peak_in_use == 7 && alloc.stats().peak > 5 * MIB);
+    assert_eq!(alloc.stats().peak, 7);
 }
 
 /// The peak of reserved bytes over the peak of live ones, after which a third replay makes no driver call.

@@ -56,9 +56,9 @@ fn the_collections_of_std_work() {
 fn the_arrays_of_std_come_back_whole_from_a_refused_handoff() {
     use cuda_allocator::{Error, IntoDevice};
     for_each_allocator!(|alloc| {
-        let vec = [1u32, 2].to_vec_in(&alloc).try_split(&[]).unwrap_err();
-        let slice = vec.collection.into_boxed_slice().try_split(&[]).unwrap_err();
-        let value = Box::new_in(3u32, alloc.clone()).try_split(&[]).unwrap_err();
+        let vec = [1u32, 2].to_vec_in(&alloc).try_split_across(&[]).unwrap_err();
+        let slice = vec.collection.into_boxed_slice().try_split_across(&[]).unwrap_err();
+        let value = Box::new_in(3u32, alloc.clone()).try_split_across(&[]).unwrap_err();
         assert!([vec.error, slice.error, value.error].iter().all(|it| matches!(it, Error::NeedsGpu { .. })));
         assert_eq!((&slice.collection[..], *value.collection), (&[1, 2][..], 3));
         drop((slice.collection, value.collection));

@@ -82,7 +82,7 @@ fn maps_shards_and_shared_arrays_are_ordered_too() {
         unsafe { look_up.arg(&mut map).arg(&keys).arg(&mut found).arg(&1usize).launch(GRID) }.unwrap();
         assert_eq!(gate.open_during(|| map.into_host().unwrap())[&1], 11);
 
-        let (mut shards, gate) = (filled(alloc, LEN, 1).split(&own).unwrap(), rig.gate(away));
+        let (mut shards, gate) = (filled(alloc, LEN, 1).split_across(&own).unwrap(), rig.gate(away));
         for mut shard in shards.iter_mut() {
             let len = shard.len();
             rig.kernels.add(away, &mut shard, len, 1);

@@ -51,7 +51,7 @@ fn every_kind_of_drop_returns_while_a_kernel_spins_and_frees_afterwards() {
             filled(alloc, 77, 1).into_boxed_slice().into_device(stream).unwrap(),
             Box::new_in(5u64, alloc).into_device(stream).unwrap(),
             map.into_device(stream).unwrap(),
-            filled(alloc, 100_000, 1).split(&[rig.streams[1].clone(), stream.clone()]).unwrap(),
+            filled(alloc, 100_000, 1).split_across(&[rig.streams[1].clone(), stream.clone()]).unwrap(),
         );
         let gate = rig.gate(stream);
         drop(buffers);

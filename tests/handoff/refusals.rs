@@ -7,7 +7,7 @@ use crate::rig::{Rig, assert_all, filled, on_device};
 #[test]
 fn a_handoff_from_the_host_is_refused_before_its_streams_are_looked_at() {
     let alloc = PinnedAlloc::new(&Device::host()).unwrap();
-    let refused = filled(&alloc, 10, 1).try_split(&[]).unwrap_err();
+    let refused = filled(&alloc, 10, 1).try_split_across(&[]).unwrap_err();
     assert!(matches!(refused.error, Error::NeedsGpu { .. }));
     assert_eq!(std::error::Error::source(&refused).unwrap().downcast_ref(), Some(&refused.error));
     assert_all(&refused.collection, 1);
@@ -37,9 +37,9 @@ fn shards_refuse_the_per_thread_stream_and_no_streams() {
     let rig = Rig::new();
     let (home, per_thread) = (&rig.streams[0], rig.context().per_thread_stream());
     with_each!(alloc in rig {
-        let refused = filled(alloc, 10, 1).try_split(&[home.clone(), per_thread.clone()]).unwrap_err();
+        let refused = filled(alloc, 10, 1).try_split_across(&[home.clone(), per_thread.clone()]).unwrap_err();
         assert!(matches!(refused.error, Error::PerThreadStream { .. }));
-        let refused = refused.collection.try_split(&[]).unwrap_err();
+        let refused = refused.collection.try_split_across(&[]).unwrap_err();
         assert!(matches!(refused.error, Error::NoStreams { .. }));
         assert_all(&refused.collection, 1);
     });

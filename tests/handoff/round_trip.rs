@@ -68,7 +68,7 @@ fn arrays_without_bytes_keep_their_length() {
         let others = OnDevice::<Vec<(), _>>::zeroed(alloc, 3, stream).unwrap();
         units.slice_mut(..3).unwrap().copy_from(&others).unwrap();
         assert_eq!(units.into_host().unwrap().len(), usize::MAX);
-        assert_eq!(others.into_host().unwrap().split(&rig.streams).unwrap().join().unwrap().len(), 3);
+        assert_eq!(others.into_host().unwrap().split_across(&rig.streams).unwrap().join().unwrap().len(), 3);
         drop(Box::new_in((), alloc).into_device(stream).unwrap());
 
         let empty = Vec::<u32, _>::with_capacity_in(10, alloc).into_device(stream).unwrap();

@@ -14,7 +14,7 @@ fn shards_tile_the_array_and_join_waits_for_each() {
     let rig = Rig::new();
     with_each!(alloc in rig {
         for (len, held) in [(0, 0), (2, 0), (50_000, 1), (7_000_001, 2)] {
-            let mut shards = filled(alloc, len, 1).split(&rig.streams).unwrap();
+            let mut shards = filled(alloc, len, 1).split_across(&rig.streams).unwrap();
             let (gate, mut expected) = (rig.gate(&rig.streams[held]), std::vec::Vec::new());
             for ((mut shard, stream), amount) in shards.iter_mut().zip(&rig.streams).zip(1..) {
                 let range = shard.range();
@@ -41,7 +41,7 @@ fn two_contexts_write_one_array() {
     let (kernels, len) = ([rig.kernels, &Kernels::load(&other)], 100_000);
     let streams = [rig.streams[0].clone(), other.context().unwrap().new_stream().unwrap()];
     with_each!(alloc in rig.[pinned, managed] {
-        let mut shards = filled(alloc, len, 1).split(&streams).unwrap();
+        let mut shards = filled(alloc, len, 1).split_across(&streams).unwrap();
         for (i, mut shard) in shards.iter_mut().enumerate() {
             let len = shard.len();
             kernels[i].add(&streams[i], &mut shard, len, 1);

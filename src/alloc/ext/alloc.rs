@@ -36,9 +36,9 @@ pub trait AllocExt: CudaAlloc {
         self.pool().stats()
     }
 
-    /// Starts [`Stats::peak_in_use`] again from what is in use now.
-    fn reset_peak_in_use(&self) {
-        self.pool().reset_peak_in_use();
+    /// Starts [`Stats::peak`] again from what is in use now.
+    fn reset_peak(&self) {
+        self.pool().reset_peak();
     }
 
     /// A map of the pool's memory now. Other threads pause while it is made.

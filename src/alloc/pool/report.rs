@@ -20,13 +20,10 @@ use super::{Pool, deferred::Effort};
 pub struct Stats {
     /// Requested and not yet freed. Exact when no other thread is in the pool.
     pub in_use: usize,
-    /// An upper bound on the most that was ever in use: it counts rounding, and free blocks that are set
-    /// aside. It is never reset.
-    pub peak: usize,
-    /// The most that `in_use` has been since the pool was made, or since `reset_peak_in_use`. It is exact for a
+    /// The most that `in_use` has been since the pool was made, or since `reset_peak`. It is exact for a
     /// pool that one thread uses. Otherwise it may be off by 8 MiB for each thread, and by 512 KiB for one that
     /// has used no block between 64 KiB and 1 MiB.
-    pub peak_in_use: usize,
+    pub peak: usize,
     /// Held from the driver, an arena's kernel heaps included.
     pub reserved: usize,
     /// The most that `reserved` may be.
@@ -156,13 +153,12 @@ impl Pool {
             return Stats { limit, ..Stats::default() };
         }
         self.growth.collect(Effort::CATCH_UP);
-        let (in_use, peak_in_use) = self.caches.read_usage();
+        let (in_use, peak) = self.caches.read_usage();
         let waiting = self.growth.deferred.bytes();
         let central = self.caches.central();
         Stats {
             in_use: in_use.min(central.handed_out),
-            peak: central.peak,
-            peak_in_use: peak_in_use.min(central.peak),
+            peak: peak.min(central.peak),
             reserved: central.held + central.charged,
             limit,
             driver_allocations: central.driver_allocations,
@@ -172,7 +168,7 @@ impl Pool {
         }
     }
 
-    pub(crate) fn reset_peak_in_use(&self) {
+    pub(crate) fn reset_peak(&self) {
         if !self.is_inherited() {
             self.caches.reset_peak();
         }

@@ -40,7 +40,7 @@ fn spread<C: DeviceArray>(
     Ok(Shards { raw, ranges })
 }
 
-/// An array that [`split`](crate::IntoDevice::split) cut into one shard for each stream.
+/// An array that [`split_across`](crate::IntoDevice::split_across) cut into one shard for each stream.
 ///
 /// The shards follow each other in the streams' order and are about equal. In managed memory, each
 /// after the first starts on a page, so those of a small array can be uneven or empty.
@@ -51,7 +51,7 @@ fn spread<C: DeviceArray>(
 /// # use cuda_allocator::{Device, IntoDevice, ManagedAlloc};
 /// # let device = Device::cuda(0)?;
 /// # let streams = [device.default_stream()?];
-/// let mut shards = ManagedAlloc::new(&device)?.try_zeroed_vec::<u64>(1 << 20)?.split(&streams)?;
+/// let mut shards = ManagedAlloc::new(&device)?.try_zeroed_vec::<u64>(1 << 20)?.split_across(&streams)?;
 /// for (mut shard, stream) in shards.iter_mut().zip(&streams) {
 ///     stream.memset_zeros(&mut shard)?;
 /// }
@@ -65,7 +65,7 @@ pub struct Shards<C: DeviceArray> {
 
 impl<C: DeviceArray> Shards<C> {
     pub(in crate::buffer) fn new(array: C, streams: &[Arc<CudaStream>]) -> Result<Self, Refused<C>> {
-        spread(array, streams, "`split`")
+        spread(array, streams, "`split_across`")
     }
 
     /// The shards, in the order of their streams. Each has its stream as its home.

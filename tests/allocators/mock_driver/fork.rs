@@ -52,7 +52,7 @@ fn loans<A: Subject>(mock: Option<&Mock>, device: Device) {
     drop(xs.device_ptr_mut(&visitor));
     drop(filled().into_device(&visitor).unwrap());
     let (unvisited, unsent) = (filled().into_device(&visitor).unwrap(), filled());
-    let shards = filled().split(&[stream(), stream()]).unwrap();
+    let shards = filled().split_across(&[stream(), stream()]).unwrap();
     drop((visitor, alloc, device));
 
     let all = inherit(mock, (xs, unvisited, unsent, shards), drop);

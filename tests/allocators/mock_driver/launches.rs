@@ -94,7 +94,7 @@ fn every_kind_of_argument_is_ordered_both_ways() {
         rig.launch_next(away, &mut table);
         rig.launch_next(home, &table);
 
-        let mut shards = alloc.zeroed::<u32>(100).unwrap().split(std::slice::from_ref(home)).unwrap();
+        let mut shards = alloc.zeroed::<u32>(100).unwrap().split_across(std::slice::from_ref(home)).unwrap();
         rig.launch_next(away, &mut shards.iter_mut().next().unwrap());
         rig.launch_next(home, &mut shards.iter_mut().next().unwrap());
     }

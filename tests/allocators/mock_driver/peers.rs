@@ -64,7 +64,7 @@ fn only_a_granted_gpus_streams_are_admitted() {
         arena.grant_peer_access(&peer).unwrap();
         xs.move_to(&streams[1]).unwrap();
         assert!(matches!(xs.move_to(&streams[2]), Err(Error::WrongDevice { stream: 3, memory: 0, .. })));
-        assert_eq!(xs.into_host().unwrap().split(&streams[..2]).unwrap().join().unwrap().len(), 100);
+        assert_eq!(xs.into_host().unwrap().split_across(&streams[..2]).unwrap().join().unwrap().len(), 100);
 
         let calls = mock.calls.get();
         arena.grant_peer_access(&peer).unwrap();

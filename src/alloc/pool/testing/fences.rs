@@ -176,7 +176,7 @@ fn temporaries_that_cross_streams_are_borrowed_and_hold_three_buffers() {
         last = user.unrecorded_fence();
         rig.free_after(block, last.clone());
     }
-    assert!(rig.pool.stats().peak <= 3 * 64 * MIB, "{}", rig.pool.stats());
+    assert!(rig.pool.caches.central().peak <= 3 * 64 * MIB, "{}", rig.pool.stats());
     assert_eq!((maker.lenders.lock().unwrap().len(), user.waits.load(SeqCst)), (198, 0));
 }
 

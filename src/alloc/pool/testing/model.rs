@@ -63,9 +63,8 @@ struct Model {
     /// Freed blocks whose fences have not passed.
     busy: Vec<(Range<usize>, Arc<MockFence>)>,
     charges: Vec<Charge>,
-    peak: usize,
-    /// The same since it was reset, while only this thread has used the pool.
-    peak_in_use: Option<usize>,
+    /// The most in use since that was reset, while only this thread has used the pool.
+    peak: Option<usize>,
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
@@ -83,20 +82,9 @@ pub fn run(script: &[u8]) {
     let rig = Rig::with(regions, own_limit, |config| {
         (config.system_fence, config.budget) = (setup & 2 == 0, budget.clone())
     });
-    let (live, busy, charges, peak) = Default::default();
+    let (live, busy, charges) = Default::default();
     let (sibling, streams) = (Rig::on(regions, &budget), [0, 1, 2].map(Stream::new));
-    let mut model = Model {
-        rig,
-        sibling,
-        most: limit,
-        regions,
-        streams,
-        live,
-        busy,
-        charges,
-        peak,
-        peak_in_use: Some(0),
-    };
+    let mut model = Model { rig, sibling, most: limit, regions, streams, live, busy, charges, peak: Some(0) };
     for &[operation, pick, scale, fraction] in script.as_chunks().0 {
         let size = ((256 + usize::from(fraction)) << (scale % 24) >> 8) - usize::from(scale >= 240);
         let align = if operation >= 192 { 1 << (pick % 23) } else { 1 };
@@ -127,8 +115,8 @@ impl Model {
             (14, _) if pick < 96 => self.charges.extend(self.rig.pool.charge(layout.size())),
             (14, _) => drop(self.charges.pop()),
             (15, _) if pick >= 192 => {
-                self.rig.pool.reset_peak_in_use();
-                self.peak_in_use = Some(0);
+                self.rig.pool.reset_peak();
+                self.peak = Some(0);
             }
             (15, _) => {
                 let before = self.rig.pool.stats().reserved;
@@ -140,7 +128,7 @@ impl Model {
 
     /// Leaves blocks in another shard, and frees one of this thread's from there.
     fn churn_on_another_thread(&mut self, layout: Layout) {
-        self.peak_in_use = None;
+        self.peak = None;
         let work = || {
             (0..3).for_each(|stamp| self.allocate(layout, Ok(stamp)));
             if !self.live.is_empty() {
@@ -252,7 +240,7 @@ impl Model {
         // A block that moved was there twice for a moment.
         if live.block.address != address {
             let both = self.live.iter().chain([&live]).map(|live| live.range().len()).sum::<usize>() + size;
-            self.peak_in_use = self.peak_in_use.map(|peak| peak.max(both));
+            self.peak = self.peak.map(|peak| peak.max(both));
         }
         live.verify(size);
         self.admit(live);
@@ -263,15 +251,10 @@ impl Model {
         let (stats, snapshot, source) = (self.rig.pool.stats(), self.rig.pool.snapshot(), self.rig.source());
         let in_use: usize = self.live.iter().map(|live| live.range().len()).sum();
         let charged: usize = self.charges.iter().map(Charge::bytes).sum();
-        self.peak = self.peak.max(in_use);
-        self.peak_in_use = self.peak_in_use.map(|peak| peak.max(in_use));
-        assert!(
-            self.peak_in_use.is_none_or(|peak| peak == stats.peak_in_use),
-            "{:?}: {stats:?}",
-            self.peak_in_use
-        );
+        self.peak = self.peak.map(|peak| peak.max(in_use));
+        assert!(self.peak.is_none_or(|peak| peak == stats.peak), "{:?}: {stats:?}", self.peak);
         assert_eq!((stats.in_use, stats.reserved), (in_use, source.bytes() + charged));
-        assert!(stats.reserved <= stats.limit && self.peak <= stats.peak && stats.peak <= stats.limit);
+        assert!(stats.reserved <= stats.limit && stats.peak <= stats.limit);
         let most = stats.limit - in_use - charged;
         assert!((most - stats.waiting..=most).contains(&self.rig.pool.available()));
         assert_eq!(snapshot.ranges().iter().map(|range| range.len).sum::<usize>(), source.bytes());

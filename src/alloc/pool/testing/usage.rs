@@ -12,11 +12,10 @@ fn with_one_thread_the_peak_is_exact_and_can_be_reset() {
         Vec::from_iter((0..count).map(|_| rig.take(size).unwrap()))
             .into_iter()
             .for_each(|block| rig.free(block));
-        assert_eq!(rig.pool.stats().peak_in_use, 1000 + count * size);
-        rig.pool.reset_peak_in_use();
-        assert_eq!(rig.pool.stats().peak_in_use, 1000);
+        assert_eq!(rig.pool.stats().peak, 1000 + count * size);
+        rig.pool.reset_peak();
+        assert_eq!(rig.pool.stats().peak, 1000);
     }
-    assert!(rig.pool.stats().peak >= 500 * MIB);
 }
 
 #[test]
@@ -35,8 +34,7 @@ fn with_many_threads_the_peak_is_within_its_stated_error() {
                 }
             };
             thread::scope(|scope| (0..THREADS).for_each(|index| drop(scope.spawn(move || work(index)))));
-            let (peak, truth) =
-                (rig.pool.stats().peak_in_use, size * count * if together { THREADS } else { 1 });
+            let (peak, truth) = (rig.pool.stats().peak, size * count * if together { THREADS } else { 1 });
             assert!(peak.abs_diff(truth) <= THREADS * error, "{peak} for {truth}");
         }
     }
