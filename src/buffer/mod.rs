@@ -35,5 +35,5 @@ pub use interop::ExportedBuffer;
 #[cfg(feature = "dlpack")]
 pub use interop::{DlpackElement, DlpackTensor};
 pub use multi_gpu::{Shards, Shared};
-pub use on_device::OnDevice;
+pub use on_device::{DeviceVec, OnDevice};
 pub use view::{DeviceView, DeviceViewMut};

@@ -7,6 +7,7 @@ use std::{
     sync::Arc,
 };
 
+use allocator_api2::vec::Vec;
 use cudarc::driver::{CudaStream, DevicePtr};
 
 use super::{
@@ -18,7 +19,7 @@ use super::{
 };
 #[cfg(doc)]
 use crate::error::Error;
-use crate::error::Result;
+use crate::{alloc::DeviceArenaAlloc, error::Result};
 
 pub(crate) const INTO_DEVICE: &str = "`into_device`";
 
@@ -56,6 +57,28 @@ pub(crate) const INTO_DEVICE: &str = "`into_device`";
 pub struct OnDevice<C: IntoDevice> {
     pub(super) raw: RawBuffer<C>,
 }
+
+/// A vector that the GPU has: the usual buffer, in place of cudarc's `CudaSlice<T>`. Its methods are [`OnDevice`]'s.
+///
+/// Made from a clone of the allocator, it borrows nothing, and so fits in a struct.
+///
+/// ```no_run
+/// use cuda_allocator::{Device, DeviceArenaAlloc, DeviceVec, PinnedAlloc};
+///
+/// struct Layer {
+///     weights: DeviceVec<f32>,
+///     output: DeviceVec<f32, PinnedAlloc>,
+/// }
+///
+/// let device = Device::cuda(0)?;
+/// let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+/// let layer = Layer {
+///     weights: DeviceVec::from_slice(arena.clone(), &[0.5; 1024], &stream)?,
+///     output: DeviceVec::zeroed(PinnedAlloc::new(&device)?, 32, &stream)?,
+/// };
+/// # Ok::<(), cuda_allocator::Error>(())
+/// ```
+pub type DeviceVec<T, A = DeviceArenaAlloc> = OnDevice<Vec<T, A>>;
 
 impl<C: IntoDevice> OnDevice<C> {
     pub(crate) fn new(collection: C, stream: &Arc<CudaStream>) -> Result<Self, Refused<C>> {
@@ -211,7 +234,7 @@ impl<C: DeviceArray<Allocator: ZeroCopyAlloc> + DerefMut> OnDevice<C> {
     }
 }
 
-static_assertions::assert_impl_all!(OnDevice<allocator_api2::vec::Vec<u8, crate::alloc::PinnedAlloc>>: Send, Sync);
+static_assertions::assert_impl_all!(DeviceVec<u8>: Send, Sync);
 
 /// Leaves the elements out: the GPU may be writing them.
 impl<C: IntoDevice> fmt::Debug for OnDevice<C> {
