@@ -6,7 +6,7 @@
 use std::env;
 
 const SOURCES: [&str; 3] = ["fuzz_targets/heap.cpp", "fuzz_targets/lists.cpp", "fuzz_targets/table.cpp"];
-const INCLUDES: [&str; 2] = ["../include", "../tests/protocol"];
+const INCLUDES: [&str; 2] = ["../include", "../tests/heap/protocol"];
 
 fn main() {
     for path in INCLUDES.iter().chain(&SOURCES) {

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../../tests/allocators/model.rs"]
+#[path = "../../tests/alloc/model.rs"]
 mod model;
 
 use cuda_allocator::{Device, DeviceArenaAlloc, PinnedAlloc};

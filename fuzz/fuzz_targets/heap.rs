@@ -1,4 +1,4 @@
-//! The kernel heap's protocol, compiled as C++ and run by simulated warps. See `tests/protocol/heap_script.h`.
+//! The kernel heap's protocol, compiled as C++ and run by simulated warps. See `tests/heap/protocol/heap_script.h`.
 
 #![no_main]
 

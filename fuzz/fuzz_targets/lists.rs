@@ -1,5 +1,5 @@
 //! Lists and the checks of their gather, compiled as C++ and run by simulated warps. See
-//! `tests/protocol/list_script.h`.
+//! `tests/heap/protocol/list_script.h`.
 
 #![no_main]
 

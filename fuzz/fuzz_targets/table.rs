@@ -1,4 +1,4 @@
-//! The table's protocol, compiled as C++ and run by simulated warps. See `tests/protocol/table_script.h`.
+//! The table's protocol, compiled as C++ and run by simulated warps. See `tests/heap/protocol/table_script.h`.
 
 #![no_main]
 

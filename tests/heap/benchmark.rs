@@ -2,6 +2,8 @@
 
 #![expect(dead_code, reason = "the benchmark uses the rest")]
 
+#[path = "../../benches/kernel_heap/call_sites.rs"]
+pub mod call_sites;
 #[path = "../../benches/kernel_heap/launch.rs"]
 pub mod launch;
 #[path = "../../benches/kernel_heap/measures.rs"]

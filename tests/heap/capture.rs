@@ -11,9 +11,9 @@ use cuda_allocator::{
 };
 
 use crate::{
-    audited::Audited,
     host::{assert_collected, collect},
     rig::{MIB, Rig, Tally, assert_like_new, grid},
+    support::audited::Audited,
 };
 
 /// Older cudarc cannot say "no flags", and this one changes nothing in a graph that allocates no memory.

@@ -13,8 +13,8 @@ use cuda_allocator::{
 };
 
 use crate::{
-    audited::Audited,
     rig::{GIB, MIB, Rig, assert_like_new, grid},
+    support::audited::Audited,
 };
 
 fn median(runs: usize, mut action: impl FnMut() -> Result<()>) -> Result<Duration> {

@@ -1,17 +1,24 @@
 //! The kernel heap, through the public API.
 
-#[path = "../support/alone.rs"]
-mod alone;
-mod audited;
+#[macro_use]
+#[path = "../support/mod.rs"]
+mod support;
+
 mod benchmark;
 mod blocks;
 mod builds;
 mod capture;
+mod convergence;
 mod damage;
 mod features;
 mod host;
+mod kernel_costs;
+mod kernels_compile;
 mod local;
+#[cfg(target_os = "linux")]
+mod mock_driver;
 mod other_hosts;
+mod protocol;
 mod refusals;
 mod rig;
 mod room;

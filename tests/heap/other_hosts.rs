@@ -88,7 +88,7 @@ fn cpp_launches_on_a_raw_handle() -> Result<()> {
 #[ignore = "needs a GPU and nvcc"]
 fn cpp_heaps_come_and_go_during_a_capture() {
     // A failure would leave the capture open, or end the context.
-    if !crate::alone::is_alone(|_| {}) {
+    if !crate::support::alone::is_alone(|_| {}) {
         return;
     }
     // The capture modes are global, thread-local and relaxed. A stream's flag 1 makes it non-blocking.

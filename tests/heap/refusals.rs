@@ -5,8 +5,8 @@ use cuda_allocator::{
 };
 
 use crate::{
-    audited::Audited,
     rig::{MIB, assert_like_new},
+    support::audited::Audited,
 };
 
 #[test]

@@ -10,12 +10,12 @@ use cuda_allocator::{
 };
 
 use crate::{
-    audited::Audited,
     benchmark::{
         self, Kernels,
         population::{Population, Sizes},
     },
     builds::{self, Build, Source},
+    support::audited::Audited,
 };
 
 pub const MIB: usize = 1 << 20;

@@ -2,8 +2,6 @@
 
 #[path = "on_both_sides.rs"]
 mod on_both_sides;
-#[path = "../../examples/rust_kernels/toolchain.rs"]
-mod toolchain;
 
 use std::sync::{Arc, LazyLock};
 
@@ -16,6 +14,7 @@ use cuda_allocator::{
 use crate::{
     benchmark,
     rig::{Buffer, GIB, MIB, Rig, assert_like_new, grid},
+    support::toolchain,
 };
 
 fn link(heap: &KernelHeap) -> Result<Arc<CudaModule>> {
@@ -160,7 +159,7 @@ fn try_reserve_survives_a_full_heap_and_goes_on_after_growth() -> Result<()> {
 
 /// A trap ends the context for good, so the calling test runs again in a process of its own.
 fn after_a_trap(how: u32, check: impl FnOnce(&Error)) -> Result<()> {
-    if !crate::alone::is_alone(|_| {}) {
+    if !crate::support::alone::is_alone(|_| {}) {
         return Ok(());
     }
     let rig = Rig::new()?;

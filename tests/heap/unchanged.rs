@@ -183,7 +183,7 @@ fn old_ptx_gives_the_right_sums_or_an_error_that_names_the_flag() -> Result<()> 
 
 /// Runs `fault` in a process of its own, since it ends the context. It gets a heap whose module has handled nulls.
 fn after_handled_nulls(fault: impl FnOnce(&Rig, KernelHeap, Arc<CudaModule>) -> Result<()>) -> Result<()> {
-    if !crate::alone::is_alone(|_| {}) {
+    if !crate::support::alone::is_alone(|_| {}) {
         return Ok(());
     }
     let rig = Rig::new()?;

@@ -184,8 +184,8 @@ fn rusts_ptx_links() {
     for (name, folder, options) in [
         ("example", "examples/rust_kernels/kernels", &[][..]),
         ("tests", "tests/heap/rust", &[]),
-        ("lists", "tests/lists/rust", &[]),
-        ("table", "tests/table/rust", &[]),
+        ("lists", "tests/containers/list/rust", &[]),
+        ("table", "tests/containers/table/rust", &[]),
         ("bench", bench, &[]),
         ("bench-cuda-malloc", bench, &["--no-default-features"]),
     ] {

@@ -1,0 +1,6 @@
+//! Buffers that other libraries and other processes use.
+
+#[cfg(feature = "dlpack")]
+mod dlpack;
+#[cfg(target_os = "linux")]
+mod processes;

@@ -1,0 +1,34 @@
+//! `OnDevice`, on a GPU and against the mock driver.
+
+#![cfg_attr(feature = "nightly", feature(allocator_api))]
+
+#[macro_use]
+#[path = "../support/mod.rs"]
+mod support;
+
+mod away;
+mod capture;
+mod completion;
+mod dropping;
+mod giving_back;
+mod graphs;
+mod green_context;
+mod growth;
+mod interop;
+mod joining;
+mod linked;
+#[cfg(target_os = "linux")]
+mod mock_driver;
+mod ordering;
+mod per_thread;
+mod pinned_slices;
+#[cfg(target_os = "linux")]
+mod ram;
+mod refusals;
+mod reuse;
+mod round_trip;
+mod shards;
+#[cfg(feature = "nightly")]
+mod std_collections;
+mod transfers;
+mod views;

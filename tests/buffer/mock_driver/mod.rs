@@ -1,0 +1,5 @@
+//! Buffers against the mock driver.
+
+mod captures;
+mod fork;
+mod launches;

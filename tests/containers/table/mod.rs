@@ -1,0 +1,12 @@
+//! `KernelTable` on a GPU. Run with `cargo test --release --test containers -- --ignored --test-threads=1 table::`.
+
+#[macro_use]
+mod rig;
+
+mod floats;
+mod host;
+#[cfg(target_os = "linux")]
+mod mock_driver;
+mod races;
+mod subtotals;
+mod threads;

@@ -1,0 +1,85 @@
+//! Every kernel in the checkout compiles with NVRTC, which needs no GPU.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use cuda_allocator::CompileOptions;
+
+fn files_below(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let files = paths.flat_map(|path| if path.is_dir() { files_below(&path, extension) } else { vec![path] });
+    files.filter(|file| file.extension().is_some_and(|found| found == extension)).collect()
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_kernel_compiles() {
+    let folders = ["benches", "examples", "src", "tests"];
+    let kernels: Vec<_> = folders.iter().flat_map(|folder| files_below(Path::new(folder), "cu")).collect();
+    assert!(kernels.len() > 10);
+    // A whole program, with its host side, is for nvcc alone.
+    for kernel in kernels.iter().filter(|file| !fs::read_to_string(file).unwrap().contains("host.hpp")) {
+        let options = files_below(kernel.parent().unwrap(), "cuh").iter().fold(
+            CompileOptions::new(),
+            |options, file| {
+                options.header(file.file_name().unwrap().to_string_lossy(), fs::read_to_string(file).unwrap())
+            },
+        );
+        let cubin = options.image(&fs::read_to_string(kernel).unwrap(), (9, 0));
+        assert!(
+            cubin.unwrap_or_else(|error| panic!("{}: {error}", kernel.display())).starts_with(b"\x7fELF")
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_header_compiles_for_old_and_future_gpus_and_with_other_options() {
+    let source = include_str!("features.cu");
+    assert!(
+        CompileOptions::new()
+            .checked()
+            .flag("-std=c++20")
+            .image(source, (7, 5))
+            .unwrap()
+            .starts_with(b"\x7fELF")
+    );
+    let ptx = CompileOptions::new().flag("--use_fast_math").image(source, (99, 0)).unwrap();
+    assert!(String::from_utf8(ptx).unwrap().contains(".entry collect"));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_program_keeps_its_own_containers_names() {
+    let source = "
+        #include <cuda_allocator.cuh>
+        using namespace cuda_allocator;
+        struct List {}; struct Table {}; struct Set {}; struct Slice {}; struct Insertion {};
+        __global__ void own(List, Table, Set, Slice, Insertion) {}";
+    assert!(CompileOptions::new().image(source, (9, 0)).unwrap().starts_with(b"\x7fELF"));
+}
+
+/// Programs define macros such as `-DSTRIDE=4`, and NVRTC has no `push_macro` to hide them from a header.
+/// So the headers' own names in capitals have at least two words.
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_program_keeps_its_own_macros() {
+    const TAKEN_SINCE_0_1_0: &str = "ALIGNMENT CHECKED CLASSES DRY FOLLOWER GROUP K LARGE MOST PATIENCE SETS T TOP \
+        UNUSED V VACANT";
+    let headers = files_below(Path::new("include"), "cuh");
+    let text: String = headers.iter().map(|header| fs::read_to_string(header).unwrap()).collect();
+    let mut macros: BTreeSet<_> = text
+        .split(|letter: char| !letter.is_ascii_alphabetic())
+        .filter(|word| !word.is_empty() && !word.contains(char::is_lowercase))
+        .collect();
+    macros.retain(|word| !TAKEN_SINCE_0_1_0.split(' ').any(|taken| taken == *word));
+    assert!(macros.contains("STRIDE"));
+
+    let defines = macros.iter().map(|name| format!("#define {name} 7\n"));
+    let includes = (headers.iter().filter(|header| !header.iter().any(|folder| folder == "detail")))
+        .map(|header| format!("#include <{}>\n", header.strip_prefix("include").unwrap().display()));
+    CompileOptions::new().image(&defines.chain(includes).collect::<String>(), (9, 0)).unwrap();
+}

@@ -1,0 +1,19 @@
+//! What the test programs share.
+
+#![allow(dead_code, unused_macros, reason = "each program uses only a part")]
+
+pub mod alone;
+pub mod audited;
+#[cfg(target_os = "linux")]
+pub mod fork;
+#[macro_use]
+pub mod gpu;
+pub mod graphs;
+#[cfg(target_os = "linux")]
+pub mod mock;
+pub mod seeded;
+pub mod subject;
+#[path = "../../examples/rust_kernels/toolchain.rs"]
+pub mod toolchain;
+
+pub const MIB: usize = 1 << 20;
