@@ -9,7 +9,6 @@ mod support;
 use std::{
     array,
     convert::Infallible,
-    env,
     fs::{self, File},
     hint::black_box,
     io::{self, Read},
@@ -39,7 +38,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "\n{:<34}{:>8}{:>12}{:>12}{:>16}{:>12}",
         "ns for", "size", "std", "ours", "allocator-api2", "ours / std"
     );
-    let path = env::temp_dir().join(format!("cuda-allocator-bench-{}", std::process::id()));
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("bytes");
     for (label, size) in SIZES {
         let bytes: Vec<u8> = (0..size).map(|index| index as u8).collect();
         fs::write(&path, &bytes)?;
@@ -47,7 +47,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         from_readers(label, &bytes, &path);
         println!();
     }
-    fs::remove_file(path)?;
     let (pinned, size) = (Pinned::get()?, || black_box(64));
     let [borrowed, global] = best_times([
         &mut || consume(PoolVec::<u8, _>::with_capacity_in(size(), black_box(pinned))),

@@ -9,11 +9,12 @@ use std::{
 };
 
 use cuda_allocator::{Device, DeviceArenaAlloc, PinnedAlloc, Result};
+use fastrand::Rng;
 
 use crate::{
     contenders::{Global, Pool},
     support::timing::median,
-    workload::{Heap, Random, Sizes, Workload},
+    workload::{Heap, Sizes, Workload},
 };
 
 const KIB: usize = 1 << 10;
@@ -124,8 +125,11 @@ fn time_rounds<Round: FnMut() + Send>(threads: Vec<Round>) -> f64 {
 fn build_and_drop(heap: &impl Heap, count: usize, shuffled: bool) -> f64 {
     const SIZE: usize = 64;
     let thread = |seed| {
-        let (mut random, mut order, mut blocks) = (Random(seed), Vec::from_iter(0..count), vec![0; count]);
-        (1..count).filter(|_| shuffled).for_each(|index| order.swap(index, random.below(index + 1)));
+        let (mut random, mut order, mut blocks) =
+            (Rng::with_seed(seed), Vec::from_iter(0..count), vec![0; count]);
+        if shuffled {
+            random.shuffle(&mut order);
+        }
         move || {
             for block in &mut blocks {
                 *block = heap.allocate(SIZE);
@@ -143,7 +147,8 @@ fn pipelines(heap: &impl Heap, sizes: Sizes) -> f64 {
     const BATCH: usize = 256;
     const BATCHES: usize = 200;
     let pair = |seed| -> [Box<dyn FnMut() + Send>; 2] {
-        let (mut random, (sender, receiver)) = (Random(seed), mpsc::sync_channel::<Vec<(usize, usize)>>(4));
+        let (mut random, (sender, receiver)) =
+            (Rng::with_seed(seed), mpsc::sync_channel::<Vec<(usize, usize)>>(4));
         let produce = move || {
             for _ in 0..BATCHES {
                 let sizes = (0..BATCH).map(|_| sizes.pick(&mut random));

@@ -8,6 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use fastrand::Rng;
+
 use crate::support::timing::median;
 
 /// The figure is the median of this many rounds, after one to warm up.
@@ -43,12 +45,12 @@ pub enum Sizes {
 }
 
 impl Sizes {
-    pub fn pick(self, random: &mut Random) -> usize {
+    pub fn pick(self, random: &mut Rng) -> usize {
         match self {
             Self::Exactly(size) => size,
             Self::Octaves(low, high) => {
-                let octave = low << random.below((high / low).ilog2() as usize);
-                octave + random.below(octave)
+                let octave = low << random.usize(..(high / low).ilog2() as usize);
+                octave + random.usize(..octave)
             }
         }
     }
@@ -67,18 +69,6 @@ impl fmt::Display for Sizes {
     }
 }
 
-/// SplitMix64.
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((u128::from(mixed ^ (mixed >> 31)) * bound as u128) >> 64) as usize
-    }
-}
-
 #[derive(Clone, Copy)]
 pub struct Workload {
     pub sizes: Sizes,
@@ -91,7 +81,7 @@ impl Workload {
     /// About how many bytes are live.
     pub fn bytes(&self) -> usize {
         const SAMPLES: usize = 1 << 18;
-        let mut random = Random(0);
+        let mut random = Rng::with_seed(0);
         let mean = (0..SAMPLES).map(|_| self.sizes.pick(&mut random)).sum::<usize>() / SAMPLES;
         mean * self.live * self.threads
     }
@@ -110,7 +100,9 @@ impl Workload {
         let barrier = &Barrier::new(self.threads);
         thread::scope(|scope| {
             let start = |seed| {
-                scope.spawn(move || self.time_thread::<MAY_REFUSE, _>(heap, Random(seed as u64), barrier))
+                scope.spawn(move || {
+                    self.time_thread::<MAY_REFUSE, _>(heap, Rng::with_seed(seed as u64), barrier)
+                })
             };
             let threads: Vec<_> = (0..self.threads).map(start).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).sum::<f64>() / self.threads as f64
@@ -120,7 +112,7 @@ impl Workload {
     fn time_thread<const MAY_REFUSE: bool, H: Heap>(
         &self,
         heap: &H,
-        mut random: Random,
+        mut random: Rng,
         barrier: &Barrier,
     ) -> f64 {
         heap.enter();
@@ -131,7 +123,7 @@ impl Workload {
             let (mut spent, mut count) = (Duration::ZERO, 0);
             while spent < ROUND {
                 // Drawn afresh and off the clock, so that no branch predictor can learn them.
-                let draw = |_| (random.below(self.live) as u32, self.sizes.pick(&mut random) as u32);
+                let draw = |_| (random.usize(..self.live) as u32, self.sizes.pick(&mut random) as u32);
                 let steps: Vec<_> = (0..H::BATCH).map(draw).collect();
                 let start = Instant::now();
                 replace::<MAY_REFUSE>(heap, &mut blocks, black_box(&steps));

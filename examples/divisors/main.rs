@@ -19,16 +19,15 @@ const NUMBERS: u32 = 1_000_000;
 
 /// What a build script would do, with `OUT_DIR` for the folder.
 fn compile_with_nvcc(device: &Device) -> Result<Arc<CudaModule>, Box<dyn Error>> {
-    let folder = env::temp_dir().join(format!("divisors-{}", std::process::id()));
+    let folder = tempfile::tempdir()?;
     cuda_allocator::write_headers(&folder)?;
-    fs::write(folder.join("divisors.cu"), SOURCE)?;
+    fs::write(folder.path().join("divisors.cu"), SOURCE)?;
     let (major, minor) = device.capabilities().compute_capability;
     let status = Command::new("nvcc")
         .args(["-std=c++17", &format!("-arch=sm_{major}{minor}"), "-I.", "-cubin", "divisors.cu"])
         .current_dir(&folder)
         .status();
-    let cubin = fs::read(folder.join("divisors.cubin"));
-    fs::remove_dir_all(folder)?;
+    let cubin = fs::read(folder.path().join("divisors.cubin"));
     if !status.map_err(|error| format!("nvcc did not start: {error}"))?.success() {
         return Err("nvcc failed".into());
     }

@@ -7,13 +7,9 @@ pub const UNREACHED: u32 = u32::MAX;
 
 /// An endless stream in which a few vertices are the source of many edges.
 pub fn edges() -> impl Iterator<Item = [u32; 2]> {
-    let mut state = 1u64;
-    let mut uniform = move || {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (state >> 11) as f64 / 2f64.powi(53)
-    };
+    let mut random = fastrand::Rng::with_seed(1);
     std::iter::repeat_with(move || {
-        [uniform().powi(3), uniform()].map(|share| (share * VERTICES as f64) as u32)
+        [random.f64().powi(3), random.f64()].map(|share| (share * VERTICES as f64) as u32)
     })
 }
 

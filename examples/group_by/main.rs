@@ -36,14 +36,10 @@ struct Totals {
 }
 
 /// A made-up sale. Products with low numbers sell far more often.
-fn sale(row: u64) -> Sale {
-    let mut state = row;
-    let mut below = |limit: u64| {
-        state = (state ^ (state >> 29)).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (((state >> 32) * limit) >> 32) as u32
-    };
-    let (cents, store, day, rarest) = (below(10_000), below(40), below(31), below(1000));
-    Sale { group: Group { store, product: below(u64::from(rarest) + 1), day }, cents }
+fn sale(random: &mut fastrand::Rng) -> Sale {
+    let (cents, store, day, rarest) =
+        (random.u32(..10_000), random.u32(..40), random.u32(..31), random.u32(..1000));
+    Sale { group: Group { store, product: random.u32(..=rarest), day }, cents }
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -52,7 +48,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let kernel = compile(&device, include_str!("group.cu"))?.load_function("aggregate")?;
     let config = LaunchPlan::for_kernel(&device, &kernel).build(ROWS)?.config();
 
-    let rows: Vec<Sale> = (0..ROWS).map(sale).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    let rows: Vec<Sale> = (0..ROWS).map(|_| sale(&mut random)).collect();
     let sales = OnDevice::from_slice(&arena, &rows, &stream)?;
     let mut is_left = OnDevice::from_slice(&arena, &vec![1u8; rows.len()], &stream)?;
 

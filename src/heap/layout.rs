@@ -287,12 +287,11 @@ mod tests {
                 metadata_bytes(pages as usize)
             );
         }
-        let folder = std::env::temp_dir().join(format!("heap-sizes-{}", std::process::id()));
+        let folder = tempfile::tempdir().unwrap();
         crate::heap::compile::write_headers(&folder).unwrap();
-        std::fs::write(folder.join("sizes.cpp"), source).unwrap();
+        std::fs::write(folder.path().join("sizes.cpp"), source).unwrap();
         let options = ["-std=c++17", "-I.", "-Xcompiler=-Wall,-Wextra,-Werror", "-c", "sizes.cpp"];
         let status = std::process::Command::new("nvcc").args(options).current_dir(&folder).status();
-        std::fs::remove_dir_all(folder).unwrap();
         assert!(status.unwrap().success());
     }
 

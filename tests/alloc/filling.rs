@@ -163,7 +163,8 @@ fn the_bytes_before_a_readers_error_are_kept() {
 
 #[test]
 fn a_file_takes_one_block_of_its_size() {
-    let path = std::env::temp_dir().join(format!("cuda-allocator-filling-{}", std::process::id()));
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("bytes");
     for len in [0, 100, 4 * MIB] {
         std::fs::write(&path, pattern(len)).unwrap();
         let vec = pool(4 * MIB).read_file(&path).unwrap();
@@ -172,7 +173,7 @@ fn a_file_takes_one_block_of_its_size() {
     assert_eq!(pool(2 * MIB).read_file(&path).unwrap_err().kind(), ErrorKind::OutOfMemory);
     std::fs::remove_file(&path).unwrap();
     assert_eq!(pool(2 * MIB).read_file(&path).unwrap_err().kind(), ErrorKind::NotFound);
-    assert!(pool(2 * MIB).read_file(std::env::temp_dir()).is_err());
+    assert!(pool(2 * MIB).read_file(&folder).is_err());
 }
 
 #[cfg(target_os = "linux")]

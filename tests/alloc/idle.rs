@@ -33,11 +33,8 @@ pub fn threads_that_take_turns_and_then_idle_hold_little<A: Subject>(device: &De
 
 /// In each turn, one thread replaces 32 buffers of 1 KiB to 1 MiB many times, and then frees them.
 fn held_after_turns(alloc: &impl Subject, threads: usize) -> usize {
-    let (barrier, mut seed) = (Barrier::new(threads + 1), 1u64);
-    let mut size = || {
-        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        2f64.powf(10.0 + 10.0 * (seed >> 40) as f64 / f64::from(1 << 24)) as usize
-    };
+    let (barrier, mut random) = (Barrier::new(threads + 1), fastrand::Rng::with_seed(1));
+    let mut size = || 2f64.powf(10.0 + 10.0 * random.f64()) as usize;
     thread::scope(|scope| {
         for index in 0..threads {
             let (barrier, sizes) = (&barrier, Vec::from_iter((0..32 * 40).map(|_| size())));

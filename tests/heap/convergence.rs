@@ -5,14 +5,10 @@
 //! Where lanes from two calls of that function meet, a shuffle runs without its leader. The header's
 //! `active_lanes` makes the mask differ by lane, after which each guard first compares the lanes' masks.
 
-use std::{
-    error::Error,
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{error::Error, fs, process::Command};
 
 use cuda_allocator::write_headers;
+use tempfile::TempDir;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -30,32 +26,26 @@ fn output_of(command: &mut Command) -> Result<String> {
 }
 
 /// A temporary copy of the headers.
-struct Headers(PathBuf);
+struct Headers(TempDir);
 
 impl Headers {
-    fn new(name: &str) -> Result<Self> {
-        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{}", std::process::id()));
+    fn new() -> Result<Self> {
+        let folder = TempDir::new()?;
         write_headers(&folder)?;
         Ok(Self(folder))
     }
 
     /// The `BRA.DIV` instructions that these headers give in a build.
     fn guards(&self, build: &[&str]) -> Result<Vec<String>> {
-        let cubin = self.0.join("wrappers.cubin");
+        let cubin = self.0.path().join("wrappers.cubin");
         let mut nvcc = Command::new("nvcc");
         nvcc.args(["-std=c++17", "-arch=sm_90", "-cubin"]).args(build);
-        output_of(nvcc.arg("-I").arg(&self.0).arg("-o").arg(&cubin))?;
+        output_of(nvcc.arg("-I").arg(self.0.path()).arg("-o").arg(&cubin))?;
         let listing = output_of(Command::new("cuobjdump").arg("--dump-sass").arg(&cubin))?;
         // A line is `/*ADDRESS*/ INSTRUCTION ; /* ENCODING */`.
         let instructions = listing.lines().filter_map(|line| line.split_once("*/")?.1.split_once(';'));
         let guards = instructions.map(|(text, _)| text.trim()).filter(|text| text.contains("BRA.DIV"));
         Ok(guards.map(str::to_owned).collect())
-    }
-}
-
-impl Drop for Headers {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
     }
 }
 
@@ -66,7 +56,7 @@ fn unpredicated(guards: &[String]) -> usize {
 #[test]
 #[ignore = "needs nvcc and cuobjdump"]
 fn no_collective_is_guarded_by_one_lanes_mask() -> Result<()> {
-    let headers = Headers::new("headers")?;
+    let headers = Headers::new()?;
     for build in BUILDS {
         let guards = headers.guards(build)?;
         assert!(!guards.is_empty(), "{build:?} has no guards, so this test sees nothing");
@@ -79,8 +69,8 @@ fn no_collective_is_guarded_by_one_lanes_mask() -> Result<()> {
 #[ignore = "needs nvcc 13.0 and cuobjdump"]
 fn a_bare_active_mask_is_noticed() -> Result<()> {
     const REMEDY: &str = "__activemask() | own_lane()";
-    let headers = Headers::new("bare-mask-headers")?;
-    let file = headers.0.join("cuda_allocator/detail/warp.cuh");
+    let headers = Headers::new()?;
+    let file = headers.0.path().join("cuda_allocator/detail/warp.cuh");
     let text = fs::read_to_string(&file)?;
     assert!(text.contains(REMEDY), "warp.cuh no longer has `{REMEDY}`");
     fs::write(&file, text.replace(REMEDY, "__activemask()"))?;

@@ -2,7 +2,6 @@
 
 use std::{
     fs,
-    path::Path,
     process::Command,
     sync::{Mutex, MutexGuard, PoisonError},
 };
@@ -42,10 +41,9 @@ fn five_call_sites_compile_for_a_debugger_in_ten_seconds() -> Result<()> {
 
 /// What `cuobjdump` says with `option` about the cubin of `source`.
 fn dump(source: &str, option: &str) -> Result<String> {
-    let cubin = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("costs-{}.cubin", std::process::id()));
+    let cubin = tempfile::NamedTempFile::new()?.into_temp_path();
     fs::write(&cubin, with_workloads(CompileOptions::new()).image(source, CAPABILITY)?)?;
     let output = Command::new("cuobjdump").arg(option).arg(&cubin).output();
-    fs::remove_file(cubin)?;
     match output.map_err(|error| format!("cuobjdump did not start: {error}"))? {
         output if output.status.success() => Ok(String::from_utf8(output.stdout)?),
         output => Err(format!("cuobjdump failed: {}", String::from_utf8_lossy(&output.stderr)).into()),

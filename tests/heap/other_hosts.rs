@@ -1,6 +1,6 @@
 //! `host.hpp`, and a heap's raw handle in C++ code.
 
-use std::{env, ffi::CStr, fs, process::Command, sync::LazyLock};
+use std::{ffi::CStr, fs, process::Command, sync::LazyLock};
 
 use bytemuck::Zeroable;
 use cuda_allocator::{RawHeap, Result, cudarc::driver::result::memcpy_dtoh_sync};
@@ -9,15 +9,13 @@ use libloading::Library;
 use crate::rig::{GIB, MIB, Rig};
 
 static CPP: LazyLock<Library> = LazyLock::new(|| {
-    let folder = env::temp_dir().join(format!("other-host-{}", std::process::id()));
+    let folder = tempfile::tempdir().unwrap();
     cuda_allocator::write_headers(&folder).unwrap();
-    fs::write(folder.join("host.cu"), include_str!("other_host.cu")).unwrap();
+    fs::write(folder.path().join("host.cu"), include_str!("other_host.cu")).unwrap();
     let options = "-std=c++17 -arch=sm_75 -I. -shared -Xcompiler -fPIC -o host.so host.cu";
     assert!(Command::new("nvcc").args(options.split(' ')).current_dir(&folder).status().unwrap().success());
     // SAFETY: its only initialisers are the CUDA runtime's.
-    let library = unsafe { Library::new(folder.join("host.so")) }.unwrap();
-    fs::remove_dir_all(folder).unwrap();
-    library
+    unsafe { Library::new(folder.path().join("host.so")) }.unwrap()
 });
 
 macro_rules! cpp {

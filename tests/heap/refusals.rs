@@ -30,17 +30,17 @@ fn a_wrong_ordinal_or_a_missing_driver_is_named() {
 
 #[test]
 fn the_written_headers_have_all_that_they_include() -> std::io::Result<()> {
-    let folder = std::env::temp_dir().join(format!("cuda-allocator-headers-{}", std::process::id()));
+    let folder = tempfile::tempdir()?;
     write_headers(&folder)?;
     let (mut unread, mut read) = (vec!["cuda_allocator.cuh".to_owned()], 0);
     while let Some(name) = unread.pop() {
-        let text = std::fs::read_to_string(folder.join(name))?;
+        let text = std::fs::read_to_string(folder.path().join(name))?;
         let includes = text.lines().filter_map(|line| line.strip_prefix("#include \"")?.strip_suffix('"'));
         unread.extend(includes.map(str::to_owned));
         read += 1;
     }
-    assert!(read > std::fs::read_dir(folder.join("cuda_allocator"))?.count());
-    std::fs::remove_dir_all(folder)
+    assert!(read > std::fs::read_dir(folder.path().join("cuda_allocator"))?.count());
+    Ok(())
 }
 
 #[test]

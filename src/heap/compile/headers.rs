@@ -77,16 +77,13 @@ pub fn write_headers(directory: impl AsRef<Path>) -> io::Result<()> {
 /// Builds a source that includes the headers into a library for the CPU.
 #[cfg(test)]
 pub(crate) fn load_as_plain_cpp(source: &str) -> libloading::Library {
-    let test = std::thread::current().name().unwrap().replace(':', "-");
-    let folder = std::env::temp_dir().join(format!("{test}-{}", std::process::id()));
+    let folder = tempfile::tempdir().unwrap();
     write_headers(&folder).unwrap();
-    fs::write(folder.join("probe.cpp"), source).unwrap();
+    fs::write(folder.path().join("probe.cpp"), source).unwrap();
     let flags =
         "-std=c++17 -O1 -Wall -Wextra -Werror -Wno-unknown-pragmas -shared -fPIC -I. probe.cpp -o probe.so";
     let mut compiler = std::process::Command::new("c++");
     assert!(compiler.args(flags.split(' ')).current_dir(&folder).status().unwrap().success());
     // SAFETY: the library has no initialisers.
-    let library = unsafe { libloading::Library::new(folder.join("probe.so")) }.unwrap();
-    fs::remove_dir_all(folder).unwrap();
-    library
+    unsafe { libloading::Library::new(folder.path().join("probe.so")) }.unwrap()
 }

@@ -91,9 +91,10 @@ mod tests {
             ["nvidia/cuda_nvrtc/lib", "nvidia/cuda_runtime/include", "nvidia/cuda_cccl/include"],
             ["nvidia/cu13/lib", "nvidia/cu13/include", "nvidia/cu13/include/cccl"],
         ];
-        let folder = env::temp_dir().join(format!("cuda-allocator-toolkits-{}", std::process::id()));
+        let folder = tempfile::tempdir().unwrap();
         for (index, installation) in installations.into_iter().enumerate() {
-            let [library, runtime, cccl] = installation.map(|part| folder.join(index.to_string()).join(part));
+            let [library, runtime, cccl] =
+                installation.map(|part| folder.path().join(index.to_string()).join(part));
             for file in [runtime.join(LANDMARKS[0]), cccl.join(LANDMARKS[1])] {
                 fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(file, "")).unwrap();
             }
@@ -101,7 +102,6 @@ mod tests {
             expected.dedup();
             assert_eq!(include_folders(Some(&library.join("nvrtc"))), expected);
         }
-        assert!(folders_below(std::slice::from_ref(&folder)).is_empty());
-        fs::remove_dir_all(folder).unwrap();
+        assert!(folders_below(&[folder.path().into()]).is_empty());
     }
 }

@@ -259,14 +259,6 @@ mod tests {
         assert_eq!(next_batch(&pieces(&[16, 16, 1 << 30, 16]), 1160), 2);
     }
 
-    fn noise(seed: u64) -> impl FnMut() -> u64 {
-        let mut state = seed;
-        move || {
-            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            (state ^ state >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32)
-        }
-    }
-
     fn overwrite(inspector: &Inspector<'_>, address: u64, bytes: &[u8]) -> Result<()> {
         // SAFETY: the tests name memory of their own heap, and the copy is waited for.
         inspector.finish(unsafe { inspector.stream.upload(address, bytes.as_ptr(), bytes.len()) })
@@ -277,15 +269,13 @@ mod tests {
     fn the_kernel_digests_garbage_as_the_model_does() -> Result<()> {
         // More groups than one launch takes.
         let heap = KernelHeap::new(&DeviceArenaAlloc::new(&Device::cuda(0)?)?, 10 << 30)?;
-        let (inspector, mut random) = (heap.inspect()?, noise(1));
+        let (inspector, mut random) = (heap.inspect()?, fastrand::Rng::with_seed(1));
         let mut groups = vec![Group::zeroed(); inspector.region.groups as usize];
         for (index, group) in groups.iter_mut().enumerate() {
             // Some groups are sparse, so that bitmaps end anywhere.
             let rarity = [1, 2, 50][index % 3];
             for word in cast_slice_mut::<_, u32>(std::slice::from_mut(group)) {
-                let draw = random();
-                *word =
-                    if draw.is_multiple_of(rarity) { (draw >> 32) as u32 >> ((draw >> 8) % 32) } else { 0 };
+                *word = if random.u32(..rarity) == 0 { random.u32(..) >> random.u32(..32) } else { 0 };
             }
             overwrite(&inspector, inspector.region.group_address(index), bytemuck::bytes_of(group))?;
         }
@@ -300,14 +290,14 @@ mod tests {
     #[ignore = "needs a GPU"]
     fn pieces_of_any_length_and_number_arrive_in_order() -> Result<()> {
         let heap = KernelHeap::new(&DeviceArenaAlloc::new(&Device::cuda(0)?)?, 16 << 20)?;
-        let (inspector, mut random) = (heap.inspect()?, noise(2));
-        let words: Vec<_> = (0..1 << 20).map(|_| random()).collect();
+        let (inspector, mut random) = (heap.inspect()?, fastrand::Rng::with_seed(2));
+        let words: Vec<_> = (0..1 << 20).map(|_| random.u64(..)).collect();
         let (memory, base) = (cast_slice::<_, u8>(&words), inspector.region.base);
         overwrite(&inspector, base, memory)?;
         for (count, longest) in
             [(0, 1), (16, 99), (17, 99), (99, 1), (300_000, 9), (999, 20_000), (9, 4 << 20)]
         {
-            let mut range = || (random() as usize % (4 << 20), random() as usize % longest);
+            let mut range = || (random.usize(..4 << 20), random.usize(..longest));
             let ranges: Vec<_> = (0..count).map(|_| range()).collect();
             let pieces: Vec<_> =
                 ranges.iter().map(|&(at, len)| Piece { address: base + at as u64, len }).collect();

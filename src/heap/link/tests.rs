@@ -3,7 +3,7 @@
 #[path = "../../../examples/rust_kernels/toolchain.rs"]
 mod toolchain;
 
-use std::{env, fs, process::Command, thread};
+use std::{fs, process::Command};
 
 use proptest::prelude::*;
 
@@ -79,15 +79,13 @@ proptest! {
 
 /// What `command` makes of a file that holds `input`, or its log.
 fn output_of(command: &str, input: &str) -> Result<Vec<u8>, String> {
-    let name = thread::current().name().unwrap().replace(':', "-");
-    let [source, product] =
-        ["in", "out"].map(|end| env::temp_dir().join(format!("{name}-{}.{end}", std::process::id())));
+    let folder = tempfile::tempdir().unwrap();
+    let [source, product] = ["in", "out"].map(|name| folder.path().join(name));
     fs::write(&source, input).unwrap();
     let (program, options) = command.split_once(' ').unwrap();
     let run =
         Command::new(program).args(options.split(' ')).arg(&source).arg("-o").arg(&product).output().unwrap();
     let made = fs::read(&product).ok().filter(|_| run.status.success());
-    let _ = (fs::remove_file(source), fs::remove_file(product));
     made.ok_or_else(|| String::from_utf8_lossy(&run.stderr).into())
 }
 

@@ -70,7 +70,8 @@ mod tests {
     #[test]
     fn every_kind_of_ptx_gives_its_text() {
         let name = if cfg!(unix) { "a \"b\" 'c' \\ e\u{301}\t.ptx" } else { "a 'c' e\u{301}.ptx" };
-        let file = std::env::temp_dir().join(format!("{}{name}", std::process::id()));
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join(name);
         fs::write(&file, TEXT).unwrap();
         let ended = [TEXT.as_bytes(), b"\0"].concat();
         for ptx in
@@ -78,7 +79,6 @@ mod tests {
         {
             assert_eq!(text_of(&ptx).as_deref(), Ok(TEXT), "{ptx:?}");
         }
-        fs::remove_file(file).unwrap();
         assert_eq!(text_of(&Ptx::from_binary(Vec::new())).as_deref(), Ok(""));
     }
 

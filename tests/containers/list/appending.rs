@@ -6,7 +6,7 @@ use cuda_allocator::{
     CompileOptions, Device, KernelHeap, KernelList, Result, compile_with, cudarc::driver::PushKernelArg,
 };
 
-use super::rig::{BLOCK, MIB, Model, Rig, launch, random, skewed};
+use super::rig::{BLOCK, MIB, Model, Rig, launch, skewed};
 
 const MILLION: usize = 1_000_000;
 const KERNELS: [&str; 2] = ["push", "push_divergently"];
@@ -148,11 +148,14 @@ fn a_block_reads_its_list_after_a_barrier() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn lists_fill_the_gaps_of_an_aged_and_nearly_full_heap() -> Result<()> {
     const BLOCKS: usize = 320_000;
-    let (rig, mut random) = (Rig::new()?, random(5));
+    let (rig, mut random) = (Rig::new()?, fastrand::Rng::with_seed(5));
     let (heap, mut blocks) = (rig.heap(128 * MIB)?, rig.zeroed::<u64>(BLOCKS)?);
     let mut sizes = rig.zeroed::<u32>(BLOCKS)?;
     for _ in 0..6 {
-        let size = |_| 16 + (random() % (32 << (random() % 8))) as u32 * 2 / 3;
+        let size = |_| {
+            let octave = random.u32(..8);
+            16 + random.u32(..32 << octave) * 2 / 3
+        };
         sizes.upload(&(0..BLOCKS).map(size).collect::<Vec<_>>())?;
         // SAFETY: the arguments match the kernel's, and the blocks are live or null.
         unsafe { launch!(rig, "replace_blocks", BLOCKS, &heap, &mut blocks, &sizes, &BLOCKS) }?;

@@ -5,7 +5,7 @@ use cuda_allocator::{
     Error, Gather, KernelHeap, KernelList, KernelVector, Result, cudarc::driver::PushKernelArg,
 };
 
-use super::rig::{MIB, Model, Rig, launch, random, skewed};
+use super::rig::{MIB, Model, Rig, launch, skewed};
 
 type Words = [u64; 2];
 
@@ -98,7 +98,7 @@ fn garbage_in_heads_chunks_or_metadata_never_faults() -> Result<()> {
     const LISTS: usize = 2000;
     // A heap of 4 MiB has one page of metadata below 63 others.
     const PAGE_WORDS: usize = 8 << 10;
-    let (rig, mut random) = (Rig::new()?, random(2));
+    let (rig, mut random) = (Rig::new()?, fastrand::Rng::with_seed(2));
     let mut heap = rig.heap(4 * MIB)?;
     let base = cast::<_, [u64; 3]>(heap.as_raw())[0];
     let mut refusals = 0;
@@ -108,10 +108,10 @@ fn garbage_in_heads_chunks_or_metadata_never_faults() -> Result<()> {
         let mut heads: Vec<Words> = cast_slice(&model.lists.to_vec()?).to_vec();
         // Words that look like links and like pages' states get furthest.
         let mut garbage = |words: usize| -> Vec<u64> {
-            let word = |_| match random() % 3 {
-                0 => (random() % 8) << 58 | (base + random() % (4 << 20) / 16 * 16),
-                1 => (random() % 5000) << 29 | (random() % 256) << 21,
-                _ => random(),
+            let word = |_| match random.u32(..3) {
+                0 => random.u64(..8) << 58 | (base + random.u64(..4 << 20) / 16 * 16),
+                1 => random.u64(..5000) << 29 | random.u64(..256) << 21,
+                _ => random.u64(..),
             };
             (0..words).map(word).collect()
         };

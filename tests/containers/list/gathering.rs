@@ -7,7 +7,7 @@ use cuda_allocator::{
     cudarc::driver::PushKernelArg,
 };
 
-use super::rig::{MIB, Model, Rig, launch, random};
+use super::rig::{MIB, Model, Rig, launch};
 
 fn gather_both<const BYTES: usize>(rig: &Rig, sizes: &[u32]) -> Result<()> {
     let (heap, count, element_bytes) = (rig.heap(256 * MIB)?, sizes.len(), BYTES as u32);
@@ -48,8 +48,8 @@ fn gather_both<const BYTES: usize>(rig: &Rig, sizes: &[u32]) -> Result<()> {
 #[test]
 #[ignore = "needs a GPU"]
 fn elements_of_any_size_arrive_in_order() -> Result<()> {
-    let (rig, mut random) = (Rig::new()?, random(1));
-    let sizes: Vec<_> = (0..3000).map(|_| (random() % (1 << (random() % 11))) as u32).collect();
+    let (rig, mut random) = (Rig::new()?, fastrand::Rng::with_seed(1));
+    let sizes: Vec<_> = (0..3000).map(|_| random.u32(..1 << 10) >> random.u32(..=10)).collect();
     [gather_both::<1>, gather_both::<4>, gather_both::<6>, gather_both::<24>, gather_both::<48>]
         .iter()
         .try_for_each(|gather| gather(&rig, &sizes))

@@ -31,18 +31,10 @@ pub fn grid(threads: usize) -> LaunchConfig {
     LaunchConfig { grid_dim: (blocks, 1, 1), block_dim: (BLOCK, 1, 1), shared_mem_bytes: 0 }
 }
 
-pub fn random(seed: u64) -> impl FnMut() -> u64 {
-    let mut state = seed;
-    move || {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (state ^ state >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32)
-    }
-}
-
 /// Indices of lists, of which the low ones come up most.
 pub fn skewed(count: usize, lists: usize, seed: u64) -> Vec<u32> {
-    let mut random = random(seed);
-    (0..count).map(|_| ((random() as f64 / 2f64.powi(64)).powi(3) * (lists - 1) as f64) as u32).collect()
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| (random.f64().powi(3) * (lists - 1) as f64) as u32).collect()
 }
 
 #[derive(Clone)]

@@ -84,17 +84,13 @@ fn divergent_calls_agree_with_a_hash_map_as_the_cpu_takes_turns() -> Result<()> 
     fn test<K: Numbered, V: Numbered>(rig: &Rig) -> Result<()> {
         const KEYS: u64 = 30_000;
         let (mut table, mut model) = (rig.table::<K, V>(KEYS as usize * 3 / 4)?, HashMap::new());
-        let mut state = 1u64;
-        let mut random = move || {
-            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            state >> 40
-        };
+        let mut random = fastrand::Rng::with_seed(1);
         for round in 0..12 {
             let mut call = |n| {
                 (
-                    [INSERT, INSERT, ERASE, GET, FIND][random() as usize % 5],
+                    [INSERT, INSERT, ERASE, GET, FIND][random.usize(..5)],
                     K::numbered(n),
-                    V::numbered(random()),
+                    V::numbered(random.u64(..1 << 24)),
                 )
             };
             let calls: Vec<_> = (0..KEYS).map(&mut call).collect();
@@ -111,7 +107,7 @@ fn divergent_calls_agree_with_a_hash_map_as_the_cpu_takes_turns() -> Result<()> 
             if round % 3 == 2 {
                 let mut on_cpu = table.into_host()?;
                 for (key, value) in entries((0..KEYS).step_by(round)) {
-                    match random() % 2 {
+                    match random.u32(..2) {
                         0 => assert_eq!(on_cpu.remove(&key), model.remove(&key)),
                         _ => assert_eq!(on_cpu.insert(key, value)?, model.insert(key, value)),
                     }

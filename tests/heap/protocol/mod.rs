@@ -46,22 +46,21 @@ const SOURCES: &[(&str, &str)] = &sources!(
 const CHECKED: &str = "-DCUDA_ALLOCATOR_CHECKED";
 const SANITIZED: &str = "-fsanitize=address,undefined";
 
-fn build_and_run(test: &str, program: &str, flags: &[&str], arguments: &[&str]) {
-    let folder = env::temp_dir().join(format!("cuda-allocator-{test}-{}", std::process::id()));
+fn build_and_run(program: &str, flags: &[&str], arguments: &[&str]) {
+    let folder = tempfile::tempdir().unwrap();
     cuda_allocator::write_headers(&folder).unwrap();
     for (name, text) in SOURCES {
-        fs::write(folder.join(name), text).unwrap();
+        fs::write(folder.path().join(name), text).unwrap();
     }
     let mut build = Command::new(env::var("CXX").unwrap_or_else(|_| "c++".into()));
     build.args(["-std=c++17", "-O1", "-g", "-pthread", "-I.", "-fno-sanitize-recover=all", "-o", "test"]);
     build.args(["-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas", program]).args(flags);
-    for command in [&mut build, Command::new(folder.join("test")).args(arguments)] {
+    for command in [&mut build, Command::new(folder.path().join("test")).args(arguments)] {
         let output = command.current_dir(&folder).output().unwrap();
         // A program starts each case with a carriage return and its name, so the last one is the case that failed.
         let log = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success(), "{}: {}", output.status, log.rsplit('\r').next().unwrap());
     }
-    fs::remove_dir_all(folder).unwrap();
 }
 
 macro_rules! tests {
@@ -69,7 +68,7 @@ macro_rules! tests {
         #[test]
         #[ignore = "needs a C++ compiler"]
         fn $name() {
-            build_and_run(stringify!($name), $program, &$flags, &$arguments);
+            build_and_run($program, &$flags, &$arguments);
         }
     )*};
 }

@@ -2,12 +2,10 @@
 
 use std::{
     cell::Cell,
-    env, fs,
+    fs,
     ops::Deref,
-    path::Path,
     process::Command,
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
-    thread,
 };
 
 use cuda_allocator::{
@@ -15,6 +13,7 @@ use cuda_allocator::{
     cudarc::driver::{CudaFunction, CudaStream, sys},
 };
 use libloading::Library;
+use tempfile::TempDir;
 
 use super::alone::is_alone;
 
@@ -166,18 +165,17 @@ pub fn prefetched(mock: &Mock) -> (usize, usize) {
 
 /// Runs the calling test again in a process of its own, and `test` there.
 pub fn with_mock(test: impl FnOnce(&Mock)) {
-    let name = thread::current().name().unwrap().replace(':', "-");
-    let folder = env::temp_dir().join(format!("{name}-{}", std::process::id()));
-    if is_alone(|command| _ = command.env("LD_LIBRARY_PATH", build_in(&folder))) {
+    // Only the parent makes the folder, and keeps it until the test's process has ended.
+    let mut folder = None;
+    if is_alone(|command| _ = command.env("LD_LIBRARY_PATH", folder.insert(build()).path())) {
         // SAFETY: the mock has no initialiser.
         test(&Mock(unsafe { Library::new("libcuda.so") }.unwrap()));
-    } else {
-        fs::remove_dir_all(folder).unwrap();
     }
 }
 
-fn build_in(folder: &Path) -> &Path {
-    fs::create_dir(folder).unwrap();
+fn build() -> TempDir {
+    let built = TempDir::new().unwrap();
+    let folder = built.path();
     fs::write(folder.join("libcuda.c"), include_str!("libcuda.c")).unwrap();
     fs::write(folder.join("work.c"), include_str!("work.c")).unwrap();
     let options = ["-shared", "-fPIC", "-finstrument-functions", "-o", "libcuda.so", "libcuda.c", "work.c"];
@@ -186,5 +184,5 @@ fn build_in(folder: &Path) -> &Path {
     for name in ["libnvrtc.so", "libnvrtc.so.12", "libnvrtc.so.13"] {
         fs::copy(folder.join("libcuda.so"), folder.join(name)).unwrap();
     }
-    folder
+    built
 }
