@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use cuda_allocator::{
-    Device, IntoDevice, LaunchPlan, Location, ManagedAlloc, Nested, PinnedAlloc, Prefetch, ZeroCopyAlloc,
+    CudaAlloc, Device, IntoDevice, LaunchPlan, Location, ManagedAlloc, Nested, PinnedAlloc, Prefetch,
+    ZeroCopyAlloc,
     collections::{Box, Vec as PoolVec},
     compile,
     cudarc::driver::{CudaFunction, CudaStream, PushKernelArg},
-    ext::AllocExt,
     nestable,
 };
 
@@ -73,7 +73,7 @@ impl Bench<'_> {
             let mut items = Nested::new_in(alloc);
             items.try_reserve_exact(count)?;
             for index in 0..count {
-                items.push(Item { sum: 0, values: AllocExt::try_zeroed_vec(&alloc, index % 9)? });
+                items.push(Item { sum: 0, values: CudaAlloc::try_zeroed_vec(&alloc, index % 9)? });
             }
             let (there, mut items) = timed_on(stream, || Ok(items.into_device(stream)?))?;
             // SAFETY: the kernel's struct matches.

@@ -2,9 +2,7 @@
 
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 
-use bytemuck::{AnyBitPattern, Pod};
-
-use super::{CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, global};
+use bytemuck::Pod;
 
 /// A key that kernels can hash and compare: an integer of up to 64 bits. Sealed.
 #[allow(private_bounds, reason = "the private supertrait is the seal")]
@@ -98,20 +96,3 @@ impl Hasher for DeviceHasher {
 /// # Ok::<(), cuda_allocator::Error>(())
 /// ```
 pub type DeviceHashMap<K, V, A> = hashbrown::HashMap<K, V, DeviceHashState, A>;
-
-macro_rules! hash_map {
-    ($($alloc:ty),*) => {$(
-        impl $alloc {
-            /// An empty map in this allocator's memory, which kernels can look keys up in.
-            pub fn hash_map<K: DeviceKey, V: AnyBitPattern>(&self) -> DeviceHashMap<K, V, Self> {
-                empty_map(self)
-            }
-        }
-    )*};
-}
-
-hash_map!(PinnedAlloc, ManagedAlloc, DeviceArenaAlloc, global::Pinned, global::Managed, global::Arena);
-
-pub(crate) fn empty_map<K, V, A: CudaAlloc>(alloc: &A) -> DeviceHashMap<K, V, A> {
-    DeviceHashMap::with_hasher_in(DeviceHashState::default(), alloc.clone())
-}

@@ -17,8 +17,8 @@ pub(crate) mod vectors;
 
 use std::sync::Arc;
 
-use allocator_api2::alloc::Allocator;
 pub use builder::{Builder, Prefetch};
+pub use methods::CudaAlloc;
 pub(crate) use shared_pool::SharedPool;
 
 use crate::{
@@ -36,12 +36,6 @@ pub(crate) mod sealed {
         fn pool(&self) -> &Arc<SharedPool>;
     }
 }
-
-/// [`PinnedAlloc`], [`ManagedAlloc`], [`DeviceArenaAlloc`], a [process-wide handle](crate::global), or a
-/// reference to one. Sealed. [`AllocExt`](crate::ext::AllocExt) gives generic code their methods.
-pub trait CudaAlloc: Allocator + Clone + Send + Sync + sealed::Sealed {}
-
-impl<A: CudaAlloc> CudaAlloc for &A {}
 
 impl<A: CudaAlloc> sealed::Sealed for &A {
     fn pool(&self) -> &Arc<SharedPool> {
@@ -82,8 +76,6 @@ macro_rules! allocator {
                 Some(&self.0)
             }
         }
-
-        impl CudaAlloc for $name {}
 
         impl sealed::Sealed for $name {
             #[inline(always)]

@@ -9,7 +9,6 @@ use cuda_allocator::{
     Builder, CudaAlloc, DeviceArenaAlloc, ManagedAlloc, OnDevice, PinnedAlloc,
     collections::Vec,
     cudarc::driver::{DevicePtr, sys},
-    ext::AllocExt,
 };
 
 use crate::{

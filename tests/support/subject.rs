@@ -3,14 +3,14 @@
 use std::fmt::Debug;
 
 use cuda_allocator::{
-    Backing, Builder, Device, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, Result, collections::Vec,
-    ext::AllocExt,
+    Backing, Builder, CudaAlloc, Device, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, Result,
+    collections::Vec,
 };
 
 use super::MIB;
 
 /// An allocator under test.
-pub trait Subject: AllocExt + Debug + 'static {
+pub trait Subject: CudaAlloc + Debug + 'static {
     const ON_GPU: Backing;
 
     fn builder(device: &Device) -> Builder<Self>;
@@ -52,7 +52,7 @@ macro_rules! subjects {
 subjects!(PinnedAlloc in Pinned, ManagedAlloc in Managed, DeviceArenaAlloc in Device);
 
 #[track_caller]
-pub fn assert_drains(alloc: &impl AllocExt) {
+pub fn assert_drains(alloc: &impl CudaAlloc) {
     alloc.trim();
     let stats = alloc.stats();
     assert_eq!((stats.in_use, stats.waiting, stats.reserved), (0, 0, 0));

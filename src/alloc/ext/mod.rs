@@ -1,5 +1,4 @@
-//! Extension traits: the allocators' methods for generic code, fast and fallible ways to fill a `Vec`, and lending
-//! pinned memory to cudarc.
+//! Extension traits: fast and fallible ways to fill a `Vec`, and lending pinned memory to cudarc.
 //!
 //! They are apart from the crate's root so that a program imports their methods only by choice.
 //!
@@ -13,13 +12,11 @@
 //! # Ok::<(), cuda_allocator::Error>(())
 //! ```
 
-mod alloc;
 mod read;
 mod slice;
 mod vec;
 
-pub use alloc::AllocExt;
-
 pub use read::ReadExt;
+pub(super) use read::whole_file;
 pub use slice::{PinnedSlice, SliceExt};
 pub use vec::{IteratorExt, VecExt};

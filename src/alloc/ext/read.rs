@@ -153,7 +153,7 @@ fn finish_in_ordinary_memory<A: CudaAlloc>(
     outcome.map(drop)
 }
 
-pub(super) fn whole_file<A: CudaAlloc>(alloc: &A, path: &Path) -> io::Result<Vec<u8, A>> {
+pub(crate) fn whole_file<A: CudaAlloc>(alloc: &A, path: &Path) -> io::Result<Vec<u8, A>> {
     let mut file = File::open(path)?;
     let size = file.metadata().map_or(0, |metadata| metadata.len() as usize);
     let mut vec = vectors::with_capacity(alloc.clone(), size).map_err(into_io)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use slot::Slot;
 
-use super::{CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, SharedPool, sealed::Sealed};
+use super::{DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, SharedPool, sealed::Sealed};
 use crate::error::Result;
 
 macro_rules! handle {
@@ -59,8 +59,6 @@ macro_rules! handle {
                 $slot.existing().map(|alloc| &*alloc.0)
             }
         }
-
-        impl CudaAlloc for $name {}
 
         impl Sealed for $name {
             #[inline(always)]

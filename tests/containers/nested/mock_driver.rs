@@ -10,11 +10,10 @@ use std::{
 
 use bytemuck::AnyBitPattern;
 use cuda_allocator::{
-    Device, Error, Graph, IntoDevice, ManagedAlloc, Nestable, Nested, OnDevice, PinnedAlloc, Prefetch,
-    RangeState, ZeroCopyAlloc,
+    CudaAlloc, Device, Error, Graph, IntoDevice, ManagedAlloc, Nestable, Nested, OnDevice, PinnedAlloc,
+    Prefetch, RangeState, ZeroCopyAlloc,
     collections::Vec as PoolVec,
     cudarc::driver::{LaunchConfig, PushKernelArg},
-    ext::AllocExt,
     nestable,
 };
 use slice::Slice;
@@ -128,8 +127,8 @@ fn aligned_and_zero_sized_fields_are_laid_out_as_c_would() {
         let mut odds = Nested::new_in(alloc);
         odds.extend((0..3).map(|first| {
             let (nothings, last) = (
-                AllocExt::try_zeroed_vec(&alloc, usize::MAX),
-                AllocExt::try_copy_slice(&alloc, &[Aligned(9)]),
+                CudaAlloc::try_zeroed_vec(&alloc, usize::MAX),
+                CudaAlloc::try_copy_slice(&alloc, &[Aligned(9)]),
             );
             Odd {
                 first,

@@ -4,11 +4,8 @@
 use std::sync::Arc;
 
 use cuda_allocator::{
-    IntoDevice, Nested, OnDevice, Refused, ZeroCopyAlloc,
-    collections::Vec as PoolVec,
-    cudarc::driver::CudaStream,
-    ext::{AllocExt, VecExt},
-    nestable,
+    IntoDevice, Nested, OnDevice, Refused, ZeroCopyAlloc, collections::Vec as PoolVec,
+    cudarc::driver::CudaStream, ext::VecExt, nestable,
 };
 use proptest::{collection::vec, prelude::*, test_runner::TestRunner};
 

@@ -3,8 +3,7 @@
 use std::mem;
 
 use cuda_allocator::{
-    Error, Graph, IntoDevice, Location, ManagedAlloc, PinnedAlloc, ZeroCopyAlloc,
-    collections::Vec as PoolVec, ext::AllocExt,
+    Error, Graph, IntoDevice, Location, ManagedAlloc, PinnedAlloc, ZeroCopyAlloc, collections::Vec as PoolVec,
 };
 
 use super::{

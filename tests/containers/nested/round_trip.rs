@@ -1,11 +1,8 @@
 //! What kernels see, and what comes back.
 
 use cuda_allocator::{
-    Error, IntoDevice, ManagedAlloc, Nested, PinnedAlloc, ZeroCopyAlloc,
-    collections::Vec,
-    cudarc::driver::PushKernelArg,
-    ext::{AllocExt, IteratorExt},
-    global,
+    Error, IntoDevice, ManagedAlloc, Nested, PinnedAlloc, ZeroCopyAlloc, collections::Vec,
+    cudarc::driver::PushKernelArg, ext::IteratorExt, global,
 };
 
 use super::{

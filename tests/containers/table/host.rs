@@ -2,7 +2,7 @@
 
 use cuda_allocator::{
     CudaAlloc, DeviceArenaAlloc, Error, Graph, IntoDevice, KernelTable, ManagedAlloc, PinnedAlloc, Result,
-    cudarc::driver::PushKernelArg, ext::AllocExt,
+    cudarc::driver::PushKernelArg,
 };
 
 use super::rig::*;
