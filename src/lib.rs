@@ -1,7 +1,7 @@
 #![doc = include_str!("front_page.md")]
 // The picture is written into the page, since rustdoc copies no file beside it.
 #![doc = concat!("\n<div style=\"overflow-x: auto\">\n", include_str!("../docs/memory_map.svg"), "</div>")]
-#![cfg_attr(feature = "nightly", feature(allocator_api))]
+#![cfg_attr(unstable_allocator, feature(allocator_api))]
 
 // The layers, each depending only on those before it. `tests/layers.rs` holds them to that.
 mod error;

@@ -106,6 +106,7 @@ unsafe fn reshape(blocks: &impl Blocks, block: *mut u8, old: Layout, new: Layout
 macro_rules! implement {
     ($api:ident for $($source:ty),*) => {$(
         // SAFETY: `Blocks` promises the same of its blocks, and none lies in the value that gave it out.
+        // Nothing unwinds, in these methods or in a drop, because a panic on the GPU traps.
         unsafe impl $api::Allocator for $source {
             #[inline]
             fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, $api::AllocError> {
@@ -160,7 +161,7 @@ use allocator_api2_04::alloc as api_04;
 #[cfg(feature = "allocator-api2-04")]
 implement!(api_04 for Heap, GlobalHeap, Local);
 
-#[cfg(feature = "nightly")]
+#[cfg(std_allocator)]
 use core::alloc as api_core;
-#[cfg(feature = "nightly")]
+#[cfg(std_allocator)]
 implement!(api_core for Heap, GlobalHeap, Local);

@@ -1,7 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(alloc_error_handler, asm_experimental_arch))]
-#![cfg_attr(feature = "nightly", feature(allocator_api))]
+#![cfg_attr(unstable_allocator, feature(allocator_api))]
 
 extern crate alloc;
 

@@ -54,6 +54,20 @@ impl<T: Copy> Vector<T> {
         // SAFETY: the caller's promise. A `Heap` takes a block back whatever size it is told.
         unsafe { Vec::from_raw_parts_in(elements, len as usize, capacity as usize, heap) }
     }
+
+    /// [`take`](Self::take), as `alloc`'s own `Vec`. It needs Rust 1.100 or later, or the `nightly` feature.
+    ///
+    /// # Safety
+    /// As for [`take`](Self::take).
+    #[cfg(std_allocator)]
+    #[inline]
+    pub unsafe fn take_std(&mut self, heap: Heap) -> alloc::vec::Vec<T, Heap> {
+        // SAFETY: the caller's conditions are `take`'s, and a `Heap` frees a block alike by either `Allocator` trait.
+        unsafe {
+            let (elements, len, capacity, heap) = self.take(heap).into_raw_parts_with_alloc();
+            alloc::vec::Vec::from_raw_parts_in(elements, len, capacity, heap)
+        }
+    }
 }
 
 impl<T> Default for Vector<T> {
@@ -75,5 +89,7 @@ macro_rules! from_vectors {
     )*};
 }
 from_vectors!(Vec<T, Heap>, Vec<T, GlobalHeap>, Vec<T>, alloc::vec::Vec<T>);
+#[cfg(std_allocator)]
+from_vectors!(alloc::vec::Vec<T, Heap>, alloc::vec::Vec<T, GlobalHeap>);
 
 const _: () = assert!(size_of::<Vector<u8>>() == 16);

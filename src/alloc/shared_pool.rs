@@ -5,7 +5,7 @@ use std::{fmt, mem, ops::Deref};
 use super::{
     Prefetch,
     memory::StaleWindows,
-    pool::{Pool, Stats},
+    pool::{Pool, Stats, never_unwinding},
     staging::Staging,
 };
 
@@ -64,12 +64,16 @@ impl Deref for SharedPool {
 
 impl Drop for SharedPool {
     fn drop(&mut self) {
-        // The staging goes first, so that the pool's drop frees its buffers.
-        let staging = mem::take(&mut self.staging);
-        if self.pool.is_inherited() {
-            // Dropping it would call the driver, which does not survive `fork`.
-            mem::forget(staging);
-        }
+        // This is an allocator's drop, which `Allocator` forbids to unwind. So the fields go here, under the guard.
+        never_unwinding(|| {
+            // The staging goes first, so that the pool's drop frees its buffers.
+            let staging = mem::take(&mut self.staging);
+            if self.pool.is_inherited() {
+                // Dropping it would call the driver, which does not survive `fork`.
+                mem::forget(staging);
+            }
+            drop(mem::take(&mut self.stale_windows));
+        });
     }
 }
 

@@ -78,5 +78,5 @@ macro_rules! implement {
 implement!(allocator_api2::alloc);
 #[cfg(feature = "allocator-api2-04")]
 implement!(allocator_api2_04::alloc);
-#[cfg(feature = "nightly")]
+#[cfg(std_allocator)]
 implement!(core::alloc);

@@ -81,5 +81,5 @@ macro_rules! device_arrays {
 }
 
 device_arrays!(allocator_api2, allocator_api2::alloc::Allocator);
-#[cfg(feature = "nightly")]
+#[cfg(std_allocator)]
 device_arrays!(std, std::alloc::Allocator);

@@ -88,7 +88,7 @@ pub(crate) trait Elements<T> {
 /// A collection that can be handed to the GPU: a `Vec`, a `Box` of a slice or of one value, a
 /// [`DeviceHashMap`](crate::DeviceHashMap) or a [`Nested`](crate::Nested), in one of this crate's allocators. Sealed.
 ///
-/// With the `nightly` feature, std's own `Vec` and `Box` are such collections too.
+/// From Rust 1.100, or with the `nightly` feature, std's own `Vec` and `Box` are such collections too.
 ///
 /// Elements are [`AnyBitPattern`], since a kernel may leave any bytes in them.
 ///

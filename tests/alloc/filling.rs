@@ -4,6 +4,7 @@ use std::{
     io::{self, ErrorKind, Read},
     panic::{AssertUnwindSafe, catch_unwind},
     rc::Rc,
+    sync::Mutex,
 };
 
 use cuda_allocator::{Device, Error, PinnedAlloc, collections::Vec as PoolVec, ext::*};
@@ -181,4 +182,14 @@ fn a_file_takes_one_block_of_its_size() {
 fn a_file_that_states_no_size_is_read_whole() {
     let path = "/proc/self/cmdline";
     assert_eq!(pool(2 * MIB).read_file(path).unwrap()[..], std::fs::read(path).unwrap()[..]);
+}
+
+#[test]
+fn a_reader_fills_a_vector_behind_any_pointer_and_settles_its_element_type() {
+    let alloc = pool(2 * MIB);
+    let mut bytes = PoolVec::new_in(&alloc);
+    b"a".as_slice().read_to_end_in(&mut bytes).unwrap();
+    let locked = Mutex::new(Box::new(bytes));
+    b"b".as_slice().read_to_end_in(&mut locked.lock().unwrap()).unwrap();
+    assert_eq!(locked.lock().unwrap()[..], *b"ab");
 }

@@ -1,6 +1,6 @@
 //! One suite for all three allocators, on the host and on a GPU, and what is special to each.
 
-#![cfg_attr(feature = "nightly", feature(allocator_api, btreemap_alloc))]
+#![cfg_attr(unstable_allocator, feature(allocator_api, btreemap_alloc))]
 
 #[macro_use]
 #[path = "../support/mod.rs"]
@@ -21,6 +21,8 @@ mod model;
 mod other_traits;
 #[cfg(target_os = "linux")]
 mod process;
+#[cfg(std_allocator)]
+mod std_vec;
 
 use std::{alloc::Layout, ptr::NonNull};
 

@@ -1,6 +1,6 @@
-//! The `Allocator` traits behind features.
+//! The `Allocator` traits beside allocator-api2 0.2's.
 
-#[cfg(any(feature = "allocator-api2-04", feature = "nightly"))]
+#[cfg(any(feature = "allocator-api2-04", std_allocator))]
 macro_rules! for_each_allocator {
     (|$alloc:ident| $body:block) => {
         for_each_allocator!(|$alloc| $body, PinnedAlloc, ManagedAlloc, DeviceArenaAlloc)
@@ -27,22 +27,12 @@ fn the_collections_of_allocator_api2_04_work() {
     });
 }
 
-#[cfg(feature = "nightly")]
+#[cfg(std_allocator)]
 #[test]
-fn the_collections_of_std_work() {
-    use std::collections::{BTreeMap, VecDeque};
+fn the_vec_and_box_of_std_work() {
     for_each_allocator!(|alloc| {
         let mut numbers = Vec::new_in(&alloc);
         (0..100_000u32).for_each(|number| numbers.push(number));
-        let mut queue = VecDeque::new_in(&alloc);
-        numbers.iter().for_each(|&number| queue.push_front(number));
-        let mut tree = BTreeMap::new_in(alloc.clone());
-        tree.extend(queue.iter().copied().zip(0u32..));
-        tree.retain(|key, _| key % 1000 == 0);
-        assert_eq!((tree.len(), tree[&0], queue[0]), (100, 99_999, 99_999));
-        assert!(alloc.device_address(&raw const tree[&0]).is_ok());
-        drop((tree, queue));
-
         numbers.truncate(10);
         let slice: Box<[u32], _> = numbers.into_boxed_slice();
         let sum = Box::new_in(slice.iter().sum::<u32>(), &alloc);
@@ -51,12 +41,28 @@ fn the_collections_of_std_work() {
     });
 }
 
-#[cfg(feature = "nightly")]
+/// Rust 1.100 leaves their allocators unstable.
+#[cfg(unstable_allocator)]
+#[test]
+fn the_other_collections_of_std_work() {
+    use std::collections::{BTreeMap, VecDeque};
+    for_each_allocator!(|alloc| {
+        let mut queue = VecDeque::new_in(&alloc);
+        (0..100_000u32).for_each(|number| queue.push_front(number));
+        let mut tree = BTreeMap::new_in(alloc.clone());
+        tree.extend(queue.iter().copied().zip(0u32..));
+        tree.retain(|key, _| key % 1000 == 0);
+        assert_eq!((tree.len(), tree[&0], queue[0]), (100, 99_999, 99_999));
+        assert!(alloc.device_address(&raw const tree[&0]).is_ok());
+    });
+}
+
+#[cfg(std_allocator)]
 #[test]
 fn the_arrays_of_std_come_back_whole_from_a_refused_handoff() {
-    use cuda_allocator::{Error, IntoDevice};
+    use cuda_allocator::{Error, IntoDevice, ext::StdVecExt};
     for_each_allocator!(|alloc| {
-        let vec = [1u32, 2].to_vec_in(&alloc).try_split_across(&[]).unwrap_err();
+        let vec = alloc.try_copy_slice(&[1u32, 2]).unwrap().into_std().try_split_across(&[]).unwrap_err();
         let slice = vec.collection.into_boxed_slice().try_split_across(&[]).unwrap_err();
         let value = Box::new_in(3u32, alloc.clone()).try_split_across(&[]).unwrap_err();
         assert!([vec.error, slice.error, value.error].iter().all(|it| matches!(it, Error::NeedsGpu { .. })));

@@ -1,6 +1,6 @@
 //! `OnDevice`, on a GPU and against the mock driver.
 
-#![cfg_attr(feature = "nightly", feature(allocator_api))]
+#![cfg_attr(unstable_allocator, feature(allocator_api))]
 
 #[macro_use]
 #[path = "../support/mod.rs"]
@@ -28,7 +28,7 @@ mod refusals;
 mod reuse;
 mod round_trip;
 mod shards;
-#[cfg(feature = "nightly")]
+#[cfg(std_allocator)]
 mod std_collections;
 mod transfers;
 mod views;

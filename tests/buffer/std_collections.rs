@@ -1,6 +1,6 @@
 //! std's own `Vec` and `Box`.
 
-use cuda_allocator::{IntoDevice, OnDevice};
+use cuda_allocator::{IntoDevice, OnDevice, ext::StdVecExt};
 
 use crate::support::gpu::{Rig, assert_all};
 
@@ -37,7 +37,7 @@ fn vectors_and_boxes_make_the_round_trip() {
 fn vectors_are_split_shared_and_waited_for() {
     let rig = Rig::new();
     with_each!(alloc in rig.[pinned, managed] {
-        let mut shards = [1u32; 3000].to_vec_in(alloc).split_across(&rig.streams).unwrap();
+        let mut shards = alloc.try_copy_slice(&[1u32; 3000]).unwrap().into_std().split_across(&rig.streams).unwrap();
         for (mut shard, stream) in shards.iter_mut().zip(&rig.streams) {
             stream.memset_zeros(&mut shard).unwrap();
         }

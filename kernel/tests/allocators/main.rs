@@ -1,5 +1,5 @@
 //! The allocators, on the CPU. The host crate's tests run them on a GPU.
-#![cfg_attr(feature = "nightly", feature(allocator_api))]
+#![cfg_attr(unstable_allocator, feature(allocator_api))]
 
 mod mock;
 mod random_calls;
@@ -120,7 +120,7 @@ fn the_newer_trait_gives_blocks_too() {
     assert_eq!((block.len(), live_blocks()), (8, 1));
 }
 
-#[cfg(feature = "nightly")]
+#[cfg(std_allocator)]
 #[test]
 fn stds_own_vec_lives_in_a_local() {
     let local = Local::new(heap(), 64);
@@ -128,4 +128,18 @@ fn stds_own_vec_lives_in_a_local() {
     numbers.push(0u32);
     numbers.extend(1..100);
     assert_eq!((numbers.iter().sum::<u32>(), live_blocks()), (4950, 2));
+}
+
+#[cfg(std_allocator)]
+#[test]
+fn stds_own_vec_is_left_behind_and_taken_back() {
+    let mut numbers = std::vec::Vec::new_in(heap());
+    numbers.push(*std::boxed::Box::new_in(1u32, GlobalHeap));
+    let mut left = Vector::from(numbers);
+    // SAFETY: the block is this heap's.
+    let mut numbers = unsafe { left.take_std(heap()) };
+    numbers.extend(2..100);
+    assert_eq!((numbers.iter().sum::<u32>(), live_blocks()), (4950, 1));
+    drop(numbers);
+    assert_eq!(live_blocks(), 0);
 }

@@ -12,11 +12,17 @@
 //! # Ok::<(), cuda_allocator::Error>(())
 //! ```
 
+mod any_vec;
 mod read;
 mod slice;
+#[cfg(std_allocator)]
+mod std_vec;
 mod vec;
 
+pub(crate) use any_vec::AnyVec;
 pub use read::ReadExt;
 pub(super) use read::whole_file;
 pub use slice::{PinnedSlice, SliceExt};
+#[cfg(std_allocator)]
+pub use std_vec::StdVecExt;
 pub use vec::{IteratorExt, VecExt};

@@ -10,6 +10,7 @@ use std::{
 
 use allocator_api2::vec::Vec;
 
+use super::AnyVec;
 use crate::{
     alloc::{CudaAlloc, pool::Stats, vectors},
     error::Error,
@@ -25,7 +26,7 @@ const FIRST_CAPACITY: usize = 1 << 10;
 const FIRST_WINDOW: usize = 8 << 10;
 const LARGEST_WINDOW: usize = 128 << 10;
 
-/// Reads into a [`Vec`] in one of this crate's allocators.
+/// Reads into a [`Vec`] in one of this crate's allocators. From Rust 1.100, that may be std's own.
 ///
 /// ```
 /// use cuda_allocator::{Device, PinnedAlloc, collections::Vec, ext::ReadExt};
@@ -47,9 +48,12 @@ pub trait ReadExt: Read {
     ///
     /// The allocator's [`Error`], inside an `io::Error` whose kind is [`ErrorKind::OutOfMemory`] if
     /// [memory ran out](Error::is_out_of_memory). The vector then has only the bytes that it had before.
-    fn read_to_end_in<A: CudaAlloc>(&mut self, vec: &mut Vec<u8, A>) -> io::Result<usize> {
-        let start = vec.len();
-        read_to_end(self, vec).map(|()| vec.len() - start)
+    #[allow(private_bounds, reason = "only the two kinds of vector implement it")]
+    fn read_to_end_in<Depth>(&mut self, vec: &mut impl AnyVec<Depth, Element = u8>) -> io::Result<usize> {
+        vec.with_vec(|vec| {
+            let start = vec.len();
+            read_to_end(self, vec).map(|()| vec.len() - start)
+        })
     }
 }
 

@@ -7,11 +7,13 @@ use crate::{
     error::Result,
 };
 
-trait Sealed {}
+pub(super) trait Sealed {}
 
 impl<T, A: CudaAlloc> Sealed for Vec<T, A> {}
 
 /// Clones and extends a [`Vec`] at the speed of std's, and returns an error where that would abort. Sealed.
+///
+/// From Rust 1.100, std's own `Vec` has these methods too.
 ///
 /// A vector that must grow doubles its capacity. Near a limit it takes less, down to the exact amount.
 ///

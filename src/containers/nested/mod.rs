@@ -4,6 +4,8 @@ mod fields;
 mod footprint;
 mod mirror;
 mod row;
+#[cfg(std_allocator)]
+mod std_vec;
 
 use std::{
     fmt, mem,
@@ -28,7 +30,8 @@ use crate::{
 };
 
 /// A [`Vec`] whose items own arrays, which can be [handed over](IntoDevice) as one value. It dereferences to that
-/// vector. An item is itself a `Vec`, or a struct that [`nestable!`](crate::nestable) describes.
+/// vector. An item is itself a `Vec`, or a struct that [`nestable!`](crate::nestable) describes. From Rust 1.100, those
+/// vectors may be std's own, and so may the one that it is made `from`.
 ///
 /// On the GPU it is a kernel argument, and nothing else. The kernel declares it as the `Slice<Item>` of
 /// `<cuda_allocator/slice.cuh>`, where `Item` has a `Slice` in the place of each `Vec`. Kernels may write plain fields

@@ -134,7 +134,7 @@ fn serde_fills_vectors_and_maps() {
     });
 }
 
-#[cfg(all(feature = "allocator-api2-04", feature = "nightly"))]
+#[cfg(all(feature = "allocator-api2-04", std_allocator))]
 #[test]
 fn the_other_traits_reach_the_same_pool() {
     without_gpu(|| {

@@ -371,3 +371,46 @@ fn a_nested_handoff_follows_the_policy_with_few_calls() {
         }
     });
 }
+
+#[cfg(std_allocator)]
+#[test]
+fn stds_vectors_serve_as_the_items_as_an_item_and_as_a_field() {
+    use cuda_allocator::ext::StdVecExt;
+
+    struct Path {
+        total: u32,
+        steps: Vec<u32, PinnedAlloc>,
+    }
+    nestable!(Path { total, steps });
+
+    #[repr(C)]
+    struct PathRow(u32, Slice<u32>);
+
+    with_mock(|mock| {
+        let device = mock.device(None);
+        let (alloc, stream) = (PinnedAlloc::limited(&device, 8 * MIB), device.default_stream().unwrap());
+        let steps = || alloc.try_copy_slice(&[1u32, 2, 3]).unwrap().into_std();
+
+        let mut paths = Vec::new_in(&alloc);
+        paths.push(Path { total: 0, steps: steps() });
+        let mut paths = Nested::from(paths).into_device(&stream).unwrap();
+        // SAFETY: those are the rows, and nothing else runs.
+        unsafe {
+            for PathRow(total, steps) in launch::<PathRow, _, _>(mock, &mut paths).as_mut_slice() {
+                *total = reached(mock, *steps).as_slice().iter().sum();
+                reached(mock, *steps).as_mut_slice()[0] = 7;
+            }
+        }
+        let paths: Vec<_, _> = paths.into_host().unwrap().into_vec().into_std();
+        assert_eq!((paths[0].total, &paths[0].steps[..]), (6, &[7, 2, 3][..]));
+        drop(paths);
+
+        // Dropped while the GPU has it, the item gives its block up to be freed later.
+        let mut lists = Nested::new_in(&alloc);
+        lists.push(steps());
+        let mut lists = lists.into_device(&stream).unwrap();
+        assert_eq!(launch::<Slice<u32>, _, _>(mock, &mut lists).len(), 1);
+        drop(lists);
+        assert_drains(&alloc);
+    });
+}
