@@ -19,6 +19,8 @@ mod joining;
 mod linked;
 #[cfg(target_os = "linux")]
 mod mock_driver;
+#[cfg(target_os = "linux")]
+mod model;
 mod ordering;
 mod per_thread;
 mod pinned_slices;
