@@ -14,6 +14,8 @@ mod giving_back;
 mod graphs;
 mod green_context;
 mod growth;
+#[cfg(feature = "half")]
+mod half_floats;
 mod interop;
 mod joining;
 mod linked;
