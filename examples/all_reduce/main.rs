@@ -1,4 +1,4 @@
-//! Shows how to pass `OnDevice` buffers to NCCL. It sums a buffer over all ranks, with one process for each.
+//! Shows how to pass `DeviceVec`s to NCCL. It sums a buffer over all ranks, with one process for each.
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
@@ -20,8 +20,7 @@ use std::{
 };
 
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, IntoDevice, OnDevice,
-    collections::Vec,
+    Device, DeviceArenaAlloc, DeviceVec, IntoDevice,
     cudarc::{
         driver::CudaContext,
         nccl::{Comm, Id, ReduceOp, result::NcclError},
@@ -97,7 +96,7 @@ fn main() -> Result<()> {
     let mut mine = arena.try_zeroed_vec::<u64>(LEN)?;
     mine.iter_mut().zip(0..).for_each(|(value, i)| *value = i * (rank as u64 + 1));
     let mine = mine.into_device(&stream)?;
-    let mut sum = OnDevice::<Vec<u64, _>>::zeroed(&arena, LEN, &stream)?;
+    let mut sum = DeviceVec::<u64>::zeroed(arena.clone(), LEN, &stream)?;
     comm.all_reduce(&mine, &mut sum, &ReduceOp::Sum).map_err(nccl)?;
 
     let factor = (1..=ranks as u64).sum::<u64>();

@@ -10,8 +10,7 @@ mod model;
 use std::{error::Error, time::Instant};
 
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, KernelHeap, OnDevice,
-    collections::Vec,
+    Device, DeviceArenaAlloc, DeviceVec, KernelHeap,
     cudarc::driver::{LaunchConfig, PushKernelArg, sys::CUlimit},
 };
 use model::Outcome;
@@ -42,7 +41,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         ("on_local", lineages, Some(&heap)),
     ] {
         let kernel = module.load_function(name)?;
-        let mut outcomes = OnDevice::<Vec<Outcome, _>>::zeroed(&arena, n as usize, &stream)?;
+        let mut outcomes = DeviceVec::<Outcome>::zeroed(arena.clone(), n as usize, &stream)?;
         let mut launch = stream.launch_builder(&kernel);
         launch.arg(&mut outcomes).arg(&n).arg(&GENERATIONS);
         if let Some(heap) = heap {

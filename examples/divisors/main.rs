@@ -6,8 +6,7 @@
 use std::{env, error::Error, fs, process::Command, sync::Arc};
 
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, KernelHeap, KernelVector, OnDevice,
-    collections::Vec,
+    Device, DeviceArenaAlloc, DeviceVec, KernelHeap, KernelVector,
     cudarc::{
         driver::{CudaModule, LaunchConfig, PushKernelArg},
         nvrtc::Ptx,
@@ -45,7 +44,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let kernel = module.load_function("list_divisors")?;
     let arena = DeviceArenaAlloc::new(&device)?;
     let mut heap = KernelHeap::new(&arena, 4 << 20)?;
-    let mut lists = OnDevice::<Vec<KernelVector<u32>, _>>::zeroed(&arena, NUMBERS as usize, &stream)?;
+    let mut lists = DeviceVec::<KernelVector<u32>>::zeroed(arena.clone(), NUMBERS as usize, &stream)?;
     let config =
         LaunchConfig { grid_dim: (NUMBERS.div_ceil(256), 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
 

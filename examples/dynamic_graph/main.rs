@@ -9,12 +9,12 @@ use std::{error::Error, mem, sync::Arc, time::Instant};
 
 use cpu::{UNREACHED, VERTICES};
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, KernelHeap, KernelList, OnDevice, collections,
+    Device, DeviceArenaAlloc, DeviceVec, KernelHeap, KernelList,
     cudarc::driver::{CudaModule, CudaStream, LaunchConfig, PushKernelArg},
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
-type Lists = OnDevice<collections::Vec<KernelList<u32>, DeviceArenaAlloc>>;
+type Lists = DeviceVec<KernelList<u32>>;
 
 const BATCHES: usize = 16;
 const BATCH_EDGES: usize = 1_000_000;
@@ -44,7 +44,7 @@ impl Gpu {
     }
 
     fn add_edges(&self, neighbours: &mut Lists, edges: &[[u32; 2]]) -> Result<()> {
-        let (edges, count) = (OnDevice::from_slice(&self.arena, edges, &self.stream)?, edges.len());
+        let (edges, count) = (DeviceVec::from_slice(self.arena.clone(), edges, &self.stream)?, edges.len());
         let kernel = self.module.load_function("add_edges")?;
         let mut launch = self.stream.launch_builder(&kernel);
         // SAFETY: the arguments match the kernel's, and every source has a list.
@@ -55,7 +55,7 @@ impl Gpu {
     fn depths_from(&self, source: u32, neighbours: &Lists) -> Result<Vec<u32>> {
         let [start, expand, clear] = ["start", "expand", "clear"].map(|name| self.module.load_function(name));
         let (start, expand, clear) = (start?, expand?, clear?);
-        let mut depths = OnDevice::from_slice(&self.arena, &vec![UNREACHED; VERTICES], &self.stream)?;
+        let mut depths = DeviceVec::from_slice(self.arena.clone(), &vec![UNREACHED; VERTICES], &self.stream)?;
         let (mut frontier, mut next) = (self.empty_lists(1)?, self.empty_lists(1)?);
 
         let mut launch = self.stream.launch_builder(&start);

@@ -7,7 +7,8 @@ use std::{collections::HashMap, error::Error, time::Instant};
 
 use bytemuck::{Pod, Zeroable};
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, KernelTable, LaunchPlan, OnDevice, compile, cudarc::driver::PushKernelArg,
+    Device, DeviceArenaAlloc, DeviceVec, KernelTable, LaunchPlan, OnDevice, compile,
+    cudarc::driver::PushKernelArg,
 };
 
 const ROWS: u64 = 100_000_000;
@@ -50,11 +51,11 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut random = fastrand::Rng::with_seed(1);
     let rows: Vec<Sale> = (0..ROWS).map(|_| sale(&mut random)).collect();
-    let sales = OnDevice::from_slice(&arena, &rows, &stream)?;
-    let mut is_left = OnDevice::from_slice(&arena, &vec![1u8; rows.len()], &stream)?;
+    let sales = DeviceVec::from_slice(arena.clone(), &rows, &stream)?;
+    let mut is_left = DeviceVec::from_slice(arena.clone(), &vec![1u8; rows.len()], &stream)?;
 
     let mut groups =
-        OnDevice::<KernelTable<Group, Totals, _>>::with_capacity(&arena, GUESSED_GROUPS, &stream)?;
+        OnDevice::<KernelTable<Group, Totals, _>>::with_capacity(arena.clone(), GUESSED_GROUPS, &stream)?;
     loop {
         let (start, failures_before) = (Instant::now(), groups.failures()?);
         let mut launch = stream.launch_builder(&kernel);

@@ -6,9 +6,8 @@
 use std::{error::Error, time::Instant};
 
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, IntoDevice, LaunchPlan, OnDevice,
+    Device, DeviceArenaAlloc, DeviceVec, IntoDevice, LaunchPlan,
     bytemuck::{self, AnyBitPattern},
-    collections::Vec,
     compile,
     cudarc::driver::PushKernelArg,
 };
@@ -57,7 +56,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let start = Instant::now();
     let mut products = products.into_device(&stream)?;
     let orders = orders.into_device(&stream)?;
-    let mut prices = OnDevice::<Vec<u32, _>>::zeroed(&arena, orders.len(), &stream)?;
+    let mut prices = DeviceVec::<u32>::zeroed(arena.clone(), orders.len(), &stream)?;
     let config = LaunchPlan::for_kernel(&device, &kernel).build(ORDERS)?.config();
     // SAFETY: the arguments match the kernel's, and it writes only prices and the map's values.
     unsafe {

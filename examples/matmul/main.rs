@@ -1,4 +1,4 @@
-//! Shows how to pass `OnDevice` buffers to cuBLAS, and overlap uploads with its work.
+//! Shows how to pass `DeviceVec`s to cuBLAS, and overlap uploads with its work.
 //!
 //! It sums `W × X` over a stream of batches `X`. With two slots, one batch is filled and uploaded from pinned
 //! memory while the one before it is multiplied. No event appears here: each buffer orders its own uses
@@ -7,8 +7,7 @@
 use std::{error::Error, sync::Arc, time::Instant};
 
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, IntoDevice, OnDevice, PinnedAlloc,
-    collections::Vec,
+    Device, DeviceArenaAlloc, DeviceVec, IntoDevice, PinnedAlloc,
     cudarc::{
         cublas::{CudaBlas, Gemm, GemmConfig, sys::cublasOperation_t::CUBLAS_OP_N},
         driver::CudaContext,
@@ -31,21 +30,21 @@ fn input(batch: usize, inner: usize, column: usize) -> f32 {
 }
 
 /// A batch on its way. Both buffers have the slot's own stream as their home.
-struct Slot<'a> {
-    pinned: OnDevice<Vec<f32, &'a PinnedAlloc>>,
-    resident: OnDevice<Vec<f32, &'a DeviceArenaAlloc>>,
+struct Slot {
+    pinned: DeviceVec<f32, PinnedAlloc>,
+    resident: DeviceVec<f32>,
 }
 
-impl<'a> Slot<'a> {
+impl Slot {
     fn new(
         context: &Arc<CudaContext>,
-        pinned: &'a PinnedAlloc,
-        arena: &'a DeviceArenaAlloc,
+        pinned: &PinnedAlloc,
+        arena: &DeviceArenaAlloc,
     ) -> cuda_allocator::Result<Self> {
         let stream = context.new_stream()?;
         Ok(Self {
-            pinned: OnDevice::zeroed(pinned, INNER * COLUMNS, &stream)?,
-            resident: OnDevice::zeroed(arena, INNER * COLUMNS, &stream)?,
+            pinned: DeviceVec::zeroed(pinned.clone(), INNER * COLUMNS, &stream)?,
+            resident: DeviceVec::zeroed(arena.clone(), INNER * COLUMNS, &stream)?,
         })
     }
 
@@ -93,7 +92,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
 
     for (name, overlap) in [("warming up", true), ("one step at a time", false), ("double-buffered", true)] {
-        let mut sum = OnDevice::<Vec<f32, _>>::zeroed(&arena, ROWS * COLUMNS, &compute)?;
+        let mut sum = DeviceVec::<f32>::zeroed(arena.clone(), ROWS * COLUMNS, &compute)?;
         let start = Instant::now();
         for batch in 0..BATCHES {
             let slot = &mut slots[batch % 2];

@@ -10,7 +10,7 @@ mod walk;
 use std::{error::Error, process::ExitCode, thread, time::Instant};
 
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, Jagged, KernelHeap, KernelVector, OnDevice,
+    Device, DeviceArenaAlloc, DeviceVec, Jagged, KernelHeap, KernelVector,
     allocator_api2::alloc::{Allocator, Global},
     collections,
     cudarc::driver::{LaunchConfig, PushKernelArg},
@@ -27,7 +27,7 @@ fn on_the_gpu(ptx: String) -> Result<Jagged<Point>, Box<dyn Error>> {
     let heap = KernelHeap::new(&arena, 2 << 30)?;
     let kernel = heap.link(ptx.into())?.load_function("walks")?;
 
-    let mut paths = OnDevice::<collections::Vec<KernelVector<Point>, _>>::zeroed(&arena, WALKS, &stream)?;
+    let mut paths = DeviceVec::<KernelVector<Point>>::zeroed(arena.clone(), WALKS, &stream)?;
     let grid_dim = ((WALKS as u32).div_ceil(BLOCK), 1, 1);
     let config = LaunchConfig { grid_dim, block_dim: (BLOCK, 1, 1), shared_mem_bytes: 0 };
     let start = Instant::now();

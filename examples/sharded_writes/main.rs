@@ -6,7 +6,7 @@
 use std::{error::Error, sync::Arc, time::Instant};
 
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, IntoDevice, ManagedAlloc, OnDevice, PinnedAlloc, Result, ZeroCopyAlloc,
+    Device, DeviceArenaAlloc, DeviceVec, IntoDevice, ManagedAlloc, PinnedAlloc, Result, ZeroCopyAlloc,
     collections::Vec as CudaVec,
     compile,
     cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg},
@@ -89,7 +89,7 @@ fn apart_and_merged<A: ZeroCopyAlloc>(
 ) -> Result<CudaVec<u64, A>> {
     let mut arrays = Vec::new();
     for (i, writer) in writers.iter().enumerate() {
-        let mut array = OnDevice::<CudaVec<u64, _>>::zeroed(&writer.arena, LEN, &writer.stream)?;
+        let mut array = DeviceVec::<u64>::zeroed(writer.arena.clone(), LEN, &writer.stream)?;
         let mut launch = writer.stream.launch_builder(&writer.interleaved);
         // SAFETY: the kernel writes below `LEN`.
         unsafe {

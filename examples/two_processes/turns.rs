@@ -13,12 +13,12 @@ use std::{
 };
 
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, ExportedBuffer, OnDevice, collections, compile,
+    Device, DeviceArenaAlloc, DeviceVec, ExportedBuffer, compile,
     cudarc::driver::{CudaFunction, CudaStream, LaunchConfig, PushKernelArg},
 };
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
-type Buffer = OnDevice<collections::Vec<u32, DeviceArenaAlloc>>;
+type Buffer = DeviceVec<u32>;
 
 pub const WORKER: &str = "--worker";
 const LEN: u32 = 16 << 20;

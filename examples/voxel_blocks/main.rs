@@ -8,7 +8,7 @@
 use std::{collections::VecDeque, error::Error, time::Instant};
 
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, IntoDevice, OnDevice, PinnedAlloc,
+    Device, DeviceArenaAlloc, DeviceVec, IntoDevice, PinnedAlloc,
     cudarc::driver::{LaunchConfig, PushKernelArg, result},
 };
 
@@ -32,7 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("{} MiB could be pinned; the budget is {} MiB", pinnable >> 20, budget >> 20);
     let pinned = PinnedAlloc::builder(&device).limit(budget.min(pinnable)).build()?;
     let arena = DeviceArenaAlloc::new(&device)?;
-    let mut resident = OnDevice::zeroed(&arena, VOXELS, &stream)?;
+    let mut resident = DeviceVec::zeroed(arena.clone(), VOXELS, &stream)?;
     let mut totals = arena.try_zeroed_vec::<f64>(scans)?.into_device(&stream)?;
 
     let (mut kept, mut most_kept, mut let_go) = (VecDeque::new(), 0, 0);

@@ -24,10 +24,10 @@ impl<C: DeviceArray> OnDevice<C> {
     /// The same bytes as elements of type `U`, to read. The view's `range` counts from 0.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice};
+    /// # use cuda_allocator::{Device, DeviceArenaAlloc, DeviceVec};
     /// # let device = Device::cuda(0)?;
     /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
-    /// let xs = OnDevice::from_slice(&arena, &[1f32], &stream)?;
+    /// let xs = DeviceVec::from_slice(arena.clone(), &[1f32], &stream)?;
     /// assert_eq!(xs.cast::<u32>()?.to_vec()?, [1f32.to_bits()]);
     /// # Ok::<(), cuda_allocator::Error>(())
     /// ```

@@ -18,10 +18,10 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
     /// While the home is in [`Graph::capture`](crate::Graph::capture), each launch makes the copy anew.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice};
+    /// # use cuda_allocator::{Device, DeviceArenaAlloc, DeviceVec};
     /// # let device = Device::cuda(0)?;
     /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
-    /// let mut xs = OnDevice::from_slice(&arena, &[1u32, 2], &stream)?;
+    /// let mut xs = DeviceVec::from_slice(arena.clone(), &[1u32, 2], &stream)?;
     /// let before = xs.try_clone()?;
     /// stream.memset_zeros(&mut xs)?;
     /// assert_eq!(before.to_vec()?, [1, 2]);
@@ -45,8 +45,8 @@ impl<C: DeviceArray> OnDevice<C> {
     /// waits no more than [`copy_from`](Self::copy_from) does.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
-    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// # use cuda_allocator::{DeviceVec, Result};
+    /// # fn run(mut xs: DeviceVec<u32>) -> Result<()> {
     /// xs.copy_within(..100, 100)?; // elements 100 to 199 now repeat the first hundred
     /// # Ok(()) }
     /// ```

@@ -35,14 +35,14 @@ pub(crate) const INTO_DEVICE: &str = "`into_device`";
 ///
 /// ```no_run
 /// use cuda_allocator::cudarc::driver::{LaunchConfig, PushKernelArg};
-/// use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice, compile};
+/// use cuda_allocator::{Device, DeviceArenaAlloc, DeviceVec, compile};
 ///
 /// let device = Device::cuda(0)?;
 /// let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
 /// let source = r#"extern "C" __global__ void twice(int* xs) { xs[threadIdx.x] *= 2; }"#;
 /// let twice = compile(&device, source)?.load_function("twice")?;
 ///
-/// let mut xs = OnDevice::from_slice(&arena, &[1i32, 2, 3], &stream)?;
+/// let mut xs = DeviceVec::from_slice(arena.clone(), &[1i32, 2, 3], &stream)?;
 /// let config = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (3, 1, 1), shared_mem_bytes: 0 };
 /// // SAFETY: the argument matches the kernel's, and each thread has an element.
 /// unsafe { stream.launch_builder(&twice).arg(&mut xs).launch(config) }?;
@@ -90,8 +90,8 @@ impl<C: IntoDevice> OnDevice<C> {
     /// the buffer cannot be launched afterwards.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
-    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// # use cuda_allocator::{DeviceVec, Result};
+    /// # fn run(mut xs: DeviceVec<u32>) -> Result<()> {
     /// let mut xs = xs.into_host()?;
     /// xs.push(7); // an ordinary `Vec` again
     /// # Ok(()) }
@@ -112,8 +112,8 @@ impl<C: IntoDevice> OnDevice<C> {
     /// Makes `stream` the home. Its later work waits for all earlier uses; the CPU does not.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
-    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// # use cuda_allocator::{DeviceVec, Result};
+    /// # fn run(mut xs: DeviceVec<u32>) -> Result<()> {
     /// let other = xs.stream().context().new_stream()?;
     /// xs.move_to(&other)?;
     /// # Ok(()) }
@@ -179,8 +179,8 @@ impl<C: DeviceArray> OnDevice<C> {
     /// of both. Does not wait, except that CUDA does a copy from pinned to pinned memory at once.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
-    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>, ys: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// # use cuda_allocator::{DeviceVec, Result};
+    /// # fn run(mut xs: DeviceVec<u32>, ys: DeviceVec<u32>) -> Result<()> {
     /// xs.copy_from(&ys)?; // all of it, for which the lengths are equal
     /// xs.slice_mut(..10)?.copy_from(&ys.slice(10..20)?)?;
     /// # Ok(()) }
@@ -203,8 +203,8 @@ impl<C: DeviceArray<Allocator: ZeroCopyAlloc> + DerefMut> OnDevice<C> {
     /// [`completion`](Self::completion) it waits only for that.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{PinnedAlloc, OnDevice, Result, collections::Vec};
-    /// # fn run(mut xs: OnDevice<Vec<u32, PinnedAlloc>>) -> Result<()> {
+    /// # use cuda_allocator::{DeviceVec, PinnedAlloc, Result};
+    /// # fn run(mut xs: DeviceVec<u32, PinnedAlloc>) -> Result<()> {
     /// let total: u32 = xs.wait()?.iter().sum();
     /// xs.wait_mut()?.fill(0); // ready for the next launch
     /// # Ok(()) }

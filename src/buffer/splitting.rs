@@ -31,10 +31,10 @@ impl<C: DeviceArray> OnDevice<C> {
     /// of its own, and follows the earlier uses of the array, as its later uses follow both.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice};
+    /// # use cuda_allocator::{Device, DeviceArenaAlloc, DeviceVec};
     /// # let device = Device::cuda(0)?;
     /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
-    /// let mut xs = OnDevice::from_slice(&arena, &[1u32, 2, 3, 4], &stream)?;
+    /// let mut xs = DeviceVec::from_slice(arena.clone(), &[1u32, 2, 3, 4], &stream)?;
     /// let (mut left, mut right) = xs.split_at_mut(2)?;
     /// left.copy_from(&right)?;
     /// stream.memset_zeros(&mut right)?;
@@ -67,8 +67,8 @@ impl<C: DeviceArray> OnDevice<C> {
     /// as the halves from [`split_at_mut`](Self::split_at_mut) are.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
-    /// # fn run(mut xs: OnDevice<Vec<f32, DeviceArenaAlloc>>) -> Result<()> {
+    /// # use cuda_allocator::{DeviceVec, Result};
+    /// # fn run(mut xs: DeviceVec<f32>) -> Result<()> {
     /// // `xs` is a matrix with rows of 768 elements.
     /// let row = [1.0; 768];
     /// for mut destination in xs.chunks_mut(768)? {

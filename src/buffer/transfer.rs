@@ -126,11 +126,11 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<allocator_api2::vec::Vec<T, A>> {
     /// as [`upload`](Self::upload) does.
     ///
     /// ```no_run
-    /// use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice};
+    /// use cuda_allocator::{Device, DeviceArenaAlloc, DeviceVec};
     ///
     /// let device = Device::cuda(0)?;
     /// let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
-    /// let mut xs = OnDevice::from_slice(&arena, &[1u32, 2, 3, 4], &stream)?;
+    /// let mut xs = DeviceVec::from_slice(arena.clone(), &[1u32, 2, 3, 4], &stream)?;
     /// xs.slice_mut(2..)?.upload(&[7, 8])?;
     ///
     /// let mut middle = [0; 2];
@@ -160,8 +160,8 @@ impl<C: DeviceArray> OnDevice<C> {
     /// [`PinnedAlloc`](crate::PinnedAlloc) is copied at the speed of the bus.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
-    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// # use cuda_allocator::{DeviceVec, Result};
+    /// # fn run(mut xs: DeviceVec<u32>) -> Result<()> {
     /// xs.resize(4)?;
     /// xs.upload(&[1, 2, 3, 4])?;
     /// xs.slice_mut(2..)?.upload(&[0, 0])?;
@@ -179,8 +179,8 @@ impl<C: DeviceArray> OnDevice<C> {
     /// range, call it on a [view](Self::slice).
     ///
     /// ```no_run
-    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
-    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// # use cuda_allocator::{DeviceVec, Result};
+    /// # fn run(mut xs: DeviceVec<u32>) -> Result<()> {
     /// let mut first = [0; 16];
     /// xs.slice(..16)?.download(&mut first)?;
     /// # Ok(()) }

@@ -80,8 +80,8 @@ impl<T> fmt::Debug for Section<T> {
 /// Launches follow the array's [rules](crate::OnDevice#launching).
 ///
 /// ```no_run
-/// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
-/// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+/// # use cuda_allocator::{DeviceVec, Result};
+/// # fn run(mut xs: DeviceVec<u32>) -> Result<()> {
 /// let middle = xs.slice(100..200)?;
 /// assert_eq!((middle.len(), middle.range()), (100, 100..200));
 /// println!("{:?}", middle.to_vec()?);
@@ -98,8 +98,8 @@ pub struct DeviceView<'a, T> {
 /// [rules](crate::OnDevice#launching).
 ///
 /// ```no_run
-/// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
-/// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+/// # use cuda_allocator::{DeviceVec, Result};
+/// # fn run(mut xs: DeviceVec<u32>) -> Result<()> {
 /// let stream = xs.stream().clone();
 /// let mut tail = xs.slice_mut(100..)?;
 /// stream.memset_zeros(&mut tail)?; // cudarc's own call
@@ -180,8 +180,8 @@ impl<T> DeviceView<'_, T> {
     /// Shows the elements as a `CudaSlice` to read, for code that takes nothing else, such as NCCL's `Group`.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{DeviceArenaAlloc, OnDevice, Result, collections::Vec};
-    /// # fn run(mut xs: OnDevice<Vec<u32, DeviceArenaAlloc>>) -> Result<()> {
+    /// # use cuda_allocator::{DeviceVec, Result};
+    /// # fn run(mut xs: DeviceVec<u32>) -> Result<()> {
     /// # use cuda_allocator::cudarc::driver::{CudaSlice, CudaStream};
     /// # fn queue_checksum(_: &CudaSlice<u32>, _: &CudaStream) {}
     /// let view = xs.as_view();

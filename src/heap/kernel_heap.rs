@@ -239,8 +239,8 @@ impl KernelHeap {
     /// [`gather`](Self::gather) is far quicker.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{DeviceArenaAlloc, KernelHeap, KernelVector, OnDevice, Result, collections::Vec};
-    /// # fn run(heap: KernelHeap, vectors: OnDevice<Vec<KernelVector<u32>, DeviceArenaAlloc>>) -> Result<()> {
+    /// # use cuda_allocator::{DeviceVec, KernelHeap, KernelVector, Result};
+    /// # fn run(heap: KernelHeap, vectors: DeviceVec<KernelVector<u32>>) -> Result<()> {
     /// // A kernel has filled `vectors`, which it took as `cuda_allocator::Vector<unsigned>*`.
     /// let results = heap.read_vectors(&vectors.into_host()?)?;
     /// println!("the first thread left {:?}", results.get(0));

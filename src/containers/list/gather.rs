@@ -70,8 +70,8 @@ impl KernelHeap {
     /// Elements have 1 byte to 16 MiB; others do not compile.
     ///
     /// ```no_run
-    /// # use cuda_allocator::{DeviceArenaAlloc, KernelHeap, KernelList, OnDevice, Result, collections::Vec};
-    /// # type Lists = OnDevice<Vec<KernelList<u32>, DeviceArenaAlloc>>;
+    /// # use cuda_allocator::{DeviceArenaAlloc, DeviceVec, KernelHeap, KernelList, Result};
+    /// # type Lists = DeviceVec<KernelList<u32>>;
     /// # fn run(arena: &DeviceArenaAlloc, heap: &KernelHeap, neighbours: &Lists) -> Result<()> {
     /// let graph = heap.gather(neighbours, arena)?;
     /// println!("{} edges, and from vertex 0: {:?}", graph.values.len(), graph.to_host()?.get(0));

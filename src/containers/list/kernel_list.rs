@@ -11,10 +11,10 @@ use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 /// an array of them to fill, and then pass that to [`gather`](crate::KernelHeap::gather).
 ///
 /// ```no_run
-/// # use cuda_allocator::{Device, DeviceArenaAlloc, KernelList, OnDevice, collections::Vec};
+/// # use cuda_allocator::{Device, DeviceArenaAlloc, DeviceVec, KernelList};
 /// # let device = Device::cuda(0)?;
 /// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
-/// let frontier = OnDevice::<Vec<KernelList<u32>, _>>::zeroed(&arena, 1, &stream)?;
+/// let frontier = DeviceVec::<KernelList<u32>>::zeroed(arena.clone(), 1, &stream)?;
 /// // A kernel takes `&mut frontier` as a `cuda_allocator::List<unsigned>*`.
 /// println!("{} vertices to visit", frontier.to_vec()?[0].len());
 /// # Ok::<(), cuda_allocator::Error>(())

@@ -78,12 +78,12 @@ impl<K: Pod, V: Pod, A: CudaAlloc> OnDevice<KernelTable<K, V, A>> {
     ///
     /// ```no_run
     /// use cuda_allocator::{Device, DeviceArenaAlloc, KernelTable, OnDevice};
-    /// # type Counts<'a> = OnDevice<KernelTable<u64, u32, &'a DeviceArenaAlloc>>;
-    /// # fn launch(table: &mut Counts<'_>) {}
+    /// # type Counts = OnDevice<KernelTable<u64, u32, DeviceArenaAlloc>>;
+    /// # fn launch(table: &mut Counts) {}
     ///
     /// let device = Device::cuda(0)?;
     /// let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
-    /// let mut counts = OnDevice::<KernelTable<u64, u32, _>>::with_capacity(&arena, 1 << 20, &stream)?;
+    /// let mut counts = OnDevice::<KernelTable<u64, u32, _>>::with_capacity(arena.clone(), 1 << 20, &stream)?;
     /// launch(&mut counts);
     /// while counts.failures()? > 0 {
     ///     counts.reserve(counts.capacity())?;

@@ -15,12 +15,12 @@ use crate::error::{Error, Result};
 /// one thread at a time; a [`KernelList`](crate::KernelList) is for many.
 ///
 /// ```no_run
-/// use cuda_allocator::{Device, DeviceArenaAlloc, KernelVector, OnDevice, collections::Vec};
+/// use cuda_allocator::{Device, DeviceArenaAlloc, DeviceVec, KernelVector};
 ///
 /// let device = Device::cuda(0)?;
 /// let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
 /// // An empty vector for each of 1,024 threads. In C++: `cuda_allocator::Vector<float>*`
-/// let vectors = OnDevice::<Vec<KernelVector<f32>, _>>::zeroed(&arena, 1024, &stream)?;
+/// let vectors = DeviceVec::<KernelVector<f32>>::zeroed(arena.clone(), 1024, &stream)?;
 /// # Ok::<(), cuda_allocator::Error>(())
 /// ```
 #[repr(C)]
