@@ -37,7 +37,7 @@ impl Bounds {
         let graphs = || world.graphs.iter().flatten();
         let held =
             graphs().flat_map(|it| &it.script.effects).flat_map(Effect::parts).map(|(it, _)| &it.shadow);
-        let shadows = world.buffers.iter().flatten().map(|live| &live.shadow).chain(held);
+        let shadows = world.all_live().map(|live| &live.shadow).chain(held);
         let buffers: BTreeSet<_> =
             shadows.map(|it| it.borrow()).map(|it| (it.name, it.home, it.addresses.len())).collect();
         self.live_bytes = self.live_bytes.max(buffers.iter().map(|(.., bytes)| bytes).sum());

@@ -1,6 +1,10 @@
 //! Runs the random program of a seed, and shortens one that fails.
 
-use std::{env, fmt, mem, ops::Range};
+use std::{
+    env, fmt, mem,
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use fastrand::Rng;
 
@@ -64,10 +68,11 @@ impl Program {
 
     /// Panics with the shortest part of the program that it can find to fail the same check.
     pub fn verify(mut self, rig: &Rig, checks: &[Check]) {
-        const MAX_TRIES: usize = 600;
+        const PATIENCE: Duration = Duration::from_secs(5);
         let Err(mut failure) = self.run(rig, checks) else { return };
         let (mut cut, mut end) = (self.steps.len().div_ceil(2), self.steps.len());
-        for _ in 0..MAX_TRIES {
+        let began = Instant::now();
+        while began.elapsed() < PATIENCE {
             let start = end.saturating_sub(cut);
             let shorter = Self { steps: [&self.steps[..start], &self.steps[end..]].concat(), ..self };
             if let Err(again) = shorter.run(rig, checks)

@@ -61,6 +61,8 @@ pub struct World<'a> {
     pub rng: Rng,
     pub contract: Contract,
     pub buffers: [Option<Live>; BUFFERS],
+    /// A buffer that is only ever read.
+    pub weights: Option<Live>,
     pub graphs: [Option<Captured>; GRAPHS],
     pub marked: [Option<Marked>; 2],
     /// The first is the default stream.
@@ -86,6 +88,7 @@ impl<'a> World<'a> {
             style,
             rng: Rng::with_seed(0),
             buffers: Default::default(),
+            weights: None,
             graphs: Default::default(),
             marked: Default::default(),
             streams: [rig.default_stream()]
@@ -165,6 +168,10 @@ impl<'a> World<'a> {
         self.buffers[slot].as_ref().unwrap()
     }
 
+    pub fn all_live(&self) -> impl Iterator<Item = &Live> {
+        self.buffers.iter().flatten().chain(&self.weights)
+    }
+
     pub fn new_record(&mut self, kind: Kind, home: StreamId, addresses: Range<usize>, len: usize) -> Shadow {
         self.buffers_made += 1;
         let (name, values, (writes, uses)) = (self.buffers_made, vec![0; len], Default::default());
@@ -193,7 +200,7 @@ impl<'a> World<'a> {
 
     pub fn check_apart(&self, new: &Record) {
         let physical = new.physical();
-        for other in self.buffers.iter().flatten().map(|live| live.shadow.borrow()) {
+        for other in self.all_live().map(|live| live.shadow.borrow()) {
             if other.name != new.name && share_memory(&other.physical(), &physical) {
                 gpu().report(
                     Check::Lifetime,

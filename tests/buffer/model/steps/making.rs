@@ -34,7 +34,12 @@ pub fn free_slot(world: &mut World<'_>, taken: Option<usize>) -> usize {
 }
 
 pub fn drop_slot(world: &mut World<'_>, slot: usize) {
-    let Some(Live { buffer, shadow, .. }) = world.buffers[slot].take() else { return };
+    if let Some(live) = world.buffers[slot].take() {
+        drop_live(world, live);
+    }
+}
+
+pub fn drop_live(world: &mut World<'_>, Live { buffer, shadow, .. }: Live) {
     let record = shadow.borrow();
     world.contract.will_free(&record, &[]);
     world.contract.drop(format!("b{}", record.name), buffer, &[record.home]);

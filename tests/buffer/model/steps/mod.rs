@@ -7,6 +7,7 @@ mod making;
 mod surroundings;
 mod transfers;
 mod uses;
+mod weights;
 
 use fastrand::Rng;
 
@@ -23,6 +24,7 @@ const STEPS: &[(Step, u32, u32)] = &[
     (making::drop_any, 6, 4),
     (making::temporary, 4, 4),
     (uses::launch, 24, 10),
+    (weights::read, 8, 3),
     (uses::copy, 6, 3),
     (uses::copy_with_pinned, 2, 1),
     (uses::memset, 2, 1),
@@ -70,6 +72,7 @@ impl World<'_> {
             making::drop_slot(self, slot);
         }
         self.marked = Default::default();
+        self.weights.take().into_iter().for_each(|weights| making::drop_live(self, weights));
         Ok(())
     }
 }
