@@ -68,7 +68,7 @@ impl KernelHeap {
     /// driver's 2 MiB, counts against `arena`'s limit.
     ///
     /// The first heap of a context also loads the kernels that check and read heaps, unless
-    /// [`compile`](crate::heap::compile) has. The driver may wait for running kernels to do that. They and
+    /// [`compile`](fn@crate::compile) has. The driver may wait for running kernels to do that. They and
     /// their 2 MiB of scratch memory stay with the context, outside any limit.
     ///
     /// # Errors
