@@ -71,16 +71,16 @@ class Vector {
   // Frees the elements' block, leaving an empty vector.
   CUDA_ALLOCATOR_FN void free(Heap heap) { heap.free(data_), *this = Vector(); }
 
-  // The same in a `Local`. They are not overloads, so that a program can still take the address of those above.
-  [[nodiscard]] CUDA_ALLOCATOR_FN bool reserve_in(Local& local, unsigned capacity) { return grow_to(local, capacity); }
-  [[nodiscard]] CUDA_ALLOCATOR_FN bool push_in(Local& local, T value) { return put_last(local, value); }
-  [[nodiscard]] CUDA_ALLOCATOR_FN bool append_in(Local& local, const T* values, detail::size_t count) {
+  // The same in a `Local`. Generic code takes either by reference, since a `Local` cannot be copied.
+  [[nodiscard]] CUDA_ALLOCATOR_FN bool reserve(Local& local, unsigned capacity) { return grow_to(local, capacity); }
+  [[nodiscard]] CUDA_ALLOCATOR_FN bool push(Local& local, T value) { return put_last(local, value); }
+  [[nodiscard]] CUDA_ALLOCATOR_FN bool append(Local& local, const T* values, detail::size_t count) {
     return put_all(local, values, count);
   }
-  [[nodiscard]] CUDA_ALLOCATOR_FN bool resize_in(Local& local, unsigned size, T value = T()) {
+  [[nodiscard]] CUDA_ALLOCATOR_FN bool resize(Local& local, unsigned size, T value = T()) {
     return fill_to(local, size, value);
   }
-  CUDA_ALLOCATOR_FN void free_in(Local& local) { local.free(data_), *this = Vector(); }
+  CUDA_ALLOCATOR_FN void free(Local& local) { local.free(data_), *this = Vector(); }
 
  private:
   static constexpr unsigned MOST = ~0u;

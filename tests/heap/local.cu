@@ -25,7 +25,7 @@ extern "C" __global__ void local_calls(cuda_allocator::Heap heap, u64 estimate, 
   for (unsigned step = 0; step < STEPS; step++) {
     unsigned slot = below(SLOTS), call = below(3), bytes = below(16 << below(octaves)), alignment = 1;
     faults += !is_painted(blocks[slot], sizes[slot], paints[slot]);
-    nulls += !steps.push_in(local, steps.size());
+    nulls += !steps.push(local, steps.size());
     if (blocks[slot] && call == 0) {
       local.free(blocks[slot]);
       blocks[slot] = nullptr, sizes[slot] = 0;
@@ -44,7 +44,7 @@ extern "C" __global__ void local_calls(cuda_allocator::Heap heap, u64 estimate, 
     memset(block, paints[slot], bytes);
   }
   for (unsigned step = 0; step < steps.size(); step++) faults += steps[step] != step;
-  steps.free_in(local);
+  steps.free(local);
   for (void* block : blocks) local.free(block);
   atomicAdd(&tally->operations, STEPS);
   atomicAdd(&tally->nulls, nulls);

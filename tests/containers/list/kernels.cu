@@ -108,12 +108,12 @@ extern "C" __global__ void edit_vectors(Heap heap, Vector<unsigned>* vectors, u6
     cuda_allocator::Local local(heap, 256);
     Vector<unsigned> draft, &vector = vectors[i];
     unsigned last;
-    bool drafted = draft.resize_in(local, i % 40, i) && draft.push_in(local, 1) &&
-                   draft.append_in(local, draft.data(), draft.size());
+    bool drafted = draft.resize(local, i % 40, i) && draft.push(local, 1) &&
+                   draft.append(local, draft.data(), draft.size());
     if (drafted && vector.append(heap, draft.data(), draft.size()) && vector.pop(last)) {
       (void)(vector.append(heap, vector.data() + 1, vector.size() - 1) && vector.resize(heap, i % 200, last + 1));
     }
-    draft.free_in(local);
+    draft.free(local);
   }
 }
 

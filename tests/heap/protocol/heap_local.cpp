@@ -165,17 +165,13 @@ static void a_vector_outgrows_its_region() {
     Local local(heap.heap(), 1024);
     cuda_allocator::Vector<u32> numbers;
     for (u32 number = 0; number < 1000; number++) {
-      REQUIRE(numbers.push_in(local, number) && heap.validate() == (number < 256 ? 1 : 2));
+      REQUIRE(numbers.push(local, number) && heap.validate() == (number < 256 ? 1 : 2));
     }
     for (u32 number = 0; number < 1000; number++) REQUIRE(numbers[number] == number);
-    numbers.free_in(local);
+    numbers.free(local);
   }
   REQUIRE(heap.validate() == 0);
 }
-
-// Programs may name these without a cast, which an overload would stop.
-using Numbers = cuda_allocator::Vector<u32>;
-static_assert(sizeof &Numbers::push && sizeof &Numbers::reserve && sizeof &Numbers::free);
 
 static void misuse_is_counted_and_ignored() {
   TestHeap heap(2048, 4);

@@ -102,43 +102,45 @@ static void only_the_start_of_a_live_block_is_a_block() {
   }
 }
 
-template <class Append, class Resize>
-static void a_vector_follows_a_std_vector(u32 seed, Vector<u32>& vector, Append append, Resize resize) {
+// `Allocator` is `Heap` or `Local`.
+template <class Allocator>
+static void a_vector_follows_a_std_vector(u32 seed, Allocator& allocator) {
+  Vector<u32> vector;
   std::mt19937 random(seed);
   std::vector<u32> expected;
-  for (u32 step = 0; step < 60; step++) {
-    u32 choice = random() % 4, count = random() % (1 << random() % 10), value = random();
+  for (u32 step = 0; step < 90; step++) {
+    u32 choice = random() % 6, count = random() % (1 << random() % 10), value = random();
     if (choice == 0) {
-      REQUIRE(resize(count, value));
+      REQUIRE(vector.resize(allocator, count, value));
       expected.resize(count, value);
     } else if (choice == 1) {
       REQUIRE(vector.pop(value) == !expected.empty());
       if (!expected.empty()) REQUIRE(value == expected.back()), expected.pop_back();
+    } else if (choice == 4) {
+      REQUIRE(vector.push(allocator, value));
+      expected.push_back(value);
+    } else if (choice == 5) {
+      REQUIRE(vector.reserve(allocator, count) && vector.capacity() >= count);
     } else {
       u32 first = random() % (expected.size() + 1);
       std::vector<u32> values(count, value);
       if (choice == 2) values.assign(expected.begin() + first, expected.end());
-      REQUIRE(append(choice == 2 ? vector.data() + first : values.data(), values.size()));
+      REQUIRE(vector.append(allocator, choice == 2 ? vector.data() + first : values.data(), values.size()));
       expected.insert(expected.end(), values.begin(), values.end());
     }
     REQUIRE(std::equal(vector.begin(), vector.end(), expected.begin(), expected.end()));
   }
+  vector.free(allocator);
+  REQUIRE(vector.capacity() == 0);
 }
 
-static void vectors_resize_pop_and_append(u32 seed) {
+static void one_template_serves_a_heap_and_a_local(u32 seed) {
   TestHeap test(2048, FULL_PRECISION);
   Heap heap = test.heap();
-  Vector<u32> vector;
-  a_vector_follows_a_std_vector(
-      seed, vector, [&](const u32* values, size_t count) { return vector.append(heap, values, count); },
-      [&](u32 size, u32 value) { return vector.resize(heap, size, value); });
-  vector.free(heap);
+  a_vector_follows_a_std_vector(seed, heap);
   {
     Local local(heap, 1024);
-    a_vector_follows_a_std_vector(
-        seed, vector, [&](const u32* values, size_t count) { return vector.append_in(local, values, count); },
-        [&](u32 size, u32 value) { return vector.resize_in(local, size, value); });
-    vector.free_in(local);
+    a_vector_follows_a_std_vector(seed, local);
   }
   REQUIRE(test.validate() == 0);
 }
@@ -195,7 +197,7 @@ int main() {
     lists_follow_std_vectors<1>(seed);
     lists_follow_std_vectors<3>(seed);
     lists_follow_std_vectors<300>(seed);
-    vectors_resize_pop_and_append(seed);
+    one_template_serves_a_heap_and_a_local(seed);
   }
   a_refused_list_goes_on_once_there_is_room();
   a_cleared_list_needs_no_new_chunk();
