@@ -1,7 +1,5 @@
 // The table's workloads. Their rows are in device arrays.
 #include <cuda_allocator.cuh>
-#include <cuda_allocator/subtotals.cuh>
-#include <cuda_allocator/table.cuh>
 
 using u64 = unsigned long long;
 

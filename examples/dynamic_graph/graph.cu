@@ -1,7 +1,6 @@
 // A graph as a list of neighbours for each vertex, and a breadth-first search of it. The host looks for refused
 // pushes among the heap's failures.
 #include <cuda_allocator.cuh>
-#include <cuda_allocator/list.cuh>
 
 using cuda_allocator::grid_stride;
 using cuda_allocator::Heap;

@@ -1,6 +1,5 @@
 // SELECT store, product, day, COUNT(*), SUM(cents) FROM sales GROUP BY store, product, day
 #include <cuda_allocator.cuh>
-#include <cuda_allocator/table.cuh>
 
 // main.rs has the same three types.
 struct Group {

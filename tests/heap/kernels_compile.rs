@@ -53,29 +53,29 @@ fn the_header_compiles_for_old_and_future_gpus_and_with_other_options() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn a_program_keeps_its_own_containers_names() {
+fn one_include_has_every_container() {
     let source = "
         #include <cuda_allocator.cuh>
         using namespace cuda_allocator;
-        struct List {}; struct Table {}; struct Set {}; struct Slice {}; struct Insertion {};
-        __global__ void own(List, Table, Set, Slice, Insertion) {}";
+        __global__ void all(Vector<int>, List<int>, Table<int, int>, Set<int>, Slice<int>, HashMap<int, int>,
+                            Subtotals<int, int, 2048>*) {}";
     assert!(CompileOptions::new().image(source, (9, 0)).unwrap().starts_with(b"\x7fELF"));
 }
 
 /// Programs define macros such as `-DSTRIDE=4`, and NVRTC has no `push_macro` to hide them from a header.
-/// So the headers' own names in capitals have at least two words.
+/// So the headers' own names in capitals have at least two words, except those in `TAKEN`.
 #[test]
 #[ignore = "needs NVRTC"]
 fn a_program_keeps_its_own_macros() {
-    const TAKEN_SINCE_0_1_0: &str = "ALIGNMENT CHECKED CLASSES DRY FOLLOWER GROUP K LARGE MOST PATIENCE SETS T TOP \
-        UNUSED V VACANT";
+    const TAKEN: &str =
+        "ALIGNMENT CHECKED CLASSES DRY FOLLOWER GROUP K LARGE MOST PATIENCE SETS T TOP UNUSED V VACANT";
     let headers = files_below(Path::new("include"), "cuh");
     let text: String = headers.iter().map(|header| fs::read_to_string(header).unwrap()).collect();
     let mut macros: BTreeSet<_> = text
         .split(|letter: char| !letter.is_ascii_alphabetic())
         .filter(|word| !word.is_empty() && !word.contains(char::is_lowercase))
         .collect();
-    macros.retain(|word| !TAKEN_SINCE_0_1_0.split(' ').any(|taken| taken == *word));
+    macros.retain(|word| !TAKEN.split(' ').any(|taken| taken == *word));
     assert!(macros.contains("STRIDE"));
 
     let defines = macros.iter().map(|name| format!("#define {name} 7\n"));

@@ -5,7 +5,7 @@ use std::{fmt, marker::PhantomData};
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
-/// The `List<T>` of `<cuda_allocator/list.cuh>`, as the CPU sees it. All zeros is an empty one.
+/// The `List<T>` of `<cuda_allocator.cuh>`, as the CPU sees it. All zeros is an empty one.
 ///
 /// Any number of threads append to it at once, and it grows in a [`KernelHeap`](crate::KernelHeap). Give a kernel
 /// an array of them to fill, and then pass that to [`gather`](crate::KernelHeap::gather).

@@ -34,7 +34,7 @@ use crate::{
 /// vectors may be std's own, and so may the one that it is made `from`.
 ///
 /// On the GPU it is a kernel argument, and nothing else. The kernel declares it as the `Slice<Item>` of
-/// `<cuda_allocator/slice.cuh>`, where `Item` has a `Slice` in the place of each `Vec`. Kernels may write plain fields
+/// `<cuda_allocator.cuh>`, where `Item` has a `Slice` in the place of each `Vec`. Kernels may write plain fields
 /// and elements, but cannot change an array's length. It is part of `launch`'s safety condition that the types match,
 /// and that the kernel stays within the slices.
 ///

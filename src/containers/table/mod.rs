@@ -30,7 +30,7 @@ use crate::{
 /// memories. The CPU fills and reads the same bytes.
 ///
 /// Once [handed over](crate::IntoDevice) it is a kernel argument, which is the `Table<K, V>` of
-/// `<cuda_allocator/table.cuh>` in C++, and of `cuda_allocator_kernel` in Rust. It is part of `launch`'s safety
+/// `<cuda_allocator.cuh>` in C++, and of `cuda_allocator_kernel` in Rust. It is part of `launch`'s safety
 /// condition that the sizes of `K` and `V` are the same there, and that a kernel which changes the table was given it
 /// as `&mut`.
 ///

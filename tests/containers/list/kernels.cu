@@ -1,6 +1,5 @@
 // The kernels of the lists' tests.
 #include <cuda_allocator.cuh>
-#include <cuda_allocator/list.cuh>
 
 using cuda_allocator::grid_stride;
 using cuda_allocator::Heap;

@@ -1,7 +1,5 @@
 // The kernels of the table's tests. `rust/lib.rs` has `apply` and `visit` in Rust.
 #include <cuda_allocator.cuh>
-#include <cuda_allocator/subtotals.cuh>
-#include <cuda_allocator/table.cuh>
 
 using namespace cuda_allocator;
 using u32 = unsigned int;
