@@ -10,7 +10,7 @@
 
 namespace cuda_allocator {
 namespace detail {
-namespace table {
+namespace hash_map {
 
 // Laid out as `TableView` in Rust.
 struct View {
@@ -97,7 +97,11 @@ CUDA_ALLOCATOR_FN u8* find_entry(const View& table, K key) {
   }
 }
 
-}  // namespace table
+}  // namespace hash_map
+
+// The name that the map's benchmark uses.
+namespace table = hash_map;
+
 }  // namespace detail
 
 // The kernel parameter for an `OnDevice<DeviceHashMap<K, V, _>>`. K is the integer type of the same
@@ -110,17 +114,17 @@ class HashMap {
  public:
   // The key's value, or null if the map lacks the key.
   CUDA_ALLOCATOR_FN V* find(K key) const {
-    detail::u8* entry = detail::table::find_entry(table_, key);
+    detail::u8* entry = detail::hash_map::find_entry(table_, key);
     return entry ? reinterpret_cast<V*>(entry + table_.value_offset) : nullptr;
   }
 
-  CUDA_ALLOCATOR_FN bool contains(K key) const { return detail::table::find_entry(table_, key) != nullptr; }
+  CUDA_ALLOCATOR_FN bool contains(K key) const { return detail::hash_map::find_entry(table_, key) != nullptr; }
 
   // The number of entries.
   CUDA_ALLOCATOR_FN unsigned long long size() const { return table_.len; }
 
  private:
-  detail::table::View table_;
+  detail::hash_map::View table_;
 };
 
 }  // namespace cuda_allocator

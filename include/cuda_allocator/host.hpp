@@ -63,16 +63,16 @@ inline void require(cudaError_t status, const std::string& action) {
 
 // Makes a device the thread's current one for a while. If it is already, the thread's context is left alone. It also
 // allows the calls that a graph capture on any thread would forbid, such as `cudaFree`, and which would end it.
-class OnDevice {
+class DeviceGuard {
  public:
-  explicit OnDevice(int device) {
+  explicit DeviceGuard(int device) {
     require(cudaGetDevice(&before_), "finding the device");
     has_switched_ = before_ != device;
     if (has_switched_) require(cudaSetDevice(device), "switching to the heap's device");
     cudaThreadExchangeStreamCaptureMode(&capture_mode_);
   }
-  OnDevice(const OnDevice&) = delete;
-  ~OnDevice() {
+  DeviceGuard(const DeviceGuard&) = delete;
+  ~DeviceGuard() {
     cudaThreadExchangeStreamCaptureMode(&capture_mode_);
     if (has_switched_) cudaSetDevice(before_);
   }
@@ -97,7 +97,7 @@ struct Unfreed {
 
 // `cudaFree` waits for the device's kernels, and unlike `cudaDeviceSynchronize` it leaves captures alone.
 inline void free_now_or_later(int device, void* memory) noexcept try {
-  OnDevice current(device);
+  DeviceGuard current(device);
   const cudaError_t status = cudaFree(memory);
   if (status >= cudaErrorStreamCaptureUnsupported && status <= cudaErrorStreamCaptureWrongThread) {
     std::lock_guard<std::mutex> guard(Unfreed::list().lock);
@@ -151,7 +151,7 @@ class KernelHeap {
     }
     int device = 0, multiprocessors = 0;
     require(cudaGetDevice(&device), "finding the device");
-    OnDevice current(device);
+    DeviceGuard current(device);
     free_earlier_heaps();
     require(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "asking the device");
     // The runtime does not promise an address that is aligned to a page.
@@ -177,7 +177,7 @@ class KernelHeap {
 
   // Waits for the device, frees every block at once, zeroes the counters, and so mends a damaged heap.
   void reset() {
-    detail::OnDevice current(device());
+    detail::DeviceGuard current(device());
     detail::require(cudaDeviceSynchronize(), "waiting for a kernel heap");
     format();
   }
@@ -185,7 +185,7 @@ class KernelHeap {
   // Waits for the device, and gives the number of calls that gave null since the heap was made or reset. It throws
   // if one did so because of damage, which more memory would not mend.
   unsigned long long failures() const {
-    detail::OnDevice current(device());
+    detail::DeviceGuard current(device());
     detail::require(cudaDeviceSynchronize(), "waiting for a kernel heap");
     return failures_on(nullptr);
   }
@@ -193,7 +193,7 @@ class KernelHeap {
   // As `failures`, but it waits only for `stream`, which is of the heap's device and does not capture a graph.
   unsigned long long failures_on(cudaStream_t stream) const {
     using namespace detail;
-    OnDevice current(device());
+    DeviceGuard current(device());
     // A captured copy would write to this function's stack at every replay.
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     require(cudaStreamIsCapturing(stream, &capture), "waiting for a kernel heap");

@@ -33,7 +33,7 @@ const TAG_SHIFT: u32 = 57;
 /// The entries that are checked at each handoff. Their type decides the layout, and not their number.
 const SAMPLE: usize = 32;
 
-/// Laid out as `detail::table::View` in `hash_map.cuh`. The default is an empty map.
+/// Laid out as `detail::hash_map::View` in `hash_map.cuh`. The default is an empty map.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub(crate) struct TableView {
