@@ -22,12 +22,7 @@ fn every_kernel_compiles() {
     assert!(kernels.len() > 10);
     // A whole program, with its host side, is for nvcc alone.
     for kernel in kernels.iter().filter(|file| !fs::read_to_string(file).unwrap().contains("host.hpp")) {
-        let options = files_below(kernel.parent().unwrap(), "cuh").iter().fold(
-            CompileOptions::new(),
-            |options, file| {
-                options.header(file.file_name().unwrap().to_string_lossy(), fs::read_to_string(file).unwrap())
-            },
-        );
+        let options = CompileOptions::new().flag(format!("-I{}", kernel.parent().unwrap().display()));
         let cubin = options.image(&fs::read_to_string(kernel).unwrap(), (9, 0));
         assert!(
             cubin.unwrap_or_else(|error| panic!("{}: {error}", kernel.display())).starts_with(b"\x7fELF")
