@@ -1,49 +1,23 @@
 //! The crate's one error type.
 
-use std::fmt;
-
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Defines `Error`, and prints each variant as its `error` attribute says. A derived `source` would give
-/// a boxed cause as the `Box`, which does not downcast to `Error`.
-macro_rules! errors {
-    ($(
-        $(#[doc = $doc:literal])*
-        #[error($text:literal)]
-        #[non_exhaustive]
-        $variant:ident $({ $($field:ident: $type:ty),* })?,
-    )*) => {
-        /// Why a call failed. The text gives the cause, the numbers and the remedy.
-        ///
-        /// ```
-        /// use cuda_allocator::{Device, Error, PinnedAlloc};
-        ///
-        /// let pinned = PinnedAlloc::builder(&Device::auto()).limit(2 << 20).build()?;
-        /// let error = pinned.try_zeroed_vec::<u8>(1 << 30).unwrap_err();
-        /// assert!(matches!(error, Error::LimitReached { limit, .. } if limit == 2 << 20));
-        /// # Ok::<(), cuda_allocator::Error>(())
-        /// ```
-        #[derive(Clone, Debug, PartialEq, Eq)]
-        #[non_exhaustive]
-        #[allow(missing_docs, reason = "each variant's message explains its fields")]
-        pub enum Error {$(
-            $(#[doc = $doc])*
-            #[non_exhaustive]
-            $variant $({ $($field: $type),* })?,
-        )*}
-
-        impl fmt::Display for Error {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                match self {
-                    $(Self::$variant $({ $($field),* })? => write!(f, $text),)*
-                }
-            }
-        }
-    };
-}
-
-errors! {
+/// Why a call failed. The text gives the cause, the numbers and the remedy, so no error has a
+/// [`source`](std::error::Error::source), which reporters would print again.
+///
+/// ```
+/// use cuda_allocator::{Device, Error, PinnedAlloc};
+///
+/// let pinned = PinnedAlloc::builder(&Device::auto()).limit(2 << 20).build()?;
+/// let error = pinned.try_zeroed_vec::<u8>(1 << 30).unwrap_err();
+/// assert!(matches!(error, Error::LimitReached { limit, .. } if limit == 2 << 20));
+/// # Ok::<(), cuda_allocator::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
     /// The CUDA driver is missing or cannot start.
     #[error("no usable CUDA driver ({reason}); install NVIDIA's driver, or use `Device::host()`")]
     #[non_exhaustive]
@@ -92,10 +66,11 @@ errors! {
     /// The request does not fit under the pool's limit.
     #[error(
         "{requested} more bytes do not fit: the pool holds {reserved} of its limit of {limit}, \
-         {in_use} of them in use; free something or raise the limit"
+         {in_use} of them in use; {}",
+        remedy_at_limit(*.requested, .limit.saturating_sub(*.in_use), *.largest_free)
     )]
     #[non_exhaustive]
-    LimitReached { requested: usize, in_use: usize, reserved: usize, limit: usize },
+    LimitReached { requested: usize, in_use: usize, reserved: usize, limit: usize, largest_free: usize },
 
     /// The limit is too small to hold anything.
     #[error("a limit of {limit} bytes holds nothing; the smallest is {min}")]
@@ -118,7 +93,9 @@ errors! {
     ForeignPointer { address: usize },
 
     /// An item of a [`Nested`](crate::Nested) has an array of another pool.
-    #[error("item {item} has an array of another pool; make every array with the outer vector's allocator, or a clone")]
+    #[error(
+        "item {item} has an array of another pool; make every array with the outer vector's allocator, or a clone"
+    )]
     #[non_exhaustive]
     ForeignArray { item: usize },
 
@@ -141,7 +118,9 @@ errors! {
     WrongDevice { stream: usize, memory: usize },
 
     /// The per-thread stream means another stream on each thread, and this call cannot allow for that.
-    #[error("the per-thread stream differs from thread to thread; call this on the thread that chose it, or use `new_stream`")]
+    #[error(
+        "the per-thread stream differs from thread to thread; call this on the thread that chose it, or use `new_stream`"
+    )]
     #[non_exhaustive]
     PerThreadStream,
 
@@ -151,7 +130,9 @@ errors! {
     Capturing { operation: &'static str },
 
     /// A [`Graph`](crate::Graph) has the buffer's address, and the call would move or unmap its memory.
-    #[error("{operation} would take memory from under a graph; drop the graph, or for an array use `with_max_len`")]
+    #[error(
+        "{operation} would take memory from under a graph; drop the graph, or for an array use `with_max_len`"
+    )]
     #[non_exhaustive]
     HeldByGraph { operation: &'static str },
 
@@ -166,7 +147,9 @@ errors! {
     AboveMaxLen { requested: usize, max: usize },
 
     /// A descriptor is not of an exported buffer of this size on the arena's GPU.
-    #[error("could not import {bytes} bytes ({cause}); pass on just what `export` gave, to an arena on the same GPU")]
+    #[error(
+        "could not import {bytes} bytes ({cause}); pass on just what `export` gave, to an arena on the same GPU"
+    )]
     #[non_exhaustive]
     CannotImport { bytes: usize, cause: Box<Error> },
 
@@ -191,9 +174,12 @@ errors! {
     EmptyChunks,
 
     /// The two ranges of a copy within one buffer share elements.
-    #[error("a copy of {len} elements from {source} to {destination} overlaps itself; go through another buffer")]
+    #[error(
+        "a copy of {len} elements from {source} to {destination} overlaps itself; go through another buffer"
+    )]
     #[non_exhaustive]
-    Overlap { source: usize, destination: usize, len: usize },
+    // The raw name tells thiserror that this is no cause.
+    Overlap { r#source: usize, destination: usize, len: usize },
 
     /// The bytes of a view are not a whole number of the type that it was to be cast to.
     #[error("{bytes} bytes are not a whole number of {element_size}-byte elements; cast a range that is")]
@@ -201,7 +187,9 @@ errors! {
     CastSize { bytes: usize, element_size: usize },
 
     /// A view does not start where the type that it was to be cast to may.
-    #[error("the view starts at {address:#x}, and the new type needs a multiple of {align}; start it elsewhere")]
+    #[error(
+        "the view starts at {address:#x}, and the new type needs a multiple of {align}; start it elsewhere"
+    )]
     #[non_exhaustive]
     CastAlignment { address: u64, align: usize },
 
@@ -262,7 +250,9 @@ errors! {
     TableTooLarge { requested: usize, max: usize },
 
     /// A kernel waited in vain for one of a table's locks.
-    #[error("the table is damaged; look for a stray write, or a kernel with other sizes of key and value, and `clear` it")]
+    #[error(
+        "the table is damaged; look for a stray write, or a kernel with other sizes of key and value, and `clear` it"
+    )]
     #[non_exhaustive]
     TableDamaged,
 
@@ -302,6 +292,16 @@ errors! {
     KernelPanicked { location: String, message: String },
 }
 
+fn remedy_at_limit(requested: usize, unused: usize, largest_free: usize) -> String {
+    if requested > unused {
+        return "free something or raise the limit".into();
+    }
+    format!(
+        "the other {unused} are fragmented, or still wait for the GPU, and the largest hole has {largest_free}; \
+         free neighbouring blocks, ask for smaller ones, or raise the limit"
+    )
+}
+
 impl Error {
     /// Whether memory ran out: a pool's, the machine's, the card's or a kernel heap's. A smaller request
     /// may then succeed, except after [`Error::KernelOutOfMemory`], which has ended the context.
@@ -327,15 +327,6 @@ impl Error {
     }
 }
 
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        match self {
-            Self::PinRefused { cause, .. } | Self::CannotImport { cause, .. } => Some(&**cause),
-            _ => None,
-        }
-    }
-}
-
 static_assertions::assert_impl_all!(Error: Send, Sync);
 
 #[cfg(test)]
@@ -349,11 +340,10 @@ mod tests {
     }
 
     #[test]
-    fn a_refusal_to_pin_has_its_cause_as_its_source() {
+    fn a_cause_is_printed_once() {
         let refusal = Error::PinRefused { bytes: 1, cause: Box::new(driver(2)) };
-        assert_eq!(refusal.source().unwrap().downcast_ref(), Some(&driver(2)));
         assert!(refusal.to_string().starts_with("could not pin 1 bytes (cuCall failed with NAME (2): text)"));
-        assert!(driver(2).source().is_none());
+        assert!(refusal.source().is_none());
     }
 
     #[test]

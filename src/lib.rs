@@ -22,7 +22,7 @@ pub use alloc::{
     Builder, CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, Prefetch, ext,
     hasher::{DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey},
     memory::Backing,
-    pool::{MemoryRange, RangeState, Snapshot, Stats},
+    pool::{MemoryRange, RangeState, Snapshot, Stats, without_waiting},
 };
 
 pub use allocator_api2;

@@ -8,7 +8,7 @@ use super::{
         Source,
         budget::{Budget, Ram, Restraint},
     },
-    pool::{Config, MAX_SPAN, Pool, release_orphans},
+    pool::{Config, MAX_SPAN, Pool, release_pending},
 };
 use crate::{
     error::{Error, Result},
@@ -108,7 +108,7 @@ impl<A> Builder<A> {
     /// [`Error::NotEnoughMemory`], [`Error::PinRefused`], [`Error::System`] or [`Error::Driver`] if
     /// the machine has no room for the pool or its reserve.
     pub fn build(self) -> Result<A> {
-        release_orphans();
+        release_pending();
         let (budget, restraint) = self.budget();
         let limit = self.checked_limit(&budget)?;
         if self.reserve > MAX_SPAN {

@@ -2,28 +2,31 @@
 
 use std::{
     mem,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use super::{
     collection::Extent,
-    graph::Spares,
-    order::{Mark, Marks, Timeline},
+    graph::Temporaries,
+    order::{AllOf, Timeline},
     storage::Storage,
 };
-use crate::alloc::{
-    SharedPool,
-    pool::{Bundle, Fence},
+use crate::{
+    alloc::{
+        SharedPool,
+        pool::{Bundle, Fence},
+    },
+    sys::lock,
 };
 
 pub(super) enum Allocation {
     Block(Extent),
     Blocks(Bundle),
-    Storage(Box<dyn Storage>),
+    Storage(Storage),
 }
 
 impl Allocation {
-    /// It makes no driver call.
+    /// It never blocks.
     ///
     /// # Safety
     /// The memory is the pool's or charged to it, and has no use but those of the timelines.
@@ -33,30 +36,37 @@ impl Allocation {
         mut timelines: impl ExactSizeIterator<Item = Timeline>,
     ) {
         if timelines.len() > 1 {
-            let gathering =
-                Arc::new(Gathering { allocation: Some(self), pool: pool.clone(), marks: Mutex::default() });
+            let shared = Arc::new(OnSeveralStreams {
+                allocation: Some(self),
+                pool: pool.clone(),
+                fences: Mutex::default(),
+            });
             for timeline in timelines {
-                let gathering = gathering.clone();
-                timeline.end(move |mark| {
-                    gathering.marks.lock().unwrap_or_else(PoisonError::into_inner).push(mark)
-                });
+                let shared = shared.clone();
+                timeline.end(move |fence| lock(&shared.fences).push(fence));
             }
         } else if let Some(timeline) = timelines.next() {
-            if let Self::Block(Extent { base, layout, .. }) = self {
-                // SAFETY: the caller's promise, and the timeline knows of no use outside the capture.
-                let give =
-                    |capture: &_| unsafe { Spares::give(capture, pool, base, layout, timeline.home()) };
-                if timeline.leave_capture(give).is_some() {
-                    return;
+            match self {
+                Self::Block(Extent { base, layout, .. }) => {
+                    // SAFETY: the timeline has every use, and calls this only if they are all in the capture.
+                    let keep = |temporaries: &mut Temporaries, reuser| unsafe {
+                        temporaries.keep(pool, base, layout, reuser)
+                    };
+                    if timeline.leave_capture(keep).is_some() {
+                        return;
+                    }
                 }
+                // No later call may come to record the event that its other owner is waiting for.
+                Self::Storage(ref storage) if storage.is_shared() => timeline.home().want_exact_drop(),
+                _ => {}
             }
-            if let Some(mark) = timeline.end_of_lone_home() {
+            if let Some(fence) = timeline.end_of_lone_home() {
                 // SAFETY: the caller's promise.
-                return unsafe { self.free(pool, mark) };
+                return unsafe { self.free(pool, fence) };
             }
             let pool = pool.clone();
             // SAFETY: the caller's promise.
-            timeline.end(move |mark| unsafe { self.free(&pool, mark) });
+            timeline.end(move |fence| unsafe { self.free(&pool, fence) });
         }
     }
 
@@ -68,31 +78,25 @@ impl Allocation {
             Self::Block(extent) => unsafe { pool.deallocate_after(extent.base, extent.layout, fence) },
             // SAFETY: the caller's promise.
             Self::Blocks(bundle) => unsafe { pool.deallocate_bundle_after(bundle, fence) },
-            Self::Storage(storage) => {
-                if storage.may_own_a_pool() {
-                    storage.let_go_after(fence.clone());
-                }
-                let refund = storage.charged();
-                pool.drop_after(storage, refund, fence);
-            }
+            Self::Storage(storage) => storage.free_after(pool, fence),
         }
     }
 }
 
-/// Frees an array that was on several streams, once each has given its mark.
-struct Gathering {
+/// Frees an array that was on several streams, once each has given its fence.
+struct OnSeveralStreams {
     allocation: Option<Allocation>,
     pool: Arc<SharedPool>,
-    marks: Mutex<Vec<Arc<Mark>>>,
+    fences: Mutex<Vec<Arc<dyn Fence>>>,
 }
 
-impl Drop for Gathering {
+impl Drop for OnSeveralStreams {
     fn drop(&mut self) {
-        let marks = mem::take(self.marks.get_mut().unwrap_or_else(PoisonError::into_inner));
         if let Some(allocation) = self.allocation.take() {
-            // SAFETY: each timeline has let go of its share, and gave its mark first. Only in the child of a `fork`
+            let fences = mem::take(&mut *lock(&self.fences));
+            // SAFETY: each timeline has let go of its share, and gave its fence first. Only in the child of a `fork`
             // does one not, and the pool frees nothing there.
-            unsafe { allocation.free(&self.pool, Arc::new(Marks(marks))) };
+            unsafe { allocation.free(&self.pool, Arc::new(AllOf(fences))) };
         }
     }
 }

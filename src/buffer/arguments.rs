@@ -4,7 +4,8 @@ use cudarc::driver::{CudaStream, LaunchArgs, PushKernelArg};
 
 use super::{
     DeviceArray, DeviceView, DeviceViewMut, IntoDevice, OnDevice, Shared, admission,
-    order::{Access, Capture, Timeline},
+    graph::Capture,
+    order::{Access, Timeline},
     raw::Part,
 };
 use crate::{

@@ -233,8 +233,4 @@ impl<C> fmt::Display for Refused<C> {
     }
 }
 
-impl<C> std::error::Error for Refused<C> {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&self.error)
-    }
-}
+impl<C> std::error::Error for Refused<C> {}

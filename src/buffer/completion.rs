@@ -2,23 +2,25 @@
 
 use std::{
     pin::Pin,
-    sync::Arc,
-    task::{Context, Poll},
+    sync::{Arc, Mutex},
+    task::{Context, Poll, Waker},
+    time::Duration,
 };
-
-use blocking::Task;
 
 use super::{IntoDevice, OnDevice};
 use crate::{
-    error::Result,
-    sys::{driver, driver::stream::Event},
+    error::{Error, Result},
+    sys::{background::Background, driver::stream::Event, lock},
 };
+
+/// The driver can block a thread on only one event, so this polls them all.
+static WAKING: Background = Background::new("cuda-alloc-wake", Duration::from_micros(250));
 
 /// The end of the work that had been queued on a buffer when [`OnDevice::completion`] was called. Later work does
 /// not delay it, and it borrows nothing.
 ///
-/// It is a [`Future`] for any executor. While it is pending, a thread from a shared pool sleeps on it; the pool
-/// has up to 500, and any more completions take their turns. Dropping it cancels nothing.
+/// It is a [`Future`] for any executor. One thread looks at all the pending ones, at least every 0.3 ms while there are
+/// under a hundred. Dropping it cancels no work.
 ///
 /// ```no_run
 /// # use cuda_allocator::{OnDevice, PinnedAlloc, Result, collections::Vec};
@@ -32,7 +34,8 @@ use crate::{
 #[must_use = "it only marks the work; `wait` for it or await it"]
 pub struct Completion {
     event: Arc<Event>,
-    sleeper: Option<Task<Result<()>>>,
+    /// Set while the thread looks at the event, which it stops doing once this is dropped.
+    waker: Option<Arc<Mutex<Waker>>>,
 }
 
 impl<C: IntoDevice> OnDevice<C> {
@@ -43,7 +46,7 @@ impl<C: IntoDevice> OnDevice<C> {
     /// # Errors
     /// [`Error::Capturing`](crate::Error::Capturing), or [`Error::Driver`](crate::Error::Driver).
     pub fn completion(&mut self) -> Result<Completion> {
-        Ok(Completion { event: self.timeline_mut().complete("`completion`")?, sleeper: None })
+        Ok(Completion { event: self.timeline_mut().complete("`completion`")?, waker: None })
     }
 }
 
@@ -72,19 +75,24 @@ impl Future for Completion {
         if self.is_ready()? {
             return Poll::Ready(Ok(()));
         }
-        let event = self.event.clone();
-        let sleeper =
-            self.sleeper.get_or_insert_with(|| blocking::unblock(move || event.get().synchronize()));
-        Pin::new(sleeper).poll(context)
-    }
-}
-
-impl Drop for Completion {
-    fn drop(&mut self) {
-        if driver::is_inherited() {
-            // Cancelling it would take the lock of threads that the child does not have.
-            std::mem::forget(self.sleeper.take());
+        if let Some(waker) = &self.waker {
+            lock(waker).clone_from(context.waker());
+            // The thread may have woken the former waker since the look above.
+            return if self.is_ready()? { Poll::Ready(Ok(())) } else { Poll::Pending };
         }
+        let waker = Arc::new(Mutex::new(context.waker().clone()));
+        let (event, awaiter) = (self.event.clone(), Arc::downgrade(&waker));
+        let wake_if_done = move || {
+            let Some(waker) = awaiter.upgrade() else { return true };
+            // A failure comes again in the next poll.
+            let is_done = event.get().has_passed() != Ok(false);
+            is_done.then(|| lock(&waker).clone()).map(Waker::wake).is_some()
+        };
+        let refused =
+            |error| Error::System { call: "starting a thread", bytes: 0, reason: format!("{error}") };
+        WAKING.poll(wake_if_done).map_err(refused)?;
+        self.waker = Some(waker);
+        Poll::Pending
     }
 }
 

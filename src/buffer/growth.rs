@@ -9,11 +9,10 @@ use cudarc::driver::CudaStream;
 use super::{
     OnDevice, admission,
     order::{Access, Timeline},
-    stationary::Stationary,
-    storage::{layout_of, require_arena},
+    storage::{Storage, layout_of, peers_of, require_arena},
 };
 use crate::{
-    alloc::CudaAlloc,
+    alloc::{CudaAlloc, memory::Backing, pool::Stationary},
     error::{Error, Result},
 };
 
@@ -22,7 +21,8 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
     /// [`Graph`](crate::Graph) that uses it stays valid.
     ///
     /// It takes only addresses at first, so `max_len` may exceed the GPU's memory. It then takes memory in steps
-    /// of 2 MiB, which count in the arena's `reserved` and against its limit.
+    /// of 2 MiB, which count as in use. The arena keeps that memory when the buffer goes, for the next such buffer or,
+    /// at its limit, for any other use.
     ///
     /// ```no_run
     /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice, collections::Vec};
@@ -44,21 +44,22 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         require_arena(pool, OPERATION)?;
         let home = admission::home_for(pool, stream, OPERATION)?;
         home.refuse_capture(OPERATION)?;
-        // The memory of an earlier such buffer can then return before this one needs any.
+        let (max_bytes, peers) = (layout_of::<T>(max_len)?.size(), peers_of(pool, OPERATION)?);
+        // The memory of earlier such buffers can then serve other streams too.
         home.record_drops();
-        pool.catch_up();
-        let storage = Stationary::reserve(pool, max_len, layout_of::<T>(max_len)?.size(), OPERATION)?;
-        let address = storage.address();
-        // SAFETY: it is an arena, and there are no elements yet.
+        let memory = Stationary::new(pool, peers, max_bytes, home.id())?;
+        let (address, storage) = (memory.address(), Storage::Stationary { memory, max_len });
+        // SAFETY: it is an arena, there are no elements yet, and any earlier work on the addresses is the home's.
         Ok(unsafe { Self::in_storage(alloc, storage, address, 0, Timeline::new(home)) })
     }
 
     /// How many elements it can hold without taking more memory.
     pub fn capacity(&self) -> usize {
         let fitting = |bytes: usize| bytes.checked_div(size_of::<T>()).unwrap_or(usize::MAX);
-        match self.storage::<Stationary>() {
-            Some(storage) => fitting(storage.mapped()).min(storage.max_len),
-            None if self.raw.apart.is_some() => self.len(),
+        match self.storage() {
+            Some(Storage::Stationary { memory, max_len }) => fitting(memory.capacity()).min(*max_len),
+            #[allow(unreachable_patterns, reason = "some targets have no other storage")]
+            Some(_) => self.len(),
             None => fitting(self.raw.extent.layout.size()),
         }
     }
@@ -91,15 +92,17 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
             return Ok(());
         }
         self.timeline().home().refuse_capture(OPERATION)?;
-        let (layout, pool, capacity) = (layout_of::<T>(needed)?, self.raw.pool.clone(), self.capacity());
-        if self.raw.apart.is_some() {
-            return match self.storage_mut::<Stationary>() {
-                Some(storage) if needed <= storage.max_len => storage.grow_to(&pool, layout.size()),
-                other => Err(Error::AboveMaxLen {
-                    requested: needed,
-                    max: other.map_or(capacity, |it| it.max_len),
-                }),
-            };
+        let (layout, capacity) = (layout_of::<T>(needed)?, self.capacity());
+        match self.storage_mut() {
+            Some(Storage::Stationary { memory, max_len }) if needed <= *max_len => {
+                return memory.grow_to(layout.size());
+            }
+            Some(Storage::Stationary { max_len, .. }) => {
+                return Err(Error::AboveMaxLen { requested: needed, max: *max_len });
+            }
+            #[allow(unreachable_patterns, reason = "some targets have no other storage")]
+            Some(_) => return Err(Error::AboveMaxLen { requested: needed, max: capacity }),
+            None => {}
         }
         // SAFETY: no work uses the part that a larger block gains.
         if unsafe { self.recut(needed) }? {
@@ -156,7 +159,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
     }
 
     /// Gives back the memory beyond the length, once queued work is done with it. It waits for that work, as
-    /// `wait` does, and never moves the elements. Some capacity may stay: up to 32 MiB of a buffer from
+    /// `wait` does, and never moves the elements. Some memory may stay: up to 32 MiB of a buffer from
     /// [`with_max_len`](Self::with_max_len), and all of a small block.
     ///
     /// ```no_run
@@ -179,13 +182,14 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         let (len, bytes, has_block) = (self.len(), self.raw.extent.sent, self.raw.apart.is_none());
         // SAFETY: every use has finished, and no graph holds the buffer.
         unsafe {
-            match self.storage_mut::<Stationary>() {
-                Some(storage) => storage.shrink_to(bytes),
-                None if !has_block => Ok(()),
-                None if len == 0 => self.move_to_block_of(0, OPERATION),
-                None => self.recut(len).map(drop),
+            match self.storage_mut() {
+                Some(Storage::Stationary { memory, .. }) => memory.shrink_to(bytes),
+                _ if !has_block => {}
+                _ if len == 0 => self.move_to_block_of(0, OPERATION)?,
+                _ => _ = self.recut(len)?,
             }
         }
+        Ok(())
     }
 
     /// Gives its block another capacity where it lies, and says whether the pool could.
@@ -233,7 +237,8 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         let raw = &mut self.raw;
         (raw.extent.len, raw.extent.sent, raw.extent.returned) = (len, bytes, bytes);
         raw.parts[0].bytes = 0..bytes;
-        if raw.apart.is_none() {
+        // Only then does the collection show the elements.
+        if raw.apart.is_none() || (raw.pool.backing() == Backing::Managed && !raw.collection().is_empty()) {
             // SAFETY: the caller's promise.
             unsafe { raw.collection_mut().0.set_len(len) };
         }

@@ -8,8 +8,8 @@ use cudarc::driver::CudaStream;
 
 use super::{
     OnDevice, admission, arrays,
-    graph::Spares,
-    order::{Capture, Home, Timeline},
+    graph::{Capture, Temporaries},
+    order::{Home, Timeline},
     raw::RawBuffer,
     storage::layout_of,
 };
@@ -23,13 +23,7 @@ fn take_block(pool: &Pool, layout: Layout, home: &Home) -> Result<NonNull<u8>> {
     let (block, lenders) = pool.allocate_on(layout, home.id())?;
     // Only a dead context fails here, and the block is then lost with it.
     lenders.iter().try_for_each(|fence| fence.hold_back(home.get()))?;
-    // A drop leaves its debts before its block, so those of this block are there by now.
-    if let Err(error) = home.pay_debts() {
-        // SAFETY: nobody has seen the block, and the fence covers the debts that stay.
-        unsafe { pool.deallocate_after(block, layout, home.fence()) };
-        return Err(error);
-    }
-    home.record_drops_if_wanted();
+    home.note_call();
     Ok(block)
 }
 
@@ -97,7 +91,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         let home = admission::home_for(pool, stream, operation)?;
         let (block, timeline) = match Capture::claim(home.get())? {
             Some(capture) => {
-                (Spares::take(&capture, pool, layout, &home)?, Timeline::made_in(&capture, home))
+                (Temporaries::take(&capture, pool, layout, &home)?, Timeline::made_in(&capture, home))
             }
             None => {
                 home.refuse_capture(operation)?;

@@ -71,7 +71,7 @@ impl<C: Collection> RawBuffer<C> {
                 let home = admission::home_for(&pool, stream, operation)?;
                 admission::check_addresses(&pool, &collection, &extent, home.context())?;
                 home.refuse_capture(operation)?;
-                home.record_drops_if_wanted();
+                home.note_call();
                 Ok(Part { bytes, timeline: Timeline::new(home) })
             };
             let parts = streams.iter().zip(cut(&extent, pool.backing())).map(part).collect::<Result<_>>()?;
@@ -119,7 +119,10 @@ impl<C: Collection> RawBuffer<C> {
     pub(super) fn move_part(&mut self, index: usize, stream: &Arc<CudaStream>) -> Result<()> {
         let next = admission::home_for(&self.pool, stream, "`move_to`")?;
         admission::check_addresses(&self.pool, self.collection(), &self.extent, next.context())?;
-        self.apart.iter().try_for_each(|apart| apart.storage.check_home(&self.pool, &next))?;
+        #[cfg(feature = "dlpack")]
+        if let Some(Apart { storage: super::storage::Storage::Foreign(tensor), .. }) = &self.apart {
+            tensor.check_home(&self.pool, &next)?;
+        }
         let timeline = self.parts[index].timeline.exclusive();
         let changes_context = timeline.home().context() != next.context();
         timeline.move_to(next)?;
@@ -149,7 +152,7 @@ impl<C: Collection> RawBuffer<C> {
         }
         self.take_back_window();
         if let Some(Apart { refill, .. }) = self.apart {
-            self.refill_with(refill)?;
+            return self.refill_with(refill).map(|()| self.release());
         } else if self.backing() == Backing::Device {
             let transfer = self.transfer(self.extent.returned);
             // SAFETY: the download follows every use, and the buffer keeps everyone else away from both sides.
@@ -302,7 +305,11 @@ impl<C: Collection> Drop for RawBuffer<C> {
         }
         self.take_back_window();
         let allocation = match (self.apart.take(), self.collection.as_mut().and_then(C::take_blocks)) {
-            (Some(apart), _) => Allocation::Storage(apart.storage),
+            (Some(Apart { storage, refill }), _) => {
+                // SAFETY: there are no elements, and for none it cannot fail. The collection then shows no storage.
+                let _ = unsafe { refill(self.collection_mut().0, 0, &[]) };
+                Allocation::Storage(storage)
+            }
             // The rest is dropped as a field, so an item's destructor that panics finds the blocks safe already.
             (None, Some(bundle)) => Allocation::Blocks(bundle),
             (None, None) => {
@@ -317,14 +324,10 @@ impl<C: Collection> Drop for RawBuffer<C> {
             }
         };
         if driver::is_inherited() {
-            // The ledgers' locks may be held for ever.
+            // The homes' locks may be held for ever.
             return mem::forget((allocation, mem::take(&mut self.parts)));
         }
-        // No later call may come to record the event that such a storage waits for.
-        let is_urgent = matches!(&allocation, Allocation::Storage(storage) if storage.may_own_a_pool());
-        let home = is_urgent.then(|| self.parts[0].timeline.home().clone());
         // SAFETY: the memory was this buffer's alone, and these timelines have all its uses.
         unsafe { allocation.free_after(&self.pool, self.parts.drain(..).map(|part| part.timeline)) };
-        home.inspect(|home| home.record_drops());
     }
 }

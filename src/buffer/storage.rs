@@ -1,57 +1,65 @@
-//! Device memory that a buffer has apart from its pool's pages.
+//! Device memory that a buffer has apart from its pool's blocks.
 
-use std::{alloc::Layout, any::Any, mem::MaybeUninit, ptr, sync::Arc};
+use std::{alloc::Layout, mem::MaybeUninit, ptr, sync::Arc};
 
 use allocator_api2::vec::Vec;
 use bytemuck::AnyBitPattern;
 
-use super::{
-    OnDevice,
-    collection::Extent,
-    order::{Home, Timeline},
-    raw::RawBuffer,
-};
+#[cfg(target_os = "linux")]
+use super::interop::Exportable;
+#[cfg(feature = "dlpack")]
+use super::interop::Foreign;
+use super::{OnDevice, collection::Extent, order::Timeline, raw::RawBuffer};
 use crate::{
     alloc::{
         CudaAlloc,
         memory::{Backing, Peers},
-        pool::{Fence, Pool},
+        pool::{Fence, Pool, Stationary},
     },
     error::{Error, Result},
 };
 
-/// Dropping it gives the memory back. That happens once all work on the buffer is done, inside any call on the
-/// pool, on any thread, and perhaps under one of the pool's locks. So it must not wait for a thread that may need
-/// such a lock.
-pub(super) trait Storage: Any + Send + Sync {
-    /// How many bytes dropping it refunds to the pool's limit.
-    fn charged(&self) -> usize;
-
-    /// Refuses a home that the pool admits, if it cannot reach this memory.
-    fn check_home(&self, _pool: &Pool, _home: &Home) -> Result<()> {
-        Ok(())
-    }
-
-    /// Whether it may keep a pool alive. It then cannot count on a later call on its own pool to drop it, and must
-    /// do as [`Self::let_go_after`] says.
-    fn may_own_a_pool(&self) -> bool {
-        false
-    }
-
-    /// Gives up any share in a pool once `fence` has passed. This call itself must not touch the fence.
-    fn let_go_after(&self, _fence: Arc<dyn Fence>) {}
+/// Dropping it gives the memory back, so all work on the buffer must be done by then.
+pub(super) enum Storage {
+    Stationary {
+        memory: Stationary,
+        max_len: usize,
+    },
+    #[cfg(target_os = "linux")]
+    Exportable(Exportable),
+    #[cfg(feature = "dlpack")]
+    Foreign(Foreign),
 }
 
-/// A buffer's storage, and the way to put its elements into its collection, which is empty until then.
+impl Storage {
+    /// Whether another process or library waits for its release.
+    pub(super) fn is_shared(&self) -> bool {
+        !matches!(self, Self::Stationary { .. })
+    }
+
+    /// Gives the memory back once `fence` has passed.
+    #[allow(unused_variables, reason = "some targets have no storage that needs the pool")]
+    pub(super) fn free_after(self, pool: &Pool, fence: Arc<dyn Fence>) {
+        match self {
+            Self::Stationary { memory, .. } => memory.free_after(fence),
+            #[cfg(target_os = "linux")]
+            Self::Exportable(memory) => memory.free_after(pool, fence),
+            #[cfg(feature = "dlpack")]
+            Self::Foreign(tensor) => tensor.free_after(pool, fence),
+        }
+    }
+}
+
+/// A buffer's storage, and the way to put its elements into its collection, which owns no block until then.
 pub(super) struct Apart<C> {
-    pub(super) storage: Box<dyn Storage>,
+    pub(super) storage: Storage,
     pub(super) refill: Refill<C>,
 }
 
-/// The bytes must be those of that many elements.
+/// Gives the collection that many elements, whose bytes those must be. It is left empty after a failure.
 pub(super) type Refill<C> = unsafe fn(&mut C, usize, &[MaybeUninit<u8>]) -> Result<()>;
 
-/// The CPU reaches pinned and managed elements in place, which it could not do in a storage.
+/// The CPU reaches pinned and managed elements in place, which it could not do in device memory.
 pub(super) fn require_arena(pool: &Pool, operation: &'static str) -> Result<()> {
     pool.device().gpu(operation)?;
     let is_arena = pool.backing() == Backing::Device;
@@ -71,40 +79,53 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
     /// A buffer of the `len` elements at `address`.
     ///
     /// # Safety
-    /// `alloc` is an arena. Its GPU may read and write those elements while `storage` lives, and all earlier work
-    /// on them comes before the later work of the timeline's home.
+    /// `alloc` is an arena, or it and the elements are managed memory. Its GPU may read and write those elements while
+    /// `storage` lives, and all earlier work on them comes before the later work of the timeline's home.
     pub(super) unsafe fn in_storage(
         alloc: A,
-        storage: impl Storage,
+        storage: Storage,
         address: u64,
         len: usize,
         timeline: Timeline,
     ) -> Self {
         let bytes = len * size_of::<T>();
         let extent = Extent { len, sent: bytes, returned: bytes, ..Extent::NOTHING };
-        let mut raw = RawBuffer::unsent(Vec::new_in(alloc), extent, timeline);
+        let elements = if alloc.pool().backing() == Backing::Managed && bytes != 0 {
+            // SAFETY: the CPU reaches the elements there. The vector only shows them: it never grows, and `refill`
+            // replaces it before the storage goes.
+            unsafe {
+                Vec::from_raw_parts_in(ptr::with_exposed_provenance_mut(address as usize), len, len, alloc)
+            }
+        } else {
+            Vec::new_in(alloc)
+        };
+        let mut raw = RawBuffer::unsent(elements, extent, timeline);
         raw.set_address(address);
-        raw.apart = Some(Apart { storage: Box::new(storage), refill });
+        raw.apart = Some(Apart { storage, refill });
         Self { raw }
     }
 
-    /// Its storage, if it has one of this type.
-    pub(super) fn storage<S: Storage>(&self) -> Option<&S> {
-        (&*self.raw.apart.as_ref()?.storage as &dyn Any).downcast_ref()
+    pub(super) fn storage(&self) -> Option<&Storage> {
+        self.raw.apart.as_ref().map(|apart| &apart.storage)
     }
 
-    pub(super) fn storage_mut<S: Storage>(&mut self) -> Option<&mut S> {
-        (&mut *self.raw.apart.as_mut()?.storage as &mut dyn Any).downcast_mut()
+    pub(super) fn storage_mut(&mut self) -> Option<&mut Storage> {
+        self.raw.apart.as_mut().map(|apart| &mut apart.storage)
     }
 }
 
 /// # Safety
-/// `bytes` are those of `len` elements.
+/// The vector owns no block, and `bytes` are those of `len` elements.
 unsafe fn refill<T, A: CudaAlloc>(
     elements: &mut Vec<T, A>,
     len: usize,
     bytes: &[MaybeUninit<u8>],
 ) -> Result<()> {
+    // SAFETY: the new vector takes the old one's handle, and the old one has nothing else to drop.
+    unsafe { ptr::write(elements, Vec::new_in(ptr::read(elements.allocator()))) };
+    if len == 0 {
+        return Ok(());
+    }
     let alloc = elements.allocator().clone();
     let block = alloc.pool().allocate(layout_of::<T>(len)?)?;
     // SAFETY: the block is new, `alloc`'s, and as long as the bytes.

@@ -4,6 +4,7 @@ use std::{
     mem,
     ops::Range,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use super::{
@@ -14,13 +15,13 @@ use crate::{
     alloc::{
         SharedPool,
         memory::{Mappings, reserve_to_fit},
-        pool::{Charge, Charged, release_orphans},
+        pool::{Charge, Patience, PendingRelease, release_pending},
     },
-    buffer::order::Capture,
+    buffer::graph::Capture,
     error::{Error, Result},
     sys::{
         device::Device,
-        driver::{Context, memory, stream::StreamRef, vmm},
+        driver::{Activity, Context, memory, stream::StreamRef, vmm},
         os::GRANULE,
     },
 };
@@ -43,24 +44,45 @@ struct Dropped {
     storage: Storage,
     links: Links,
     graphs: Weak<()>,
+    charges: Vec<Charge>,
 }
 
-impl Charged for Dropped {
-    fn context(&self) -> &Context {
-        &self.context
-    }
-
+impl Dropped {
+    /// Whether a kernel that uses it could still be launched. Once false, it stays so.
     fn is_reachable(&self) -> bool {
         self.links.has_a_module() || self.graphs.strong_count() > 0
     }
 
-    unsafe fn release(self: Box<Self>) -> Result<()> {
-        match self.storage {
-            // SAFETY: no kernel uses it or will.
-            Storage::Mapped { mut mappings, .. } => unsafe { mappings.unmap_all() },
-            // SAFETY: it is our allocation, and no kernel uses it or will.
-            Storage::Fixed { address } => unsafe { memory::free(&self.context, address) },
+    /// # Safety
+    /// No kernel uses it or will, and it is not called again.
+    unsafe fn release(&mut self) -> Result<()> {
+        match &mut self.storage {
+            // SAFETY: no kernel uses the mappings.
+            Storage::Mapped { mappings, .. } => unsafe { mappings.unmap_all() },
+            // SAFETY: it is our allocation, which no kernel uses.
+            Storage::Fixed { address } => unsafe { memory::free(&self.context, *address) },
         }
+    }
+}
+
+impl PendingRelease for Dropped {
+    fn try_release(&mut self, patience: Patience) -> Result<bool> {
+        let is_unused = !self.is_reachable()
+            && match patience {
+                Patience::Glance => false,
+                Patience::Probe => self.context.wait_until_idle(Duration::ZERO) == Activity::Idle,
+                // A wait beside a capture needs some pinned memory. Any other failure has ended the context's kernels.
+                Patience::Wait => match self.context.synchronize() {
+                    Err(refusal @ Error::PinRefused { .. }) => return Err(refusal),
+                    _ => true,
+                },
+            };
+        if is_unused {
+            // SAFETY: no kernel could be launched on it, and the context has since finished its work. A failure means
+            // that the context is lost, and the memory with it.
+            let _ = unsafe { self.release() };
+        }
+        Ok(is_unused)
     }
 }
 
@@ -83,7 +105,7 @@ impl HeapMemory {
     /// Memory for `pages_in(bytes)` pages.
     pub(super) fn new(pool: &Arc<SharedPool>, bytes: usize) -> Result<Self> {
         let context = pool.device().gpu("a kernel heap")?.clone();
-        release_orphans();
+        release_pending();
         let mut largest = context.memory()?.1.min(LARGEST_HEAP);
         if !(SMALLEST_HEAP..=largest).contains(&bytes) {
             return Err(Error::HeapSize { requested: bytes, min: SMALLEST_HEAP, max: largest });
@@ -193,10 +215,10 @@ impl HeapMemory {
     /// # Safety
     /// No kernel uses it, and none will but by way of a linked module or a graph.
     pub(super) unsafe fn release(mut self) -> Result<()> {
-        let Some(dropped) = self.give_up() else { return Ok(()) };
+        let Some(mut dropped) = self.give_up() else { return Ok(()) };
         // The driver waits for the whole device to free an allocation.
         if dropped.is_reachable() || matches!(dropped.storage, Storage::Fixed { .. }) {
-            self.pool.adopt(dropped, mem::take(&mut self.charges), false);
+            self.release_later(dropped, false);
             return Ok(());
         }
         // SAFETY: nothing can launch a kernel that uses it, and the caller knows of none that runs.
@@ -206,14 +228,21 @@ impl HeapMemory {
     /// Leaves the memory to the pool, which releases it once no kernel uses it or can.
     pub(super) fn leave_to_pool(&mut self, may_wait: bool) {
         if let Some(dropped) = self.give_up() {
-            self.pool.adopt(dropped, mem::take(&mut self.charges), may_wait);
+            self.release_later(dropped, may_wait);
         }
     }
 
-    fn give_up(&mut self) -> Option<Box<Dropped>> {
+    fn release_later(&self, dropped: Dropped, may_wait: bool) {
+        let refund = dropped.charges.iter().map(Charge::bytes).sum();
+        if self.pool.release_later(dropped, refund).is_some_and(|it| may_wait && it.release(Patience::Wait)) {
+            release_pending();
+        }
+    }
+
+    fn give_up(&mut self) -> Option<Dropped> {
         let (storage, context) = (self.storage.take()?, self.context.clone());
         let (links, graphs) = (mem::take(&mut self.links), Arc::downgrade(&mem::take(&mut self.graphs)));
-        Some(Box::new(Dropped { context, storage, links, graphs }))
+        Some(Dropped { context, storage, links, graphs, charges: mem::take(&mut self.charges) })
     }
 }
 

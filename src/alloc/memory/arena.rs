@@ -1,6 +1,6 @@
 //! Device memory, paired with a window of ordinary memory that the CPU can touch.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::{
     Addressing, Backing, Mappings, Peers, Region, Source, Supplier, allocate_aligned,
@@ -11,6 +11,7 @@ use crate::{
     sys::{
         device::Capabilities,
         driver::{Context, memory, vmm},
+        lock,
         os::GRANULE,
     },
 };
@@ -50,16 +51,12 @@ impl Mapped {
             window: Window::reserve(len)?,
         })
     }
-
-    fn mappings(&self) -> MutexGuard<'_, Mappings> {
-        self.device.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 // SAFETY: the CPU's side of a region is that of `Window`.
 unsafe impl Supplier for Mapped {
     unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
-        let mut mappings = self.mappings();
+        let mut mappings = lock(&self.device);
         let device = mappings.base() + offset as u64;
         // SAFETY: the window is as long as the range, and the caller names an unused part.
         unsafe {
@@ -72,13 +69,17 @@ unsafe impl Supplier for Mapped {
     }
 
     unsafe fn release(&self, region: &Region) -> Result<()> {
-        let mut mappings = self.mappings();
+        let mut mappings = lock(&self.device);
         let offset = (region.device - mappings.base()) as usize;
         // SAFETY: the caller vouches that nothing uses either side of the region.
         unsafe {
             mappings.unmap(offset)?;
             self.window.release(region)
         }
+    }
+
+    fn mappings(&self) -> Option<MutexGuard<'_, Mappings>> {
+        Some(lock(&self.device))
     }
 }
 

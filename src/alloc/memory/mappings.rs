@@ -15,7 +15,7 @@ pub(crate) struct Mappings {
     base: u64,
     len: usize,
     /// By offset from `base`. They are disjoint.
-    mapped: BTreeMap<usize, Physical>,
+    mapped: BTreeMap<usize, Arc<Physical>>,
 }
 
 impl Mappings {
@@ -88,13 +88,13 @@ impl Mappings {
     }
 
     fn map_with(&mut self, part: &Range<usize>, abilities: Abilities) -> Result<()> {
-        self.place(part.start, Physical::new(self.peers.owner(), part.len(), abilities)?)
+        self.place(part.start, Physical::new(self.peers.owner(), part.len(), abilities)?.into())
     }
 
     /// [`Self::map`] with memory that has been exported.
     #[cfg(target_os = "linux")]
     pub(crate) fn import(&mut self, part: Range<usize>, from: std::os::fd::BorrowedFd<'_>) -> Result<()> {
-        self.place(part.start, Physical::import(self.peers.owner(), from, part.len())?)
+        self.place(part.start, Physical::import(self.peers.owner(), from, part.len())?.into())
     }
 
     /// A descriptor for all of the mapping that starts at `offset`.
@@ -103,7 +103,12 @@ impl Mappings {
         self.mapped[&offset].export()
     }
 
-    fn place(&mut self, offset: usize, memory: Physical) -> Result<()> {
+    pub(crate) fn memory_at(&self, offset: usize) -> &Arc<Physical> {
+        &self.mapped[&offset]
+    }
+
+    /// Maps memory at unused offsets. It may be mapped elsewhere too.
+    pub(crate) fn place(&mut self, offset: usize, memory: Arc<Physical>) -> Result<()> {
         let part = offset..offset + memory.len();
         let before = self.mapped.range(..part.end).next_back();
         let is_clear = before.is_none_or(|(offset, memory)| offset + memory.len() <= part.start);
@@ -114,16 +119,15 @@ impl Mappings {
         Ok(())
     }
 
-    /// Gives back the mapping that starts at `offset`, if there is one. A failure changes nothing.
+    /// Removes the mapping that starts at `offset`, if there is one, and gives its memory. A failure changes nothing.
     ///
     /// # Safety
     /// No queued work uses it: unmapping does not wait.
-    pub(crate) unsafe fn unmap(&mut self, offset: usize) -> Result<()> {
-        let Some(memory) = self.mapped.get(&offset) else { return Ok(()) };
+    pub(crate) unsafe fn unmap(&mut self, offset: usize) -> Result<Option<Arc<Physical>>> {
+        let Some(memory) = self.mapped.get(&offset) else { return Ok(None) };
         // SAFETY: it is one whole mapping, and the rest is the caller's promise.
         unsafe { self.peers.unmap(self.base + offset as u64, memory.len()) }?;
-        self.mapped.remove(&offset);
-        Ok(())
+        Ok(self.mapped.remove(&offset))
     }
 
     /// # Safety

@@ -12,11 +12,12 @@ mod refusing;
 mod stale;
 mod window;
 
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
 pub(crate) use addresses::reserve_to_fit;
 pub(crate) use mappings::Mappings;
 pub(crate) use peers::Peers;
+pub(crate) use physical::Physical;
 pub(crate) use pinned::drivers_view;
 pub(crate) use stale::{Listing, MIN_STALE_BYTES, StaleWindows};
 
@@ -98,6 +99,11 @@ pub(crate) unsafe trait Supplier: Send + Sync {
     /// # Safety
     /// The region came from this supplier, and neither the CPU nor a GPU will use it again.
     unsafe fn release(&self, region: &Region) -> Result<()>;
+
+    /// The device's side of its regions, if it maps them.
+    fn mappings(&self) -> Option<MutexGuard<'_, Mappings>> {
+        None
+    }
 }
 
 /// Gets `len` bytes at a multiple of [`GRANULE`] from a driver call that promises less, although it

@@ -7,7 +7,7 @@ use crate::{
 
 /// One allocation. The driver maps, exports and frees it only as a whole.
 #[derive(Debug)]
-pub(super) struct Physical {
+pub(crate) struct Physical {
     context: Context,
     handle: vmm::Handle,
     len: usize,
@@ -23,7 +23,7 @@ impl Physical {
         self.handle
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.len
     }
 }

@@ -5,7 +5,7 @@ use std::{alloc::Layout, cell::Cell, ptr::NonNull, sync::Arc};
 use super::{
     Fence, Pool,
     cache::{Own, local},
-    deferred::{Bundle, Effort, Lenders},
+    deferred::{Bundle, Effort, Lenders, Patience},
     growth::{Taker, out_of_numbers},
     never_unwinding,
     placement::{Class, MAX_ALIGN, MAX_SPAN, Shape},
@@ -149,18 +149,9 @@ impl Pool {
         }
     }
 
-    /// Drops `owner` once `fence` has passed, inside some later call. That must refund `refund` bytes of charges.
-    pub(crate) fn drop_after(&self, owner: Box<dyn Send>, refund: usize, fence: Arc<dyn Fence>) {
-        if self.is_inherited() {
-            std::mem::forget((owner, fence));
-        } else {
-            self.growth.deferred.dispose_after(owner, refund, fence);
-        }
-    }
-
     /// Frees what waits behind fences that have passed, for a caller that allocates nothing. Does not block.
     pub(crate) fn catch_up(&self) {
-        self.growth.collect(Effort::CATCH_UP);
+        self.growth.catch_up(Patience::Glance);
     }
 
     /// Refuses what no amount of reclaiming could serve.

@@ -38,9 +38,10 @@ pub(crate) mod testing;
 use std::{fmt, mem, ops::Range, ptr::NonNull, sync::Arc};
 
 use cache::{Caches, local::PoolId};
-pub(crate) use deferred::{Bundle, Fence, PrivateBlocks};
+pub(crate) use deferred::{Bundle, Fence, Patience, PrivateBlocks};
 use growth::Growth;
-pub(crate) use growth::{Charge, Charged, release_orphans};
+pub use growth::without_waiting;
+pub(crate) use growth::{Charge, Fenced, Listed, PendingRelease, RELEASING, Stationary, release_pending};
 pub(crate) use placement::{MAX_SPAN, PAGE};
 pub use report::{MemoryRange, RangeState, Snapshot, Stats};
 
@@ -67,7 +68,7 @@ pub(crate) struct Config {
 
 /// Memory from one source, shared out under a limit. It is `pub` only to appear in a sealed trait.
 pub struct Pool {
-    /// These two are the growth's too, and lie here to be one step closer.
+    /// `growth` has these two as well. The copies here spare the fast path a load.
     id: PoolId,
     caches: Arc<Caches>,
     growth: Arc<Growth>,
@@ -155,11 +156,6 @@ impl Pool {
         Charge::new(&self.growth, bytes).inspect_err(|error| self.record(error.clone()))
     }
 
-    /// Releases `memory` and refunds `charges`: now if the call `may_wait` and it is not reachable, and otherwise later.
-    pub(crate) fn adopt(&self, memory: Box<dyn Charged>, charges: Vec<Charge>, may_wait: bool) {
-        self.growth.adopt(memory, charges, may_wait);
-    }
-
     pub(crate) fn last_error(&self) -> Option<Error> {
         self.refuse_child().err().or_else(|| self.growth.last_error())
     }
@@ -195,7 +191,7 @@ impl Drop for Pool {
             mem::forget(self.growth.clone());
         } else {
             // SAFETY: blocks are valid only while a handle to the pool lives.
-            unsafe { self.growth.dissolve() };
+            never_unwinding(|| unsafe { self.growth.dissolve() });
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-use super::{Pool, deferred::Effort};
+use super::{Patience, Pool, deferred::Effort};
 
 /// A pool's figures at one moment, in bytes unless stated. It prints as a summary.
 ///
@@ -24,7 +24,7 @@ pub struct Stats {
     /// pool that one thread uses. Otherwise it may be off by 8 MiB for each thread, and by 512 KiB for one that
     /// has used no block between 64 KiB and 1 MiB.
     pub peak: usize,
-    /// Held from the driver, an arena's kernel heaps included.
+    /// Held from the driver, an arena's kernel heaps and the memory that its graphs share included.
     pub reserved: usize,
     /// The most that `reserved` may be.
     pub limit: usize,
@@ -87,7 +87,8 @@ pub enum RangeState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryRange {
-    /// The first byte: as the CPU sees it for a pool, and as kernels do for a kernel heap.
+    /// The first byte: as the CPU sees it for a pool, and as kernels do for a kernel heap and for a buffer from
+    /// `with_max_len` or `exportable`.
     pub address: u64,
     /// The number of bytes.
     pub len: usize,
@@ -152,12 +153,14 @@ impl Pool {
         if self.is_inherited() {
             return Stats { limit, ..Stats::default() };
         }
-        self.growth.collect(Effort::CATCH_UP);
+        self.growth.catch_up(Patience::Glance);
         let (in_use, peak) = self.caches.read_usage();
-        let waiting = self.growth.deferred.bytes();
+        let in_spans =
+            self.growth.spans.unused().into_iter().filter(|range| range.state == RangeState::Waiting);
+        let waiting = self.growth.deferred.bytes() + in_spans.map(|range| range.len).sum::<usize>();
         let central = self.caches.central();
         Stats {
-            in_use: in_use.min(central.handed_out),
+            in_use: in_use.min(central.handed_out + central.listed_bytes),
             peak: peak.min(central.peak),
             reserved: central.held + central.charged,
             limit,
@@ -178,15 +181,16 @@ impl Pool {
         if self.is_inherited() {
             return 0;
         }
-        let (Stats { limit, in_use, .. }, waiting) = (self.stats(), self.growth.deferred.recorded_bytes());
-        limit.saturating_sub(in_use + waiting + self.caches.central().charged)
+        self.growth.collect(Effort::CATCH_UP);
+        self.growth.release_own_pending(Patience::Glance);
+        self.limit().saturating_sub(self.growth.live() + self.growth.deferred.recorded_bytes())
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
         if self.is_inherited() {
             return Snapshot::new([]);
         }
-        self.growth.collect(Effort::CATCH_UP);
+        self.growth.catch_up(Patience::Glance);
         let (waiting, caches) = self.growth.deferred.blocks_and(|| self.caches.inventory());
         let all = |ranges: Vec<Range<usize>>, state| {
             ranges.into_iter().map(move |bytes| MemoryRange {
@@ -197,7 +201,10 @@ impl Pool {
         };
         let unused = all(waiting, RangeState::Waiting).chain(all(caches.cached, RangeState::Cached));
         let unused = Snapshot::new(unused.chain(all(caches.free, RangeState::Free)));
-        overlay(&Snapshot::new(all(caches.held, RangeState::Used)), &unused)
+        let in_regions = overlay(&Snapshot::new(all(caches.held, RangeState::Used)), &unused);
+        let listed = self.caches.central().listed.clone().into_iter();
+        let listed = listed.map(|(address, len)| MemoryRange { address, len, state: RangeState::Used });
+        Snapshot::new(in_regions.ranges.into_iter().chain(listed).chain(self.growth.spans.unused()))
     }
 }
 

@@ -1,21 +1,23 @@
 //! A captured graph that owns what it uses.
 
+mod capture;
+mod replay;
+mod temporaries;
+
 use std::{
-    alloc::Layout,
     fmt,
     panic::{self, AssertUnwindSafe},
-    ptr::NonNull,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
 };
 
+pub(crate) use capture::Capture;
 use cudarc::driver::CudaStream;
+use replay::Replayable;
+pub(super) use temporaries::Temporaries;
 
-use super::order::{Capture, Home, Replayable};
+use super::order::Home;
 use crate::{
-    alloc::{
-        SharedPool,
-        pool::{PrivateBlocks, release_orphans},
-    },
+    alloc::pool::release_pending,
     error::{Error, Result},
     sys::driver,
 };
@@ -69,9 +71,9 @@ impl Graph {
     ///
     /// # Errors
     /// Those of `work`, [`Error::Capturing`] if the stream or this thread already captures, or
-    /// [`Error::Driver`] if a call spoilt the capture. [`Error::Unsupported`] for the default stream, and with
-    /// cudarc's event tracking off, for a use on a joined stream that is no buffer's home. The capture has then
-    /// ended, as it has after a panic in `work`.
+    /// [`Error::Driver`] if a call spoilt the capture, as the use of a `CudaSlice` does unless cudarc's event tracking
+    /// is off. [`Error::Unsupported`] for the default stream. The capture has then ended, as it has after a panic in
+    /// `work`.
     pub unsafe fn capture<T, E: From<Error>>(
         stream: &Arc<CudaStream>,
         work: impl FnOnce() -> Result<T, E>,
@@ -80,9 +82,11 @@ impl Graph {
         let outcome = panic::catch_unwind(AssertUnwindSafe(work));
         let graph = driver::refuse_inherited().and_then(|()| capture.end());
         // A pool that was dropped meanwhile could not ask about the stream.
-        release_orphans();
-        let value = outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))?;
-        Ok((Self(graph?), value))
+        release_pending();
+        let outcome = outcome.unwrap_or_else(|panic| panic::resume_unwind(panic));
+        // Whatever `work` reports of a spoilt capture, this error says what to do.
+        let graph = graph.inspect_err(|_| driver::forget_capture_error(stream))?;
+        Ok((Self(graph), outcome?))
     }
 
     /// Queues the work on the graph's stream, after the conflicting uses of its buffers. Does not wait,
@@ -95,7 +99,7 @@ impl Graph {
     /// Nothing is queued, and the graph stays as it was.
     /// - [`Error::CannotReplay`] once `into_host` has taken one of its buffers, or between `wait` and
     ///   [`resume`](crate::OnDevice::resume) on one.
-    /// - [`Error::Capturing`] while its stream or a buffer's home captures.
+    /// - [`Error::Capturing`] while its stream or this thread captures, or cudarc captures on a buffer's home.
     /// - [`Error::PerThreadStream`] if it was captured on another thread's per-thread stream.
     /// - [`Error::Driver`].
     pub fn launch(&mut self) -> Result<()> {
@@ -105,7 +109,7 @@ impl Graph {
 
     /// The stream that it was captured on, and runs on.
     pub fn stream(&self) -> &Arc<CudaStream> {
-        self.0.home().cudarc()
+        self.0.origin.cudarc()
     }
 }
 
@@ -114,77 +118,5 @@ static_assertions::assert_impl_all!(Graph: Send, Sync);
 impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Graph").field(&self.stream().cu_stream()).finish()
-    }
-}
-
-/// The memory of the buffers that were made and dropped in a capture. Later work of the same stream in that
-/// capture may use it again, and it returns to its pools after the graph's last launch.
-pub(super) struct Spares {
-    origin: Home,
-    sets: Mutex<Vec<SpareSet>>,
-}
-
-struct SpareSet {
-    pool: Arc<SharedPool>,
-    stream: u64,
-    blocks: PrivateBlocks,
-}
-
-impl Spares {
-    /// A block for a buffer that is being made in `capture`.
-    pub(super) fn take(
-        capture: &Capture,
-        pool: &Arc<SharedPool>,
-        layout: Layout,
-        home: &Home,
-    ) -> Result<NonNull<u8>> {
-        let spare = Self::with_set(capture, pool, home, |blocks| pool.take_private(blocks, layout));
-        // Work from before the capture is in no order with the graph's, so no waiting block will do.
-        spare.map_or_else(|| pool.allocate(layout), Ok)
-    }
-
-    /// # Safety
-    /// It is a live block of `pool` with this layout, and only the capture's work on `home` so far uses it.
-    pub(super) unsafe fn give(
-        capture: &Capture,
-        pool: &Arc<SharedPool>,
-        block: NonNull<u8>,
-        layout: Layout,
-        home: &Home,
-    ) {
-        // SAFETY: the caller's promise.
-        Self::with_set(capture, pool, home, |blocks| unsafe { pool.keep_private(blocks, block, layout) });
-    }
-
-    fn with_set<T>(
-        capture: &Capture,
-        pool: &Arc<SharedPool>,
-        home: &Home,
-        action: impl FnOnce(&mut PrivateBlocks) -> T,
-    ) -> T {
-        let this = capture.spares(|| Self { origin: capture.origin().clone(), sets: Mutex::default() });
-        let mut sets = this.sets();
-        let known = sets.iter().position(|set| Arc::ptr_eq(&set.pool, pool) && set.stream == home.id());
-        let index = known.unwrap_or_else(|| {
-            sets.push(SpareSet { pool: pool.clone(), stream: home.id(), blocks: PrivateBlocks::default() });
-            sets.len() - 1
-        });
-        action(&mut sets[index].blocks)
-    }
-
-    fn sets(&self) -> MutexGuard<'_, Vec<SpareSet>> {
-        self.sets.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Drop for Spares {
-    fn drop(&mut self) {
-        if driver::is_inherited() {
-            return;
-        }
-        for SpareSet { pool, blocks, .. } in std::mem::take(&mut *self.sets()) {
-            // SAFETY: only the graph used them. It has gone, and all its launches were on this stream.
-            unsafe { pool.free_private_after(blocks, self.origin.fence()) };
-        }
     }
 }

@@ -6,6 +6,10 @@ mod dlpack;
 mod processes;
 
 #[cfg(feature = "dlpack")]
+pub(super) use dlpack::Foreign;
+#[cfg(feature = "dlpack")]
 pub use dlpack::{DlpackElement, DlpackTensor};
+#[cfg(target_os = "linux")]
+pub(super) use processes::Exportable;
 #[cfg(target_os = "linux")]
 pub use processes::ExportedBuffer;

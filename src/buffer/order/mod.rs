@@ -1,28 +1,20 @@
-//! The order of work on streams, and what waits for it. It knows streams and events, and no memory.
+//! The order of a buffer's uses on streams. `docs/buffer-design.md` defines the terms and walks through a drop.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `timeline`, `uses` | the order of one buffer's uses |
-//! | `ledger`, `mark` | what dropped buffers leave for a stream's next call |
-//! | `capture`, `replay` | the buffers that a graph holds, and their order at its launches |
+//! | `timeline` | what each use of a buffer waits for |
+//! | `uses` | the uses on other streams that a buffer's home has not waited for |
+//! | `home` | what the buffers of one stream share |
+//! | `fences` | what a dropped buffer's memory waits for |
 
-mod capture;
-mod ledger;
-mod mark;
-mod replay;
+mod fences;
+mod home;
 mod timeline;
 mod uses;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub(crate) use capture::Capture;
-pub(crate) use ledger::Home;
-pub(crate) use mark::{Mark, Marks};
-pub(crate) use replay::Replayable;
+pub(super) use fences::AllOf;
+pub(crate) use home::Home;
+pub(super) use home::Key;
 pub(crate) use timeline::Timeline;
 pub(crate) use uses::Access;
-
-/// No panic leaves what these locks guard half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub(super) use uses::{Place, Uses};

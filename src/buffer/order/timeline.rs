@@ -1,30 +1,28 @@
-//! Orders every use of a buffer: on its home stream, and on the streams that visit it.
+//! Orders every use of a buffer.
 //!
-//! A visitor first waits for the home stream, and leaves an event behind. The home stream waits for
-//! that event only when a later use conflicts with it, so readers run side by side. Once it has
-//! waited for them all, the end of the home stream is the end of every use.
+//! | A use on | First waits for | Leaves |
+//! |---|---|---|
+//! | the home | the conflicting uses on other streams | nothing |
+//! | another stream | those, and the home's work so far | an event |
+//! | a stream in a capture of ours | the conflicting uses in that capture | a hold in the graph |
 //!
-//! In a capture of ours nothing runs, so a use only orders itself among those of the same capture, and has the
-//! graph hold the buffer. Each launch then orders itself as one use.
+//! Once the home has waited for all the events, the end of its work is the end of every use.
 
 use std::{
-    sync::{Arc, OnceLock, Weak, atomic::Ordering},
-    thread,
+    mem,
+    sync::{Arc, OnceLock},
 };
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
-use super::{
-    Access, Capture, Home, Mark,
-    ledger::Key,
-    lock,
-    uses::{Guest, Place, UseEnd, Uses},
-};
+use super::{Access, Home, Place, Uses};
 use crate::{
+    alloc::pool::Fence,
+    buffer::graph::{Capture, Temporaries},
     error::{Error, Result},
-    sys::{
-        driver,
-        driver::stream::{Event, GuardEvent, Launch, StreamRef, waiting_guard},
+    sys::driver::{
+        self,
+        stream::{Event, GuardEvent, Launch, StreamRef},
     },
 };
 
@@ -38,14 +36,6 @@ fn join(stream: StreamRef<'_>, capturing: StreamRef<'_>, operation: &'static str
         return Err(Error::Capturing { operation });
     }
     stream.join_capture_of(capturing, operation)
-}
-
-/// What has to follow a use, once it is queued.
-enum Ending<'a> {
-    Nothing,
-    Record(&'a GuardEvent),
-    /// No event can be had for it.
-    Unmarked,
 }
 
 /// Its callers keep to Rust's rule: no guard of a conflicting use is alive, unless they have called
@@ -63,7 +53,7 @@ impl Timeline {
     }
 
     /// A buffer that is made in a capture, whose graph may write its memory at every launch.
-    pub(crate) fn made_in(capture: &Arc<Capture>, home: Home) -> Self {
+    pub(in crate::buffer) fn made_in(capture: &Arc<Capture>, home: Home) -> Self {
         let this = Self::new(home);
         this.uses().state().made_in = Arc::downgrade(capture);
         capture.hold(this.uses(), Access::Write);
@@ -82,14 +72,13 @@ impl Timeline {
 
     /// Allows several writers at once, until the next [`Self::exclusive`].
     pub(crate) fn split(&self) {
-        self.uses().is_split.store(true, Ordering::Relaxed);
+        self.uses().state().is_split = true;
     }
 
     /// Makes use of the proof that no view or guard is alive.
     pub(crate) fn exclusive(&mut self) -> &mut Self {
-        if let Some(uses) = self.uses.get_mut() {
-            uses.is_split.store(false, Ordering::Relaxed);
-            Arc::get_mut(uses).map(Uses::forget_visitors);
+        if let Some(uses) = self.uses.get().filter(|_| !driver::is_inherited()) {
+            uses.state().end_borrows();
         }
         self
     }
@@ -104,16 +93,16 @@ impl Timeline {
     pub(crate) fn begin_as_named(&self, access: Access) -> Result<()> {
         // Nothing below need enter a context, and the caller goes on to call cudarc.
         driver::refuse_inherited()?;
-        self.refuse_unreachable_in_capture()?;
+        self.home.refuse_unreachable_in_capture()?;
         if let Some(capture) = Capture::claim(self.home.get())? {
             capture.note_stream(&self.home);
             return self.begin_in(&capture, self.home.get(), access);
         }
-        self.home.record_drops_if_wanted();
+        self.home.note_call();
         self.settle(access)?;
         if self.home.is_out_of_reach() {
             // The work goes to this thread's stream, which the home's thread has no name for either.
-            self.uses().enlist(self.home.context(), Guest::Untracked, 0, access)?;
+            self.uses().state().note_untracked(self.home.context(), access);
         }
         self.uses.get().inspect(|uses| uses.touch());
         self.refuse_if_captured()
@@ -126,19 +115,11 @@ impl Timeline {
         if self.is_home(stream) {
             return self.begin_as_named(access);
         }
-        match self.visit(stream, access, true)? {
-            Ending::Nothing => {}
-            Ending::Record(end) => launch.record_after(end),
-            // The next conflicting use waits for all of the stream's context.
-            Ending::Unmarked => StreamRef::with(stream, |guest| {
-                self.uses().enlist(guest.context(), Guest::Untracked, 0, access).map(drop)
-            })?,
-        }
-        Ok(())
+        self.begin_away(stream, access).map(|end| end.into_iter().for_each(|end| launch.record_after(end)))
     }
 
     /// Has `capture` hold the buffer, which its work writes through another timeline.
-    pub(crate) fn hold_in(&self, capture: &Capture) {
+    pub(in crate::buffer) fn hold_in(&self, capture: &Capture) {
         capture.hold(self.uses(), Access::Write);
     }
 
@@ -163,18 +144,14 @@ impl Timeline {
         if self.is_home(stream) && !self.home.is_out_of_reach() {
             return self.begin_as_named(access).map(|()| NO_GUARD);
         }
-        Ok(match self.visit(stream, access, GuardEvent::works_on(stream))? {
-            Ending::Nothing => NO_GUARD,
-            Ending::Record(end) => end.guard(stream),
-            Ending::Unmarked => waiting_guard(stream)?,
-        })
+        Ok(self.begin_away(stream, access)?.map_or(NO_GUARD, GuardEvent::guard))
     }
 
     /// Notes that any stream of `context` may write the buffer from now until it is dropped. The caller makes no
     /// other use of it.
     #[cfg(feature = "dlpack")]
-    pub(crate) fn open_to(&mut self, context: &driver::Context) -> Result<()> {
-        self.uses().enlist(context, Guest::Untracked, 0, Access::Write).map(drop)
+    pub(crate) fn open_to(&mut self, context: &driver::Context) {
+        self.uses().state().note_untracked(context, Access::Write);
     }
 
     /// Blocks until the CPU, or work on a stream of this crate's own, may have this access.
@@ -196,13 +173,13 @@ impl Timeline {
     }
 
     pub(crate) fn take_missed_write(&self) -> bool {
-        self.uses.get().is_some_and(|uses| uses.has_missed_a_write.swap(false, Ordering::Relaxed))
+        self.uses.get().is_some_and(|uses| mem::take(&mut uses.state().has_missed_a_write))
     }
 
     /// Has the next [`Self::admit_cpu`] fail. Any thread's call of cudarc's can take the error that was left there.
     pub(crate) fn note_missed_write(&self) {
         if !driver::is_inherited() {
-            self.uses().has_missed_a_write.store(true, Ordering::Relaxed);
+            self.uses().state().has_missed_a_write = true;
         }
     }
 
@@ -215,7 +192,12 @@ impl Timeline {
         if self.home.is_out_of_reach() {
             return Err(Error::PerThreadStream);
         }
-        Ok(self.uses.get().map_or(Ok(true), |uses| uses.have_passed())? && self.home.get().is_idle()?)
+        for end in self.uses.get().map(|uses| uses.state().conflicting(Access::Write)).unwrap_or_default() {
+            if !end.has_passed()? {
+                return Ok(false);
+            }
+        }
+        self.home.get().is_idle()
     }
 
     /// An event that passes when every use so far is done. Until the next use, waits look at nothing else.
@@ -245,7 +227,7 @@ impl Timeline {
     /// Puts all uses on `next` after those so far. A failure leaves the home as it was.
     pub(crate) fn move_to(&mut self, next: Home) -> Result<()> {
         const OPERATION: &str = "`move_to`";
-        self.refuse_unreachable_in_capture()?;
+        self.home.refuse_unreachable_in_capture()?;
         let (from, to) = (self.home.get(), next.get());
         if let Some(capture) = Capture::claim(from)?.filter(|_| !self.home.is_out_of_reach()) {
             join(to, from, OPERATION)?;
@@ -261,10 +243,11 @@ impl Timeline {
             self.settle(Access::Write)?;
             self.home.record_drops();
             if is_captured {
-                self.uses().note_away(&self.home, Arc::new(from.mark()?), Access::Write);
+                self.uses().state().note_ended(&self.home, &Arc::new(from.mark()?), Access::Write);
             } else {
-                to.follow(from)?;
                 next.record_drops();
+                next.note_call();
+                to.follow(from)?;
             }
         }
         if let Some(uses) = self.uses.get() {
@@ -274,22 +257,26 @@ impl Timeline {
         Ok(())
     }
 
-    /// If the buffer was made in a capture that is still going on, and only its home has used it there, takes the
-    /// graph's hold off it. Its memory may then serve later work of that stream in the same capture.
-    pub(crate) fn leave_capture<T>(&self, reuse: impl FnOnce(&Capture) -> T) -> Option<T> {
-        let uses = self.uses.get()?;
-        let capture = uses.state().made_in.upgrade()?;
-        capture.release(uses, reuse)
+    /// Calls `keep` if the buffer was made in a capture that is still going on, and nothing else has used it. `keep`
+    /// gets the stream whose later work in that capture may have the memory, if there is one.
+    pub(in crate::buffer) fn leave_capture(
+        &self,
+        keep: impl FnOnce(&mut Temporaries, Option<u64>),
+    ) -> Option<()> {
+        let uses = self.uses.get().filter(|uses| Arc::strong_count(uses) == 2)?;
+        let state = uses.state();
+        let capture = state.made_in.upgrade().filter(|_| state.conflicting(Access::Write).is_empty())?;
+        drop(state);
+        capture.release(uses, &self.home, keep)
     }
 
     /// The fence that [`Self::end`] would give at once, if only the home has used the buffer.
-    pub(crate) fn end_of_lone_home(&self) -> Option<Arc<Mark>> {
+    pub(crate) fn end_of_lone_home(&self) -> Option<Arc<dyn Fence>> {
         self.uses.get().is_none().then(|| self.home.fence())
     }
 
-    /// Calls `free` with a fence after every use, now or when the last graph that holds the buffer has gone. It
-    /// calls nothing on any stream.
-    pub(crate) fn end(self, free: impl FnOnce(Arc<Mark>) + Send + 'static) {
+    /// Calls `free` with a fence after every use, now or when the last graph that holds the buffer has gone.
+    pub(crate) fn end(self, free: impl FnOnce(Arc<dyn Fence>) + Send + 'static) {
         self.uses().state().free = Some(Box::new(free));
     }
 
@@ -314,16 +301,10 @@ impl Timeline {
     /// Puts this thread's later work on the home after the uses that conflict with `access`.
     fn settle(&self, access: Access) -> Result<()> {
         if self.home.is_out_of_reach() {
-            self.refuse_unreachable_in_capture()?;
+            self.home.refuse_unreachable_in_capture()?;
             self.home.context().synchronize()?;
         }
         self.uses.get().map_or(Ok(()), |uses| uses.settle(&self.home, access))
-    }
-
-    /// Only a wait for the whole context follows another thread's per-thread stream, and no capture allows that.
-    fn refuse_unreachable_in_capture(&self) -> Result<()> {
-        let is_unreachable = self.home.is_out_of_reach() && Capture::on_this_thread().is_some();
-        if is_unreachable { Err(Error::PerThreadStream) } else { Ok(()) }
     }
 
     /// Work that ran now would overtake what this thread has captured with the buffer.
@@ -338,88 +319,56 @@ impl Timeline {
     }
 
     fn begin_in(&self, capture: &Capture, stream: StreamRef<'_>, access: Access) -> Result<()> {
-        let uses = self.uses();
-        uses.touch();
-        capture.hold(uses, access);
-        capture.follow_untracked(uses, stream, access)?;
-        uses.settle_in(capture.id(), stream, access)
+        self.uses().touch();
+        capture.hold(self.uses(), access);
+        capture.order(self.uses(), stream, access)
     }
 
-    /// Prepares a stream other than the home. `can_record` says whether cudarc will record an event after the use.
-    fn visit(&self, stream: &CudaStream, access: Access, can_record: bool) -> Result<Ending<'_>> {
+    /// Prepares a stream other than the home, and gives the event to record after the use, if it needs one.
+    fn begin_away<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Result<Option<&'a GuardEvent>> {
         driver::refuse_inherited()?;
-        StreamRef::with(stream, |guest| {
-            if let Some(capture) = Capture::claim(guest)? {
-                let is_askable = !self.home.is_out_of_reach() && !self.home.get().is_default();
-                // A home in another thread's capture has nothing to do with this one.
-                let is_apart =
-                    || Capture::of(self.home.get()).map(|it| it.is_some_and(|it| it.id() != capture.id()));
-                if is_askable && self.home.get().is_capturing()? && !is_apart()? {
-                    join(guest, self.home.get(), CANNOT_JOIN)?;
-                    capture.note_stream(&self.home);
-                }
-                return self.visit_in(&capture, guest, access, can_record);
+        let end = StreamRef::with(stream, |other| match Capture::claim(other)? {
+            Some(capture) => {
+                self.join_home(&capture, other)?;
+                self.begin_in(&capture, other, access)?;
+                let end = self.uses().lend(stream, None)?;
+                Ok(end.inspect(|end| capture.note_away(self.uses(), other, end, access)))
             }
-            let Some(earlier) = self.earlier_work(access)? else {
-                join(guest, self.home.get(), CANNOT_JOIN)?;
-                // The home waits for earlier visitors on the CPU, which orders the guest too.
-                return self.begin_as_named(access).map(|()| Ending::Nothing);
-            };
-            self.refuse_if_captured()?;
-            self.uses().touch();
-            if guest.is_capturing()? {
-                // A capture cannot follow a running stream, and nothing of it runs until its graph is launched.
-                return earlier.iter().try_for_each(UseEnd::wait).map(|()| Ending::Nothing);
-            }
-            earlier.iter().try_for_each(|end| end.hold_back(guest))?;
-            if can_record
-                && let Some(UseEnd::Guard(end)) =
-                    self.uses().enlist(guest.context(), Guest::Running(guest.unique_id()?), 0, access)?
-            {
-                return Ok(Ending::Record(end));
-            }
-            Ok(Ending::Unmarked)
-        })
+            None if self.follow_earlier_uses(other, access)? => self.uses().lend(stream, Some(access)),
+            None => Ok(None),
+        })?;
+        // SAFETY: the list keeps a lent event until the timeline is borrowed mutably or the stream is gone, and both
+        // are borrowed for `'a`.
+        Ok(end.map(|end| unsafe { &*Arc::as_ptr(&end) }))
     }
 
-    /// What a use on another stream must follow. `None` if the home is in a capture, unless that is one of ours on
-    /// another thread.
-    fn earlier_work(&self, access: Access) -> Result<Option<Vec<UseEnd>>> {
-        if self.home.is_out_of_reach() {
-            return self.settle(access).map(|()| Some(Vec::new()));
-        }
-        self.home.record_drops_if_wanted();
-        // Held so that no capture of ours begins on the home between the look at it and the calls on it.
-        let calling = lock(&self.home.ledger.calling);
-        // Listed before the look, since the home can be told of these uses as soon as the capture has ended.
-        let others = calling.as_ref().filter(|it| it.thread != thread::current().id());
-        let before_capture =
-            others.map(|it| self.uses().ends(access).chain([it.earlier_work.clone()]).collect());
+    /// Puts a stream of `capture` after the home's work there, if it has any.
+    fn join_home(&self, capture: &Capture, other: StreamRef<'_>) -> Result<()> {
         let home = self.home.get();
-        if !home.is_default() && home.is_capturing()? {
-            return Ok(before_capture);
+        // A home in another thread's capture has nothing to do with this one.
+        let is_apart = || Capture::of(home).map(|it| it.is_some_and(|it| it.id() != capture.id()));
+        if !self.home.is_out_of_reach() && !home.is_default() && home.is_capturing()? && !is_apart()? {
+            join(other, home, CANNOT_JOIN)?;
+            capture.note_stream(&self.home);
         }
-        self.settle(access)?;
-        Ok(Some(vec![UseEnd::Event(Arc::new(home.mark()?))]))
+        Ok(())
     }
 
-    fn visit_in(
-        &self,
-        capture: &Capture,
-        guest: StreamRef<'_>,
-        access: Access,
-        can_record: bool,
-    ) -> Result<Ending<'_>> {
-        self.uses().state().made_in = Weak::new();
-        self.begin_in(capture, guest, access)?;
-        if !can_record {
-            capture.note_untracked(self.uses(), guest, access);
-            return Ok(Ending::Nothing);
-        }
-        let end =
-            self.uses().enlist(guest.context(), Guest::Captured(Key::of(guest)), capture.id(), access)?;
-        let Some(UseEnd::Guard(event)) = end else { return Ok(Ending::Nothing) };
-        capture.note_visit(event);
-        Ok(Ending::Record(event))
+    /// Orders a stream that is in no capture of ours. Says whether the use will run now, and not in a graph.
+    fn follow_earlier_uses(&self, other: StreamRef<'_>, access: Access) -> Result<bool> {
+        // Listed before the look at the home, since a use leaves the list when the home is made to wait for it.
+        let mut earlier = self.uses().state().conflicting(access);
+        let Some(home) = self.home.end_of_work()? else {
+            join(other, self.home.get(), CANNOT_JOIN)?;
+            // The CPU waits for the earlier uses in the capturing home's place, which orders this stream too.
+            return self.begin_as_named(access).map(|()| false);
+        };
+        earlier.push(home);
+        self.refuse_if_captured()?;
+        self.uses().touch();
+        // A capture cannot follow a running stream, and nothing of it runs until its graph is launched.
+        let runs = !other.is_capturing()?;
+        earlier.iter().try_for_each(|end| if runs { end.hold_back(other) } else { end.wait() })?;
+        Ok(runs)
     }
 }

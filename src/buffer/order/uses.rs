@@ -1,104 +1,84 @@
-//! The uses of a buffer that its home stream does not yet know of. Graphs share this with the buffer.
+//! The uses of a buffer on other streams that its home has not waited for. Graphs share this list with the buffer.
 
 use std::{
-    iter, mem,
-    sync::{
-        Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak,
-        atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering},
-    },
+    mem, ptr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
-use super::{Capture, Home, Mark, ledger::Key, lock};
+use cudarc::driver::CudaStream;
+
+use super::{AllOf, Home, Key, fences::UseEnd};
 use crate::{
-    error::{Error, Result},
+    alloc::pool::Fence,
+    buffer::graph::Capture,
+    error::Result,
     sys::{
-        driver,
         driver::{
-            Context,
-            stream::{Event, EventRef, GuardEvent, StreamRef},
+            self, Context,
+            stream::{Event, GuardEvent, StreamRef},
         },
+        lock,
     },
 };
 
-/// Streams that get an event each. For any more the CPU waits, so half as many make a buffer forget them.
-const MAX_VISITORS: usize = 64;
+/// A buffer keeps the events of this many streams for their next uses.
+const KEPT_EVENTS: usize = 8;
+/// Beyond this many unfinished or live streams, a use gets no event, and counts as one by its whole context.
+const MAX_EVENTS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Access {
-    Read = 1,
-    Write = 2,
+    Read,
+    Write,
 }
 
 impl Access {
-    /// The weakest earlier use that this one must follow.
-    fn follows(self) -> u8 {
-        if self == Self::Write { Self::Read as u8 } else { Self::Write as u8 }
+    pub(in crate::buffer) fn conflicts_with(self, other: Self) -> bool {
+        self.max(other) == Self::Write
     }
 }
 
-/// The end of a use on another stream.
-#[derive(Clone)]
-pub(super) enum UseEnd {
-    Guard(Arc<GuardEvent>),
-    Event(Arc<Event>),
-    /// No event could be had, so only the end of all the context's work is sure.
+/// A stream, as a guard or a launch builder has borrowed it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Borrower {
+    key: Key,
+    /// Of cudarc's wrapper, unless the stream is one that a program wraps anew at will.
+    address: Option<usize>,
+    /// The driver's number, which no other stream ever gets. `None` in a capture, which asking for it can spoil.
+    id: Option<u64>,
+}
+
+impl Borrower {
+    /// Whether the stream is gone, and so every guard that borrowed it, since `newer` has its handle or its place.
+    fn has_given_way_to(self, newer: Self) -> bool {
+        let is_renumbered = self.id.zip(newer.id).is_some_and(|(old, new)| old != new);
+        let has_moved_out = self.address.is_some() && self.address == newer.address;
+        if self.key == newer.key { is_renumbered } else { has_moved_out }
+    }
+}
+
+/// Whose uses an entry stands for.
+#[derive(PartialEq, Eq)]
+enum User {
+    Guard(Borrower),
+    /// A graph's stream, or a home that was left during a capture, by [`Home::id`].
+    Home(u64),
     Context(Context),
 }
 
-impl UseEnd {
-    fn event(&self) -> Result<EventRef<'_>, &Context> {
-        match self {
-            Self::Guard(event) => Ok(event.get()),
-            Self::Event(event) => Ok(event.get()),
-            Self::Context(context) => Err(context),
-        }
-    }
-
-    pub(super) fn wait(&self) -> Result<()> {
-        self.event().map_or_else(Context::synchronize, EventRef::synchronize)
-    }
-
-    pub(super) fn hold_back(&self, stream: StreamRef<'_>) -> Result<()> {
-        self.event().map_or_else(|context| stream.follow_all_of(context), |event| stream.wait_for(event))
-    }
-
-    fn has_passed(&self) -> Result<bool> {
-        let unknowable = Error::Unsupported { operation: "`is_ready`", feature: "an event for every use" };
-        self.event().map_or(Err(unknowable), EventRef::has_passed)
-    }
-}
-
-/// Who visits.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Guest {
-    /// A stream, by its `unique_id`.
-    Running(u64),
-    /// A stream in a capture of ours, by its key, since asking for its number could spoil the capture.
-    Captured(Key),
-    /// Any stream of a context.
-    Untracked,
-}
-
-struct Visitor {
-    context: Context,
-    guest: Guest,
+/// The latest use by one user, which ends after all its earlier ones.
+struct Use {
+    user: User,
     end: UseEnd,
-    /// The strongest [`Access`] that the home stream has yet to wait for, or 0.
-    pending: AtomicU8,
-    /// For a captured guest, the capture that `pending` and `end` belong to. They mean nothing outside it.
-    capture: AtomicU64,
-    next: Link,
+    /// The strongest access that the home has not waited for.
+    pending: Option<Access>,
+    /// A guard may still record the event, which therefore stays, and says nothing by having passed.
+    is_lent: bool,
 }
-
-/// The list only grows behind `&self`, so a guard can borrow an event from it.
-type Link = OnceLock<Box<Visitor>>;
-
-/// Frees a dropped buffer's memory behind a fence.
-pub(super) type Free = Box<dyn FnOnce(Arc<Mark>) + Send>;
 
 /// Where the elements are, as far as a graph must know.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(in crate::buffer) enum Place {
     Gpu,
     /// A reference from `wait` may be alive.
     Shown,
@@ -106,44 +86,97 @@ pub(super) enum Place {
     Returned,
 }
 
-pub(super) struct State {
-    pub(super) home: Home,
-    pub(super) place: Place,
-    /// Replays on other streams, and work on a home that was left during a capture, by their ledgers' numbers.
-    away: Vec<(u64, Arc<Event>, Access)>,
+pub(in crate::buffer) struct State {
+    pub(in crate::buffer) home: Home,
+    pub(in crate::buffer) place: Place,
+    list: Vec<Use>,
+    /// Several views can write, so a guard may be alive during any call. No use then counts as waited for.
+    pub(super) is_split: bool,
+    /// A copy into the buffer did nothing, and the CPU has yet to be told.
+    pub(super) has_missed_a_write: bool,
     /// An event after every use so far, until the next use.
-    pub(super) completion: Option<Arc<Event>>,
-    /// The capture that made the buffer, while only its home has used it there.
+    pub(in crate::buffer) completion: Option<Arc<Event>>,
     pub(super) made_in: Weak<Capture>,
-    /// Set once the buffer is dropped. It runs when the last graph has let go too.
-    pub(super) free: Option<Free>,
+    /// Set once the buffer is dropped. It frees the memory behind a fence, when the last graph has let go too.
+    pub(in crate::buffer) free: Option<Free>,
 }
 
-pub(super) struct Uses {
-    visitors: Link,
-    /// Several views can write, so a guard may be alive during any call. Nothing then counts as waited for.
-    pub(super) is_split: AtomicBool,
-    /// A copy into the buffer did nothing, and the CPU has yet to be told.
-    pub(super) has_missed_a_write: AtomicBool,
-    state: Mutex<State>,
+type Free = Box<dyn FnOnce(Arc<dyn Fence>) + Send>;
+
+impl State {
+    /// The ends of the uses that conflict with `access`.
+    pub(in crate::buffer) fn conflicting(&self, access: Access) -> Vec<UseEnd> {
+        let conflicts = |it: &&Use| it.pending.is_some_and(|earlier| earlier.conflicts_with(access));
+        self.list.iter().filter(conflicts).map(|it| it.end.clone()).collect()
+    }
+
+    /// Finds the user's entry, or makes one after forgetting the uses that are over, and adds `access` to it.
+    fn note(
+        &mut self,
+        user: User,
+        access: Option<Access>,
+        end: impl FnOnce() -> Result<UseEnd>,
+    ) -> Result<&mut Use> {
+        let known = self.list.iter().position(|it| it.user == user);
+        if known.is_none() {
+            self.list.retain_mut(|it| {
+                if let (User::Guard(old), User::Guard(new)) = (&it.user, &user) {
+                    it.is_lent &= !old.has_given_way_to(*new);
+                }
+                it.is_lent || (it.pending.is_some() && it.end.has_passed() != Ok(true))
+            });
+            self.list.push(Use { user, end: end()?, pending: None, is_lent: false });
+        }
+        let index = known.unwrap_or(self.list.len() - 1);
+        self.list[index].pending = self.list[index].pending.max(access);
+        Ok(&mut self.list[index])
+    }
+
+    /// Notes a use on `stream` that ends with `event`.
+    pub(in crate::buffer) fn note_ended(&mut self, stream: &Home, event: &Arc<Event>, access: Access) {
+        let end = || UseEnd::Event(event.clone());
+        if let Ok(entry) = self.note(User::Home(stream.id()), Some(access), || Ok(end())) {
+            entry.end = end();
+        }
+    }
+
+    /// Notes a use on any stream of `context`.
+    pub(super) fn note_untracked(&mut self, context: &Context, access: Access) {
+        let _ =
+            self.note(User::Context(context.clone()), Some(access), || Ok(UseEnd::Context(context.clone())));
+    }
+
+    /// Takes note of the proof that no view or guard is alive.
+    pub(super) fn end_borrows(&mut self) {
+        self.is_split = false;
+        if self.list.len() > KEPT_EVENTS {
+            self.list.retain_mut(|it| {
+                it.is_lent = false;
+                it.pending.is_some()
+            });
+        }
+    }
 }
+
+pub(in crate::buffer) struct Uses(Mutex<State>);
 
 impl Uses {
     pub(super) fn new(home: Home) -> Self {
-        let state = State {
+        Self(Mutex::new(State {
             home,
             place: Place::Gpu,
-            away: Vec::new(),
+            list: Vec::new(),
+            is_split: false,
+            has_missed_a_write: false,
             completion: None,
             made_in: Weak::new(),
             free: None,
-        };
-        let (visitors, is_split, has_missed_a_write) = Default::default();
-        Self { visitors, is_split, has_missed_a_write, state: Mutex::new(state) }
+        }))
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+    /// Never held while the CPU waits for the GPU.
+    pub(in crate::buffer) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.0)
     }
 
     /// Notes that a new use begins.
@@ -152,133 +185,69 @@ impl Uses {
         (state.place, state.completion) = (Place::Gpu, None);
     }
 
-    /// Notes a use that ends with `event`, and so after any earlier one on the same stream.
-    pub(super) fn note_away(&self, stream: &Home, event: Arc<Event>, access: Access) {
-        let away = &mut self.state().away;
-        let earlier = away.extract_if(.., |(id, ..)| *id == stream.id()).map(|(.., access)| access).max();
-        away.push((stream.id(), event, access.max(earlier.unwrap_or(access))));
-    }
-
-    /// Notes a visit, and gives the event that its guard is to record. `None` if there is no room for another.
-    pub(super) fn enlist(
+    /// The event that is to be recorded after a use on `stream`, if there is room for one. A captured use has no
+    /// `access`, since its capture orders it. The event lasts until [`State::end_borrows`], or until `stream` is gone.
+    pub(super) fn lend(
         &self,
-        context: &Context,
-        guest: Guest,
-        capture: u64,
-        access: Access,
-    ) -> Result<Option<&UseEnd>> {
-        let (mut link, mut count) = (&self.visitors, 0);
-        let visitor = loop {
-            match link.get() {
-                Some(visitor) if visitor.guest == guest && visitor.context == *context => break visitor,
-                Some(visitor) => (link, count) = (&visitor.next, count + 1),
-                None if count >= MAX_VISITORS && matches!(guest, Guest::Running(_)) => return Ok(None),
-                None => {
-                    let end = match guest {
-                        Guest::Untracked => UseEnd::Context(context.clone()),
-                        _ => UseEnd::Guard(Arc::new(GuardEvent::new(context)?)),
-                    };
-                    let (pending, capture, next) = Default::default();
-                    // If another thread gets there first, the search goes on after its visitor.
-                    let _ = link.set(Box::new(Visitor {
-                        context: context.clone(),
-                        guest,
-                        end,
-                        pending,
-                        capture,
-                        next,
-                    }));
-                }
-            }
+        stream: &CudaStream,
+        access: Option<Access>,
+    ) -> Result<Option<Arc<GuardEvent>>> {
+        let borrower = StreamRef::with(stream, |it| -> Result<_> {
+            let address = (!it.is_default() && !it.is_per_thread()).then(|| ptr::from_ref(stream).addr());
+            Ok(Borrower { key: Key::of(it), address, id: access.map(|_| it.unique_id()).transpose()? })
+        })?;
+        let mut state = self.state();
+        let (user, known) = (User::Guard(borrower), state.list.len());
+        let end = || GuardEvent::new(stream).map(|event| UseEnd::Guard(Arc::new(event)));
+        let entry = state.note(user, access, end)?;
+        entry.is_lent = true;
+        let UseEnd::Guard(event) = entry.end.clone() else {
+            unreachable!("a guard's entry has a guard's event")
         };
-        if visitor.capture.swap(capture, Ordering::AcqRel) != capture {
-            visitor.pending.store(0, Ordering::Release);
+        // A list that has grown ends with this entry, which is new and so has no guard yet.
+        if let Some(access) = access.filter(|_| state.list.len() > known.max(MAX_EVENTS)) {
+            state.list.pop();
+            StreamRef::with(stream, |it| state.note_untracked(it.context(), access));
+            return Ok(None);
         }
-        visitor.pending.fetch_max(access as u8, Ordering::AcqRel);
-        Ok(Some(&visitor.end))
+        Ok(Some(event))
     }
 
     /// Puts the home's later work after the uses that conflict with `access`.
-    pub(super) fn settle(&self, home: &Home, access: Access) -> Result<()> {
-        // Another thread's stream cannot be made to wait, nor may a capture wait for an event from outside it.
-        let wait = |end: &UseEnd| match home.is_out_of_reach() || home.get().is_capturing()? {
-            true => end.wait(),
-            false => end.hold_back(home.get()),
-        };
-        for visitor in self.running(access) {
-            wait(&visitor.end)?;
-            if !self.is_split.load(Ordering::Relaxed) {
-                // Among readers, the same stream may be starting a read whose event is still to come.
-                visitor.pending.store(access.follows() - 1, Ordering::Release);
-            }
+    pub(in crate::buffer) fn settle(&self, home: &Home, access: Access) -> Result<()> {
+        let ends = self.state().conflicting(access);
+        if ends.is_empty() {
+            return Ok(());
         }
-        for event in self.away(access) {
-            wait(&UseEnd::Event(event.clone()))?;
-            self.state().away.retain(|(_, other, _)| !Arc::ptr_eq(other, &event));
+        // Another thread's stream cannot be made to wait, nor may a capture wait for an event from outside it.
+        let on_the_cpu = home.is_out_of_reach() || home.get().is_capturing()?;
+        ends.iter().try_for_each(|end| if on_the_cpu { end.wait() } else { end.hold_back(home.get()) })?;
+        let mut state = self.state();
+        if !state.is_split {
+            for entry in state.list.iter_mut().filter(|it| ends.iter().any(|end| end.is(&it.end))) {
+                // Beside a read, the same stream may be starting a read whose event is still to come.
+                entry.pending = (access == Access::Read).then_some(Access::Read);
+            }
         }
         Ok(())
-    }
-
-    /// Puts the later work of `stream` after the visits in the same capture that conflict with `access`.
-    pub(super) fn settle_in(&self, capture: u64, stream: StreamRef<'_>, access: Access) -> Result<()> {
-        let is_other = |guest| matches!(guest, Guest::Captured(key) if key != Key::of(stream));
-        self.conflicting(access)
-            .filter(|visitor| is_other(visitor.guest) && visitor.capture.load(Ordering::Acquire) == capture)
-            .try_for_each(|visitor| visitor.end.hold_back(stream))
-    }
-
-    pub(super) fn have_passed(&self) -> Result<bool> {
-        self.ends(Access::Write).try_fold(true, |passed, end| Ok(passed && end.has_passed()?))
-    }
-
-    /// Forgets the visitors that have been waited for, if there are many.
-    pub(super) fn forget_visitors(&mut self) {
-        if self.visitors().count() < MAX_VISITORS / 2 {
-            return;
-        }
-        let mut rest = self.visitors.take();
-        while let Some(mut visitor) = rest {
-            rest = visitor.next.take();
-            if *visitor.pending.get_mut() != 0 && !matches!(visitor.guest, Guest::Captured(_)) {
-                visitor.next = mem::take(&mut self.visitors);
-                self.visitors = visitor.into();
-            }
-        }
-    }
-
-    fn visitors(&self) -> impl Iterator<Item = &Visitor> {
-        iter::successors(self.visitors.get(), |visitor| visitor.next.get()).map(|visitor| &**visitor)
-    }
-
-    fn conflicting(&self, access: Access) -> impl Iterator<Item = &Visitor> {
-        self.visitors().filter(move |visitor| visitor.pending.load(Ordering::Acquire) >= access.follows())
-    }
-
-    fn running(&self, access: Access) -> impl Iterator<Item = &Visitor> {
-        self.conflicting(access).filter(|visitor| !matches!(visitor.guest, Guest::Captured(_)))
-    }
-
-    fn away(&self, access: Access) -> Vec<Arc<Event>> {
-        let state = self.state();
-        let conflicting = state.away.iter().filter(|(.., earlier)| *earlier as u8 >= access.follows());
-        conflicting.map(|(_, event, _)| event.clone()).collect()
-    }
-
-    /// The ends of the uses that conflict with `access`, and that the home has yet to wait for.
-    pub(super) fn ends(&self, access: Access) -> impl Iterator<Item = UseEnd> {
-        let away = self.away(access).into_iter().map(UseEnd::Event);
-        self.running(access).map(|visitor| visitor.end.clone()).chain(away)
     }
 }
 
 impl Drop for Uses {
     fn drop(&mut self) {
-        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
-        match (state.free.take(), state.home.clone()) {
-            // The ledger's lock may be held for ever.
-            (free, _) if driver::is_inherited() => mem::forget(free),
-            (Some(free), home) => free(home.fence_after(self.ends(Access::Write))),
-            (None, _) => {}
+        let state = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let Some(free) = state.free.take() else { return };
+        if driver::is_inherited() {
+            // The home's locks may be held for ever.
+            return mem::forget(free);
         }
+        let mut fences: Vec<_> =
+            state.conflicting(Access::Write).into_iter().map(UseEnd::into_fence).collect();
+        let home = state.home.fence();
+        if fences.is_empty() {
+            return free(home);
+        }
+        fences.push(home);
+        free(Arc::new(AllOf(fences)));
     }
 }

@@ -160,7 +160,7 @@ impl Context {
     }
 
     /// An event after the work so far on all the context's streams, unless one is known or suspected to capture.
-    pub(super) fn mark_all_streams(&self) -> Option<Event> {
+    pub(crate) fn mark_all_streams(&self) -> Option<Event> {
         self.end_of_all_work(|capturing| capturing != Some(true)).ok()
     }
 

@@ -28,6 +28,19 @@ pub(crate) use process::{is_inherited, refuse_inherited};
 
 use crate::error::{Error, Result};
 
+const SPOILT_CAPTURE: [DriverError; 2] = [
+    DriverError(sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED),
+    DriverError(sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION),
+];
+
+/// Takes back the error that cudarc has put aside in a spoilt capture, which would fail its next call.
+pub(crate) fn forget_capture_error(stream: &CudaStream) {
+    let pending = stream.context().check_err();
+    if !pending.is_err_and(|error| SPOILT_CAPTURE.contains(&error)) {
+        stream.context().record_err(pending);
+    }
+}
+
 /// The error for a failed driver call. For a fault whose cause a linked kernel has reported, it is that cause.
 pub(crate) fn describe(call: &'static str, error: DriverError) -> Error {
     let code = error.0 as u32;
@@ -40,7 +53,11 @@ pub(crate) fn describe(call: &'static str, error: DriverError) -> Error {
         }
         Err(_) => (format!("{:?}", error.0), None),
     };
-    let description = description.map_or("no description".into(), text);
+    let mut description = description.map_or("no description".into(), text);
+    if SPOILT_CAPTURE.contains(&error) {
+        description += "; a capture can wait for nothing outside it, so pass a `DeviceVec` in the place of a `CudaSlice`, \
+                        or call `disable_event_tracking` on the context before making the slice";
+    }
     report::cause_of(code, &name).unwrap_or(Error::Driver { call, code, name, description })
 }
 

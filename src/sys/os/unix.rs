@@ -117,3 +117,8 @@ pub(crate) fn after_fork(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function that lives as long as the program.
     unsafe { libc::pthread_atfork(None, None, Some(handler)) };
 }
+
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a plain function, and the C library forgets it if its own library is unloaded.
+    unsafe { libc::atexit(handler) };
+}

@@ -137,3 +137,6 @@ pub(crate) fn fence_all_threads() -> bool {
     unsafe { FlushProcessWriteBuffers() };
     true
 }
+
+/// Windows ends every other thread before it unloads the driver.
+pub(crate) fn at_exit(_handler: extern "C" fn()) {}

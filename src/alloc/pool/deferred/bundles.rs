@@ -59,10 +59,10 @@ impl Bundle {
     }
 }
 
-/// The bundles that wait, by the tickets of their batches. No bundle is empty, and no list of them.
+/// The bundles that wait, and their bytes, by the tickets of their batches. No bundle is empty, and no list of them.
 #[derive(Default)]
 pub(super) struct Bundles {
-    by_ticket: BTreeMap<Ticket, Vec<Bundle>>,
+    by_ticket: BTreeMap<Ticket, (usize, Vec<Bundle>)>,
     bytes: usize,
 }
 
@@ -80,26 +80,30 @@ impl Bundles {
     }
 
     pub(super) fn bytes_of(&self, ticket: Ticket) -> usize {
-        self.by_ticket.get(&ticket).into_iter().flatten().map(|bundle| bundle.bytes).sum()
+        self.by_ticket.get(&ticket).map_or(0, |(bytes, _)| *bytes)
     }
 
     pub(super) fn addresses(&self) -> impl Iterator<Item = Range<usize>> {
-        self.by_ticket.values().flatten().flat_map(|bundle| &bundle.blocks).cloned()
+        self.by_ticket.values().flat_map(|(_, bundles)| bundles).flat_map(|bundle| &bundle.blocks).cloned()
     }
 
     pub(super) fn add(&mut self, ticket: Ticket, bundle: Bundle) {
         self.bytes += bundle.bytes;
-        self.by_ticket.entry(ticket).or_default().push(bundle);
+        let (bytes, bundles) = self.by_ticket.entry(ticket).or_default();
+        *bytes += bundle.bytes;
+        bundles.push(bundle);
     }
 
     /// Takes any one block of a batch.
     pub(super) fn pop(&mut self, ticket: Ticket) -> Option<Range<usize>> {
-        let Entry::Occupied(mut bundles) = self.by_ticket.entry(ticket) else { return None };
-        let block = bundles.get_mut().last_mut()?.pop()?;
+        let Entry::Occupied(mut batch) = self.by_ticket.entry(ticket) else { return None };
+        let (bytes, bundles) = batch.get_mut();
+        let block = bundles.last_mut()?.pop()?;
+        *bytes -= block.len();
         self.bytes -= block.len();
-        bundles.get_mut().pop_if(|bundle| bundle.blocks.is_empty());
-        if bundles.get().is_empty() {
-            bundles.remove();
+        bundles.pop_if(|bundle| bundle.blocks.is_empty());
+        if bundles.is_empty() {
+            batch.remove();
         }
         Some(block)
     }

@@ -5,7 +5,6 @@
 //! the last is open to the blocks of a bundle.
 
 mod bundles;
-mod disposal;
 mod fence;
 mod pieces;
 mod private;
@@ -22,12 +21,12 @@ use std::{
 
 pub(crate) use bundles::Bundle;
 use bundles::Bundles;
-use disposal::Disposal;
-pub(crate) use fence::Fence;
+pub(crate) use fence::{Fence, Patience};
 use pieces::{Located, Piece, Pieces};
 pub(crate) use private::PrivateBlocks;
 use recent::Recent;
-use waiting::{Batch, Entry, Queue, Ticket, Waiting};
+pub(super) use waiting::Ticket;
+use waiting::{Batch, Entry, Queue, Waiting};
 
 use super::{
     cache::Caches,
@@ -42,7 +41,7 @@ use crate::error::{Error, Result};
 
 /// Borrowing makes one stream wait for another, so a pool would rather grow while less than this is waiting, or less
 /// than two such blocks as it needs.
-const MIN_WAITING_TO_LEND: usize = 8 << 20;
+const PLENTY: usize = 8 << 20;
 /// How many streams are asked to lend before the pool grows.
 const LENDERS_ASKED: usize = 64;
 /// How long a CPU sleeps between two looks at several streams.
@@ -50,7 +49,7 @@ const POLL_INTERVAL: Duration = Duration::from_micros(50);
 /// An idle stream reaches a new event well within this.
 const IDLE_STREAM_TIME: Duration = Duration::from_millis(1);
 
-/// The fences that a stream must wait for before it uses a borrowed block. All are recorded.
+/// The fences that a stream must wait for before it uses a borrowed block.
 pub(crate) type Lenders = Vec<Arc<dyn Fence>>;
 
 /// How far one look at the fences goes, since each costs a driver call.
@@ -100,14 +99,12 @@ pub(super) struct Deferred {
     is_empty: AtomicBool,
     /// Whether any bundle waits. It is only a hint.
     has_bundles: sync::atomic::AtomicBool,
-    /// The bytes that [`Self::dispose_after`] has yet to refund to the limit.
-    refunds: Arc<sync::atomic::AtomicUsize>,
 }
 
 impl Deferred {
     pub(super) fn new(caches: Arc<Caches>) -> Self {
-        let (state, has_bundles, refunds) = Default::default();
-        Self { caches, state, is_empty: AtomicBool::new(true), has_bundles, refunds }
+        let (state, has_bundles) = Default::default();
+        Self { caches, state, is_empty: AtomicBool::new(true), has_bundles }
     }
 
     #[inline]
@@ -120,18 +117,16 @@ impl Deferred {
         state.pieces.bytes() + state.bundles.bytes()
     }
 
-    /// The bytes behind events that have not been seen to pass. Of the others, nothing is known.
+    /// The bytes behind events that have not been seen to pass. Of the others nothing is known, nor of any if there are
+    /// more queues than one look goes through.
     pub(super) fn recorded_bytes(&self) -> usize {
         let State { waiting, pieces, bundles, .. } = &*self.state();
+        if waiting.queue_count() > Effort::CATCH_UP.queues {
+            return 0;
+        }
         let bytes_of =
-            |batch| pieces.of(batch).map(|piece| piece.len).sum::<usize>() + bundles.bytes_of(batch.ticket);
-        pieces.bytes() + bundles.bytes()
-            - waiting.unrecorded().map(|entry| bytes_of(entry.batch)).sum::<usize>()
-    }
-
-    /// It falls only after the refund has been made.
-    pub(super) fn refunds(&self) -> usize {
-        self.refunds.load(SeqCst)
+            |entry: &Entry| pieces.bytes_of(entry.batch.ticket) + bundles.bytes_of(entry.batch.ticket);
+        pieces.bytes() + bundles.bytes() - waiting.unrecorded().map(bytes_of).sum::<usize>()
     }
 
     /// The waiting blocks, and what `read` gives while none comes or goes.
@@ -158,14 +153,6 @@ impl Deferred {
         self.note_emptiness(&state);
     }
 
-    /// Drops `owner`, which then refunds that many bytes to the limit, once `fence` has passed.
-    pub(super) fn dispose_after(&self, owner: Box<dyn Send>, refund: usize, fence: Arc<dyn Fence>) {
-        let disposal: Arc<dyn Fence> = Arc::new(Disposal::new(owner, fence, refund, self.refunds.clone()));
-        let mut state = self.state();
-        state.waiting.join(&disposal);
-        self.note_emptiness(&state);
-    }
-
     /// Takes a block that only earlier work on `stream` may be using.
     pub(super) fn reuse(&self, stream: u64, shape: Shape) -> Option<usize> {
         if self.is_empty() {
@@ -189,29 +176,52 @@ impl Deferred {
         Some(self.take(&mut state, &found, shape, &mut ended))
     }
 
-    /// A block of other streams for `stream`, if so much is waiting that the pool should not grow.
-    pub(super) fn lend_spare(&self, stream: u64, shape: Shape) -> Option<(usize, Lenders)> {
-        let plenty = shape.size.saturating_mul(2).max(MIN_WAITING_TO_LEND);
-        let is_plenty = !self.is_empty() && self.state().pieces.bytes() >= plenty;
-        is_plenty.then(|| self.lend(stream, shape, LENDERS_ASKED))?
+    /// Whether so much is waiting that the pool should not grow for this shape.
+    pub(super) fn has_plenty_for(&self, shape: Shape) -> bool {
+        !self.is_empty() && self.bytes() >= shape.size.saturating_mul(2).max(PLENTY)
     }
 
-    /// The same for a pool that cannot grow. If need be, it records events on the other streams.
+    /// Gives every fence its event, where that needs no wait. Those of idle streams have then passed.
+    pub(super) fn probe(&self) {
+        // A failure comes again when the fence is asked.
+        self.unrecorded().iter().for_each(|entry| drop(entry.fence.probe()));
+    }
+
+    fn unrecorded(&self) -> Vec<Entry> {
+        if self.is_empty() {
+            return Vec::new();
+        }
+        let waiting = &self.state().waiting;
+        let fronts = waiting.fronts(0..Ticket::MAX).filter(|front| !front.fence.is_recorded());
+        fronts.chain(waiting.unrecorded()).cloned().collect()
+    }
+
+    /// A block of other streams for `stream`, which will wait for no work from after that block's drop.
+    pub(super) fn lend_exact(&self, stream: u64, shape: Shape) -> Option<(usize, Lenders)> {
+        self.lend(stream, shape, LENDERS_ASKED, |fence| fence.is_exact_for(stream))
+    }
+
+    /// Any block of other streams, for a pool that cannot grow. If need be, it records events on them.
     pub(super) fn lend_any(&self, stream: u64, shape: Shape) -> Option<(usize, Lenders)> {
-        self.lend(stream, shape, usize::MAX).or_else(|| {
-            let unrecorded: Vec<_> = self.state().waiting.unrecorded().cloned().collect();
+        self.lend(stream, shape, usize::MAX, |fence| fence.is_exact_for(stream)).or_else(|| {
             // A fence that fails lends nothing, and the wait for it that comes next reports why.
-            unrecorded.iter().for_each(|entry| drop(entry.fence.record()));
-            self.lend(stream, shape, usize::MAX)
+            self.unrecorded().iter().for_each(|entry| drop(entry.fence.record()));
+            self.lend(stream, shape, usize::MAX, |fence| fence.is_recorded())
         })
     }
 
-    fn lend(&self, stream: u64, shape: Shape, queues: usize) -> Option<(usize, Lenders)> {
+    fn lend(
+        &self,
+        stream: u64,
+        shape: Shape,
+        queues: usize,
+        may_lend: impl Fn(&dyn Fence) -> bool,
+    ) -> Option<(usize, Lenders)> {
         let (mut ended, own) = (Vec::new(), Queue::Stream(stream));
         let mut state = self.state();
         let State { waiting, pieces, .. } = &*state;
         let may_take =
-            |batch: Batch| batch.queue == own || waiting.fence(batch).is_some_and(|it| it.is_recorded());
+            |batch: Batch| batch.queue == own || waiting.fence(batch).is_some_and(|it| may_lend(&**it));
         let find = |front: &Entry| pieces.find(front.batch.queue, shape, may_take);
         let found = waiting.fronts(0..Ticket::MAX).take(queues).find_map(find)?;
         let borrowed = found.iter().filter(|piece| piece.batch.queue != own);
@@ -224,18 +234,16 @@ impl Deferred {
         let State { waiting, pieces, bundles, .. } = state;
         let address = pieces.take(found, shape.size, &self.caches);
         let emptied =
-            found.iter().filter(|it| pieces.of(it.batch).next().is_none() && !bundles.has(it.batch.ticket));
+            found.iter().filter(|it| pieces.bytes_of(it.batch.ticket) == 0 && !bundles.has(it.batch.ticket));
         ended.extend(emptied.filter_map(|piece| waiting.remove(piece.batch)));
         self.note_emptiness(state);
         address
     }
 
     /// [`Effort::GLANCE`] for a request on `stream`. That stream can take its blocks as they are, and to free them
-    /// would cost it an event and its next requests a miss. It can take nothing of a disposal or a bundle, though.
+    /// would cost it an event and its next requests a miss. It can take nothing of a bundle, though.
     pub(super) fn glance_for(&self, stream: u64) -> Effort {
-        // Each disposal has a share in it.
-        let has_disposals = Arc::strong_count(&self.refunds) > 1;
-        let may_skip = !has_disposals && !self.has_bundles.load(SeqCst);
+        let may_skip = !self.has_bundles.load(SeqCst);
         Effort { skipped: may_skip.then_some(stream), ..Effort::GLANCE }
     }
 

@@ -6,6 +6,8 @@ use std::{
     ops::Range,
 };
 
+use hashbrown::HashMap;
+
 use super::waiting::{Batch, Queue, Ticket};
 use crate::alloc::pool::{
     cache::Caches,
@@ -115,12 +117,18 @@ pub(super) struct Pieces {
     by_address: BTreeMap<usize, Piece>,
     by_size: BTreeSet<SizeKey>,
     by_ticket: BTreeSet<(Ticket, usize)>,
+    /// No entry is 0.
+    bytes_by_ticket: HashMap<Ticket, usize>,
     bytes: usize,
 }
 
 impl Pieces {
     pub(super) fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    pub(super) fn bytes_of(&self, ticket: Ticket) -> usize {
+        self.bytes_by_ticket.get(&ticket).copied().unwrap_or(0)
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &Piece> {
@@ -155,6 +163,8 @@ impl Pieces {
         self.by_address.remove(&piece.address);
         self.by_size.remove(&piece.size_key());
         self.by_ticket.remove(&(piece.batch.ticket, piece.address));
+        let entry = self.bytes_by_ticket.entry(piece.batch.ticket);
+        entry.and_replace_entry_with(|_, bytes| Some(bytes - piece.len).filter(|&left| left != 0));
         self.bytes -= piece.len;
     }
 
@@ -231,6 +241,7 @@ impl Pieces {
         self.by_address.insert(piece.address, piece);
         self.by_size.insert(piece.size_key());
         self.by_ticket.insert((piece.batch.ticket, piece.address));
+        *self.bytes_by_ticket.entry(piece.batch.ticket).or_default() += piece.len;
         self.bytes += piece.len;
     }
 }

@@ -1,4 +1,4 @@
-//! Blocks that one owner frees and takes again, and that nobody else may have meanwhile.
+//! Blocks that one graph frees and takes again, and that nobody else may have meanwhile.
 
 use std::{alloc::Layout, ptr::NonNull, sync::Arc};
 
@@ -7,51 +7,88 @@ use super::{
     pieces::{Located, Pieces},
     waiting::{Batch, Queue},
 };
-use crate::alloc::pool::{Pool, placement::Shape, pointer};
+use crate::{
+    alloc::pool::{Fenced, Pool, growth::Aliases, placement::Shape, pointer},
+    error::Result,
+    sys::os::GRANULE,
+};
 
-const ONLY_BATCH: Batch = Batch { queue: Queue::Alone(0), ticket: 0 };
-
-/// Its blocks are all of one pool, where they count as in use.
+/// They are all of one pool, where they count as in use.
 #[derive(Default)]
-pub(crate) struct PrivateBlocks(Pieces);
+pub(crate) struct PrivateBlocks {
+    pieces: Pieces,
+    aliases: Option<Aliases>,
+}
+
+/// The batch of the blocks that this stream may take again, or of those that none may.
+fn batch_of(reuser: Option<u64>) -> Batch {
+    Batch { queue: reuser.map_or(Queue::Alone(0), Queue::Stream), ticket: reuser.unwrap_or(u64::MAX) }
+}
 
 impl Pool {
     pub(crate) fn take_private(
         &self,
-        PrivateBlocks(pieces): &mut PrivateBlocks,
+        blocks: &mut PrivateBlocks,
         layout: Layout,
+        stream: u64,
     ) -> Option<NonNull<u8>> {
         if layout.size() == 0 || self.check(layout).is_err() {
             return None;
         }
-        let shape = Shape::of(layout);
-        let found = pieces.find(ONLY_BATCH.queue, shape, |_| true)?;
+        let (shape, own) = (Shape::of(layout), batch_of(Some(stream)));
+        let found = blocks.pieces.find(own.queue, shape, |batch| batch == own)?;
         self.count(layout.size() as isize - shape.size as isize);
-        Some(pointer(pieces.take(&found, shape.size, &self.caches)))
+        Some(pointer(blocks.pieces.take(&found, shape.size, &self.caches)))
     }
 
     /// # Safety
-    /// As [`Self::deallocate`], except that whoever takes from the stash is ordered after the block's uses.
+    /// As [`Self::deallocate`], except that work may still use the block. The later work of `reuser` follows that.
     pub(crate) unsafe fn keep_private(
         &self,
-        PrivateBlocks(pieces): &mut PrivateBlocks,
+        blocks: &mut PrivateBlocks,
         block: NonNull<u8>,
         layout: Layout,
+        reuser: Option<u64>,
     ) {
         if let Some(block) = Located::at(block.addr().get(), &self.caches).filter(|_| layout.size() != 0) {
             self.count(block.len() as isize - layout.size() as isize);
-            pieces.add(block, ONLY_BATCH, &self.caches);
+            blocks.pieces.add(block, batch_of(reuser), &self.caches);
         }
     }
 
+    /// Has the blocks' whole granules share their memory with the other graphs of `stream`, where the source can. It
+    /// is called once. After a failure the blocks must not be used.
+    ///
     /// # Safety
-    /// The stash is this pool's, and only work before the fence uses its blocks.
-    pub(crate) unsafe fn free_private_after(
-        &self,
-        PrivateBlocks(pieces): PrivateBlocks,
-        fence: Arc<dyn Fence>,
-    ) {
-        self.count(-(pieces.bytes() as isize));
-        pieces.all().for_each(|piece| self.growth.deferred.push(piece.address, fence.clone()));
+    /// No work uses the blocks yet. Only work on `stream` will, and it expects nothing of their contents.
+    pub(crate) unsafe fn share_private(&self, blocks: &mut PrivateBlocks, stream: u64) -> Result<()> {
+        let large = blocks.pieces.all().filter(|piece| piece.len >= GRANULE && self.peers().is_some());
+        let mut regions = Vec::new();
+        for piece in large.copied().collect::<Vec<_>>() {
+            blocks.pieces.remove(&piece);
+            let remnants = self.caches.central().withdraw_granules_of(piece.address, &mut regions);
+            for remnant in remnants.into_iter().filter_map(|address| Located::at(address, &self.caches)) {
+                blocks.pieces.add(remnant, batch_of(None), &self.caches);
+            }
+        }
+        if regions.is_empty() {
+            return Ok(());
+        }
+        self.count(-((regions.len() * GRANULE) as isize));
+        // SAFETY: the regions held only these blocks.
+        let (aliases, outcome) = unsafe { Aliases::new(&self.growth, regions, stream) };
+        blocks.aliases = Some(aliases);
+        outcome
+    }
+
+    /// # Safety
+    /// The blocks are this pool's, and only work before the fence uses them.
+    pub(crate) unsafe fn free_private_after(&self, blocks: PrivateBlocks, fence: Arc<dyn Fence>) {
+        self.count(-(blocks.pieces.bytes() as isize));
+        blocks.pieces.all().for_each(|piece| self.growth.deferred.push(piece.address, fence.clone()));
+        if let Some(aliases) = blocks.aliases {
+            let refund = aliases.bytes();
+            self.release_later(Fenced(fence, aliases), refund);
+        }
     }
 }

@@ -48,6 +48,10 @@ impl Waiting {
         self.queues.is_empty()
     }
 
+    pub(crate) fn queue_count(&self) -> usize {
+        self.queues.len()
+    }
+
     /// The fence's batch, which is a new one unless the fence is its stream's latest.
     pub(crate) fn join(&mut self, fence: &Arc<dyn Fence>) -> Batch {
         let ticket = self.next_ticket;

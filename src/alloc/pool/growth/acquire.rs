@@ -23,7 +23,16 @@ const MAX_MAPPING: usize = 32 << 20;
 struct Order {
     site: Site,
     bytes: usize,
-    is_secured: bool,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Ordinary,
+    /// `reserve` asks for it.
+    Secured,
+    /// Each granule is a region of its own.
+    Granules,
 }
 
 impl Growth {
@@ -36,7 +45,32 @@ impl Growth {
         if bytes == 0 {
             return Ok(());
         }
-        self.grow(central, Order { site: Site::NewRange, bytes, is_secured: true }, |_, _| ())
+        self.grow(central, Order { site: Site::NewRange, bytes, kind: Kind::Secured }, |_, _| ())
+    }
+
+    /// Takes again what the pool lacks of its reserve, after some has changed its form. A refusal leaves it short.
+    pub(super) fn restore_reserve(&self) {
+        let _growing = lock(&self.growing);
+        let central = self.caches.central();
+        let bytes = central.secured.saturating_sub(central.held + central.charged) / GRANULE * GRANULE;
+        if bytes != 0 {
+            let order = Order { site: central.plan_apart(bytes).site, bytes, kind: Kind::Ordinary };
+            self.or_record(self.grow(central, order, |_, _| ()));
+        }
+    }
+
+    /// Takes a run of whole granules from new memory, each of which is a region of its own.
+    pub(super) fn grow_apart(&self, run: Shape) -> Result<usize> {
+        let _growing = lock(&self.growing);
+        let central = self.caches.central();
+        if run.size > central.room() {
+            drop(central);
+            return Err(self.limit_reached(run.size));
+        }
+        let plan = central.plan_apart(run.size);
+        let order = Order { site: plan.site, bytes: run.size, kind: Kind::Granules };
+        let take = |central: &mut Central, granule| central.take_planned(run, &plan, granule);
+        self.grow(central, order, take).map(|address| address.expect("the pages are new"))
     }
 
     /// Takes a block, and grows for it unless another thread has just done so.
@@ -62,7 +96,7 @@ impl Growth {
                 // A slab's run is taken only under the slabs' lock, where no other thread can miss it.
                 shape.slab_class().is_none().then(|| central.take_planned(run, &plan, granule)).flatten()
             };
-            match self.grow(central, Order { site: plan.site, bytes, is_secured: false }, take) {
+            match self.grow(central, Order { site: plan.site, bytes, kind: Kind::Ordinary }, take) {
                 Ok(Some(address)) => return Ok(address),
                 Ok(None) => {}
                 Err(_) if bytes > plan.needed => is_frugal = true,
@@ -78,7 +112,7 @@ impl Growth {
         let _growing = lock(&self.growing);
         let central = self.caches.central();
         let plan = central.plan_extension(address, size)?;
-        let order = Order { site: plan.site, bytes: plan.needed, is_secured: false };
+        let order = Order { site: plan.site, bytes: plan.needed, kind: Kind::Ordinary };
         self.grow(central, order, |central, _| central.resize(address, size)).ok()?
     }
 
@@ -90,7 +124,7 @@ impl Growth {
         order: Order,
         then: impl FnOnce(&mut Central, usize) -> T,
     ) -> Result<T> {
-        let Order { site, bytes, is_secured } = order;
+        let Order { site, bytes, kind } = order;
         let plot = match site {
             Site::Vacancy(first) => {
                 let plot = central.occupy(first, bytes);
@@ -109,7 +143,7 @@ impl Growth {
         };
 
         let mut regions = Vec::new();
-        let outcome = self.acquire(&plot, &mut regions);
+        let outcome = self.acquire(&plot, kind, &mut regions);
         let count = regions.len();
         if outcome.is_err() {
             // SAFETY: nobody has seen these regions. One that the source will not take back stays.
@@ -123,7 +157,7 @@ impl Growth {
 
         let mut central = self.caches.central();
         central.driver_allocations += count;
-        central.build_on(&plot, &regions, is_secured);
+        central.build_on(&plot, &regions, kind == Kind::Secured);
         let outcome = outcome.map(|()| then(&mut central, plot.granules.start));
         // The plot may hold the last share in an address range, which then goes back to the driver.
         drop(central);
@@ -141,9 +175,13 @@ impl Growth {
     }
 
     /// Appends the regions for a plot, as far as the source gives them.
-    fn acquire(&self, plot: &Plot, regions: &mut Vec<Region>) -> Result<()> {
+    fn acquire(&self, plot: &Plot, kind: Kind, regions: &mut Vec<Region>) -> Result<()> {
         let bytes = plot.granules.len() * GRANULE;
-        let piece = if matches!(self.source.addressing, Addressing::Ranges(_)) { MAX_MAPPING } else { bytes };
+        let piece = match self.source.addressing {
+            Addressing::Ranges(_) if kind == Kind::Granules => GRANULE,
+            Addressing::Ranges(_) => MAX_MAPPING,
+            Addressing::Segments(_) => bytes,
+        };
         for done in (0..bytes).step_by(piece) {
             // SAFETY: these are whole granules of the plot, which was vacant and is set aside for this call.
             regions.push(unsafe { plot.supplier.acquire(plot.offset + done, piece.min(bytes - done)) }?);

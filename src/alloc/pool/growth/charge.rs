@@ -3,7 +3,10 @@
 use std::{fmt, sync::Arc};
 
 use super::{Growth, shortage::Need};
-use crate::{alloc::pool::sync::lock, error::Result};
+use crate::{
+    alloc::pool::{placement::Leaving, sync::lock},
+    error::Result,
+};
 
 /// Bytes that count against a pool's limit, and in its `reserved`, until this is dropped.
 pub(crate) struct Charge {
@@ -33,19 +36,71 @@ impl Charge {
         self.bytes
     }
 
-    /// Moves `bytes` of it into a charge of their own.
-    pub(crate) fn split_off(&mut self, bytes: usize) -> Self {
-        self.bytes = self.bytes.checked_sub(bytes).expect("a charge has the bytes that are split off");
-        Self { growth: self.growth.clone(), bytes }
+    /// Takes over the count of a withdrawn region's memory.
+    pub(super) fn for_region(growth: &Arc<Growth>, region: &Leaving) -> Self {
+        let (bytes, mut central) = (region.region().len, growth.caches.central());
+        central.disown(region);
+        central.charged += bytes;
+        Self { growth: growth.clone(), bytes }
+    }
+
+    /// Leaves `bytes` of it for the pool itself to [refund](Growth::refund).
+    pub(super) fn keep(&mut self, bytes: usize) {
+        self.bytes = self.bytes.checked_sub(bytes).expect("a charge has the bytes that are kept");
+    }
+
+    /// Counts them as in use too, at this device address.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn list_at(&self, address: u64) -> Listed {
+        let mut listed = Listed::new(&self.growth, address);
+        listed.set_bytes(self.bytes);
+        listed
+    }
+}
+
+impl Growth {
+    pub(super) fn refund(&self, bytes: usize) {
+        self.caches.central().charged -= bytes;
+        self.budget.refund_taken(bytes);
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
         if !self.growth.id.is_inherited() {
-            self.growth.caches.central().charged -= self.bytes;
-            self.growth.budget.refund_taken(self.bytes);
+            self.growth.refund(self.bytes);
         }
+    }
+}
+
+/// A buffer outside the pool's regions, which counts in `in_use` and shows in a snapshot until this is dropped.
+pub(crate) struct Listed {
+    growth: Arc<Growth>,
+    pub(super) address: u64,
+    bytes: usize,
+}
+
+impl Listed {
+    pub(super) fn new(growth: &Arc<Growth>, address: u64) -> Self {
+        Self { growth: growth.clone(), address, bytes: 0 }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn set_bytes(&mut self, bytes: usize) {
+        if bytes != self.bytes && !self.growth.id.is_inherited() {
+            self.growth.caches.central().list(self.address, bytes);
+            self.growth.caches.usage.count(None, bytes as isize - self.bytes as isize);
+            self.bytes = bytes;
+        }
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        self.set_bytes(0);
     }
 }
 

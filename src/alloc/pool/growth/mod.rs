@@ -4,23 +4,30 @@
 
 mod acquire;
 mod charge;
-mod orphans;
+mod pending;
 mod prefetches;
 mod release;
+mod sharing;
 mod shortage;
+mod stationary;
 
 use std::sync::Arc;
 
 pub(super) use acquire::out_of_numbers;
-pub(crate) use charge::Charge;
-pub(crate) use orphans::{Charged, release_orphans};
+pub(crate) use charge::{Charge, Listed};
+pub(crate) use pending::{Fenced, PendingRelease, RELEASING, release_pending};
 use prefetches::Prefetches;
+pub(super) use sharing::Aliases;
+use sharing::SharedGranules;
 pub(super) use shortage::Taker;
+pub use shortage::without_waiting;
+use stationary::Spans;
+pub(crate) use stationary::Stationary;
 
 use super::{
     Config,
     cache::{Caches, local::PoolId},
-    deferred::{Deferred, Effort},
+    deferred::{Deferred, Effort, Patience},
     placement::Central,
     sync::{BriefLock, Mutex},
 };
@@ -49,6 +56,8 @@ pub(super) struct Growth {
     /// It is taken before `growing`.
     releasing: Mutex<()>,
     prefetches: Prefetches,
+    pub(super) spans: Spans,
+    shared_granules: SharedGranules,
     last_error: BriefLock<Option<Error>>,
 }
 
@@ -69,6 +78,8 @@ impl Growth {
             growing: Mutex::new(()),
             releasing: Mutex::new(()),
             prefetches: Prefetches::default(),
+            spans: Spans::default(),
+            shared_granules: SharedGranules::default(),
             last_error: BriefLock::new(None),
         });
         growth.budget.enrol(Arc::<Self>::downgrade(&growth));
@@ -79,6 +90,16 @@ impl Growth {
     #[inline]
     pub(super) fn collect(&self, effort: Effort) -> bool {
         !self.deferred.is_empty() && self.deferred.collect(effort, |error| self.record(error))
+    }
+
+    /// Frees all that is seen to be done with, short of a wait.
+    pub(super) fn catch_up(&self, patience: Patience) {
+        if patience == Patience::Probe {
+            self.deferred.probe();
+        }
+        self.collect(Effort::CATCH_UP);
+        self.spans.unsettled(patience);
+        self.release_own_pending(Patience::Glance);
     }
 
     pub(super) fn last_error(&self) -> Option<Error> {
@@ -96,15 +117,22 @@ impl Growth {
         result.map_err(|error| self.record(error)).ok()
     }
 
-    /// The caller holds none of the caches' locks.
-    pub(super) fn limit_reached(&self, requested: usize) -> Error {
+    /// The bytes of the live blocks. The caller holds none of the caches' locks, here and below.
+    fn in_blocks(&self) -> usize {
         let (in_use, _) = self.caches.read_usage();
-        let Central { held, charged, .. } = *self.caches.central();
-        Error::LimitReached {
-            requested,
-            in_use: in_use.min(held) + charged,
-            reserved: held + charged,
-            limit: self.limit,
-        }
+        let central = self.caches.central();
+        in_use.saturating_sub(central.listed_bytes).min(central.held)
+    }
+
+    /// How much of the limit the live blocks and the charges take, without the spare chunks.
+    pub(super) fn live(&self) -> usize {
+        let in_blocks = self.in_blocks();
+        in_blocks + self.caches.central().charged.saturating_sub(self.spans.spare())
+    }
+
+    pub(super) fn limit_reached(&self, requested: usize) -> Error {
+        let (in_use, central) = (self.live(), self.caches.central());
+        let (reserved, largest_free) = (central.held + central.charged, central.largest_free());
+        Error::LimitReached { requested, in_use, reserved, limit: self.limit, largest_free }
     }
 }

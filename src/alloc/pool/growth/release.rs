@@ -2,12 +2,12 @@
 
 use std::{cell::Cell, mem, ops::Range, sync::Arc, time::Duration};
 
-use super::{Growth, release_orphans};
+use super::{Growth, PendingRelease, release_pending, shortage::may_wait};
 use crate::{
     alloc::{
         memory::{Region, budget::Tenant},
         pool::{
-            deferred::Effort,
+            Patience,
             placement::{Leaving, Shape, Spare},
             sync::{MutexGuard, lock, try_lock},
         },
@@ -29,10 +29,15 @@ const DROP_PATIENCE: Duration = Duration::from_secs(1);
 impl Growth {
     /// Gives back everything that holds no live block, and says how many bytes that was.
     pub(in crate::alloc::pool) fn trim(&self) -> usize {
-        let orphaned = self.release_own_orphans();
-        let refunds = self.deferred.refunds();
+        let mut central = self.caches.central();
+        central.secured = central.secured.min(central.held);
+        let charged = central.charged;
+        drop(central);
+        self.release_own_pending(Patience::Wait);
         self.deferred.wait_for_all(|error| self.record(error));
-        let refunded = refunds.saturating_sub(self.deferred.refunds());
+        self.spans.unsettled(Patience::Glance).iter().for_each(|fence| _ = self.or_record(fence.wait()));
+        self.release_spare_chunks(usize::MAX);
+        let refunded = charged.saturating_sub(self.caches.central().charged);
         let (reclaimed, releasing) = (self.caches.reclaim(), lock(&self.releasing));
         self.caches.review_allowance();
         self.caches.usage.forget_recent_peak();
@@ -46,8 +51,8 @@ impl Growth {
         central.secured = central.secured.min(central.held);
         central.forget_demand();
         drop((central, releasing));
-        release_orphans();
-        orphaned + refunded + released
+        release_pending();
+        refunded + released
     }
 
     /// Gives back what the pool would hold beyond its share once it had grown for `run`. It leaves that to
@@ -77,12 +82,20 @@ impl Growth {
 
     /// Gives back idle regions until they make up `bytes`, and says how many bytes went. It may wait for kernels.
     pub(super) fn release_idle(&self, releasing: &Releasing<'_>, bytes: usize, spare: &Spare) -> usize {
-        self.release_idle_if(
-            || self.wait_until_idle(Duration::MAX) != Activity::Busy,
-            releasing,
-            bytes,
-            spare,
-        )
+        let may_go = || match may_wait() {
+            true => self.wait_until_idle(Duration::MAX) != Activity::Busy,
+            false => self.wait_until_idle(Duration::ZERO) == Activity::Idle,
+        };
+        self.release_idle_if(may_go, releasing, bytes, spare)
+    }
+
+    /// `None` if this thread must not wait for the GPU, and the lock's holder may be doing so.
+    pub(super) fn lock_releasing(&self) -> Option<Releasing<'_>> {
+        if may_wait() || !self.source.release_waits {
+            Some(lock(&self.releasing))
+        } else {
+            try_lock(&self.releasing)
+        }
     }
 
     /// `may_go` is asked only if there is a region to give back.
@@ -98,7 +111,9 @@ impl Growth {
         for region in leaving {
             // SAFETY: it had no live, cached or waiting block, and is withdrawn, so it gets none.
             if may_go && self.or_record(unsafe { self.release(&region) }).is_some() {
-                self.caches.central().forget(&region);
+                let mut central = self.caches.central();
+                central.disown(&region);
+                central.vacate(&region);
                 released += region.region().len;
             } else {
                 self.caches.central().readmit(&region);
@@ -112,13 +127,16 @@ impl Growth {
     /// # Safety
     /// No live block will be used again.
     pub(in crate::alloc::pool) unsafe fn dissolve(self: &Arc<Self>) {
+        self.caches.central().secured = 0;
         // SAFETY: the caller is done with the live blocks.
         let is_gone = unsafe { self.try_dissolve(DROP_PATIENCE, false) };
-        self.release_own_orphans();
-        release_orphans();
+        self.release_own_pending(Patience::Wait);
+        release_pending();
         if !is_gone {
             // With no block waiting, it was not a capture that stood in the way.
-            self.dissolve_later(self.deferred.is_empty());
+            let dropped = DroppedPool { growth: self.clone(), was_busy: self.deferred.is_empty() };
+            let held = self.caches.central().held;
+            self.release_later(Box::new(dropped), held + self.spans.spare());
         }
     }
 
@@ -128,9 +146,14 @@ impl Growth {
     ///
     /// # Safety
     /// As for [`Self::dissolve`].
-    pub(super) unsafe fn try_dissolve(&self, patience: Duration, must_see_idle: bool) -> bool {
+    unsafe fn try_dissolve(&self, patience: Duration, must_see_idle: bool) -> bool {
         let has_failed = Cell::new(false);
         let note = |error| has_failed.set(has_failed.get() || !matches!(error, Error::Capturing { .. }));
+        for fence in self.spans.unsettled(Patience::Probe) {
+            let _ =
+                if patience.is_zero() { fence.has_passed().map(drop) } else { fence.wait() }.map_err(note);
+        }
+        self.release_spare_chunks(usize::MAX);
         let releasing = if patience.is_zero() {
             self.deferred.wait_for_idle_streams(note);
             // Another pool in need may be waiting for the GPU with this lock.
@@ -167,7 +190,7 @@ impl Growth {
             // lost, and its memory with it.
             let _ = unsafe { self.release(&region) };
         }
-        true
+        has_failed.get() || self.spans.spare() == 0
     }
 
     /// # Safety
@@ -217,19 +240,48 @@ fn stretch_around(address: usize, region: &Region) -> Range<usize> {
     start.max(region.host)..(start + SMALL_PAGED_STRETCH).min(region.host + region.len)
 }
 
+/// A pool whose last handle has gone.
+struct DroppedPool {
+    growth: Arc<Growth>,
+    /// If the GPU was busy at its drop, that kernel may still be running.
+    was_busy: bool,
+}
+
+impl PendingRelease for DroppedPool {
+    fn try_release(&mut self, patience: Patience) -> Result<bool> {
+        let (patience, must_see_idle) = match patience {
+            Patience::Glance => return Ok(false),
+            Patience::Probe => (Duration::ZERO, self.was_busy),
+            Patience::Wait => (Duration::MAX, false),
+        };
+        // SAFETY: with no handle left, no live block is used again.
+        Ok(unsafe { self.growth.try_dissolve(patience, must_see_idle) })
+    }
+}
+
 impl Tenant for Growth {
     fn idle(&self) -> usize {
-        let (in_use, _) = self.caches.read_usage();
-        let central = self.caches.central();
-        central.held.saturating_sub(in_use.max(central.secured)) + self.deferred.refunds()
+        let (in_blocks, central) = (self.in_blocks(), self.caches.central());
+        let unsecured = (central.held + central.charged).saturating_sub(central.secured);
+        central.held.saturating_sub(in_blocks.max(central.secured)) + self.spans.spare().min(unsecured)
     }
 
-    fn give_back(&self, bytes: usize) -> usize {
-        self.collect(Effort::CATCH_UP);
-        let reclaimed = self.caches.reclaim();
-        let released = self.release_idle(&lock(&self.releasing), bytes, &Spare::SecuredAnd(0..0));
-        drop(reclaimed);
-        self.caches.resume_caching();
-        released
+    fn give_back(&self, bytes: usize, waits_for_work: bool) -> usize {
+        let (ticket, mut released) = (self.deferred.next_ticket(), 0);
+        loop {
+            self.catch_up(Patience::Probe);
+            released += self.release_spare_chunks((bytes - released).min(self.idle()));
+            let reclaimed = self.caches.reclaim();
+            if let Some(releasing) = self.lock_releasing() {
+                released +=
+                    self.release_idle(&releasing, bytes.saturating_sub(released), &Spare::SecuredAnd(0..0));
+            }
+            drop(reclaimed);
+            self.caches.resume_caching();
+            let is_done = released >= bytes || !waits_for_work || self.idle() == 0;
+            if is_done || self.wait_for_some(ticket) != Ok(true) {
+                return released;
+            }
+        }
     }
 }

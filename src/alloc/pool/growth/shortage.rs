@@ -1,29 +1,66 @@
 //! What a pool tries for a request that its free pages cannot hold, the cheapest first:
 //!
-//! 1. other threads' slabs, runs in the transfer caches, empty slabs, and blocks whose fences have passed;
-//! 2. growing, after giving back what it would then hold beyond its share if that needs no wait. A stream first
-//!    borrows another's freed block if many are waiting, and any such block if growing is refused;
-//! 3. emptying every thread's cache;
-//! 4. giving back idle regions, to grow in their place;
-//! 5. having the other pools on its budget give back theirs;
-//! 6. waiting for the GPU to finish with any one freed block, and then again from step 3;
-//! 7. waiting for the context, to release dropped heaps and pools whose release was put off.
+//! 1. other threads' slabs, the transfer caches, empty slabs, and blocks whose fences have passed;
+//! 2. if much is waiting, a block that a stream can borrow exactly, and those of the streams that have gone idle;
+//! 3. growing, after giving back what it would then hold beyond its share if that needs no wait. If that is refused, a
+//!    stream borrows any waiting block;
+//! 4. emptying every thread's cache;
+//! 5. giving back spare chunks and idle regions, to grow in their place;
+//! 6. having the other pools on its budget give back theirs;
+//! 7. waiting for the GPU to finish with any one freed block, and then again from step 4;
+//! 8. waiting for pending releases, and for the work on the other pools' freed blocks.
+//!
+//! It waits only if the request would fit once all that has been freed.
 
 use std::{alloc::Layout, cell::Cell, ptr, sync::Arc};
 
-use super::{Growth, orphans};
+use super::{Growth, pending};
 use crate::{
     alloc::{
         memory::budget::Tenant,
         pool::{
-            deferred::{Effort, Lenders},
+            deferred::{Effort, Lenders, Patience, Ticket},
             placement::{Central, Shape, Spare},
-            sync::lock,
         },
     },
     error::{Error, Result},
     sys::os::GRANULE,
 };
+
+thread_local! {
+    static MAY_WAIT: Cell<bool> = const { Cell::new(true) };
+}
+
+pub(super) fn may_wait() -> bool {
+    MAY_WAIT.get()
+}
+
+/// Runs `action`, in which this thread's allocations give an [out-of-memory error](Error::is_out_of_memory) where they
+/// would wait for the GPU. That holds for buffers and collections, in every pool, and for growing them.
+///
+/// At its limit, a pool otherwise waits for the work on its dropped buffers, or has the new buffer's stream wait. A
+/// scheduler would rather learn that at once, and evict something or put the request off.
+///
+/// ```no_run
+/// # use cuda_allocator::{Device, DeviceArenaAlloc, DeviceVec, without_waiting};
+/// # let device = Device::cuda(0)?;
+/// # let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+/// match without_waiting(|| DeviceVec::<f32>::zeroed(arena.clone(), 1 << 20, &stream)) {
+///     Err(error) if error.is_out_of_memory() => println!("the request stays in the queue"),
+///     page => println!("admitted with {} elements", page?.len()),
+/// }
+/// # Ok::<(), cuda_allocator::Error>(())
+/// ```
+pub fn without_waiting<T>(action: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            MAY_WAIT.set(self.0);
+        }
+    }
+    let _restore = Restore(MAY_WAIT.replace(false));
+    action()
+}
 
 /// Whom a block is for.
 #[derive(Clone, Copy)]
@@ -90,17 +127,21 @@ impl Growth {
             }
         }
         self.with_room(Need::Run(shape.run()), || {
-            let spare = || taker.borrow(|stream| self.deferred.lend_spare(stream, shape));
-            if let Some(address) = self.take_unused(shape, shard).or_else(spare) {
+            if let Some(address) =
+                self.take_unused(shape, shard).or_else(|| self.take_waiting(shape, shard, taker))
+            {
                 return Ok(address);
             }
+            self.release_own_pending(Patience::Glance);
             // A stream's request has just queued work or soon will, so the GPU would seldom be idle for long enough.
             if matches!(taker, Taker::Unordered) || !self.source.release_waits {
                 self.shed_surplus(shape.run());
             }
             let grown = self.grow_for(layout, shard).inspect(|_| caches.review_allowance());
             grown.or_else(|refusal| {
-                taker.borrow(|stream| self.deferred.lend_any(stream, shape)).ok_or(refusal)
+                taker
+                    .borrow(|stream| may_wait().then(|| self.deferred.lend_any(stream, shape))?)
+                    .ok_or(refusal)
             })
         })
     }
@@ -115,6 +156,15 @@ impl Growth {
         block.or_else(|| self.caches.take_from_spares(shape, shard))
     }
 
+    /// Step 2.
+    fn take_waiting(&self, shape: Shape, shard: usize, taker: Taker<'_>) -> Option<usize> {
+        self.deferred.has_plenty_for(shape).then_some(())?;
+        taker.borrow(|stream| self.deferred.lend_exact(stream, shape)).or_else(|| {
+            self.deferred.probe();
+            self.take_unused(shape, shard)
+        })
+    }
+
     /// Has an empty pool take `bytes` from the source now, as far as whole granules fit its limit.
     pub(in crate::alloc::pool) fn reserve(&self, bytes: usize) -> Result<()> {
         let bytes = bytes.min(self.caches.central().room()).next_multiple_of(GRANULE);
@@ -123,44 +173,91 @@ impl Growth {
         outcome
     }
 
-    /// Repeats `attempt` after each of the steps from 3 on.
+    /// Repeats `attempt` after each of the steps from 4 on.
     pub(super) fn with_room<T>(&self, need: Need, attempt: impl Fn() -> Result<T>) -> Result<T> {
-        // Orphans come last, since they need a wait for the whole context.
-        self.with_pooled_room(need, &attempt).or_else(|refusal| {
-            let is_at_limit = matches!(refusal, Error::LimitReached { .. });
-            let could_help =
-                |owner: &Self| owner.id == self.id || (!is_at_limit && owner.budget.is(&self.budget));
-            match orphans::release(could_help, true) {
-                None => Err(refusal),
-                Some(_) => self.with_pooled_room(need, &attempt),
-            }
-        })
-    }
-
-    fn with_pooled_room<T>(&self, need: Need, attempt: &impl Fn() -> Result<T>) -> Result<T> {
-        let refunds = self.deferred.refunds();
-        if need.size() > self.limit - self.caches.central().charged.saturating_sub(refunds) {
+        let charged = self.caches.central().charged.saturating_sub(self.spans.spare());
+        if need.size() > self.limit - charged
+            && need.size() > self.limit - charged.saturating_sub(self.own_refunds())
+        {
             return Err(self.limit_reached(need.size()));
         }
         let ticket = self.deferred.next_ticket();
-        if let Ok(done) = attempt() {
-            return Ok(done);
-        }
-        let _reclaimed = self.caches.reclaim();
-        let mut waited = Ok(());
-        loop {
-            self.collect(Effort::SEARCH);
-            // Asked before the attempt, because another thread may free the last of them after it.
-            let may_wait = self.deferred.has_batch_before(ticket);
-            let outcome = attempt()
-                .or_else(|refusal| self.with_own_idle(need, refusal, attempt))
-                .or_else(|refusal| self.with_others_idle(need, refusal, attempt));
-            if outcome.is_ok() || !may_wait {
-                return outcome;
+        attempt().or_else(|_| {
+            let outcome = self.with_room_reclaimed(need, ticket, &attempt);
+            if self.spans.has_served() {
+                self.restore_reserve();
             }
-            waited?;
-            waited = self.deferred.wait_for_one(ticket);
+            outcome
+        })
+    }
+
+    fn with_room_reclaimed<T>(
+        &self,
+        need: Need,
+        ticket: Ticket,
+        attempt: &impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        let _reclaimed = self.caches.reclaim();
+        let retry = |waits_for_others| {
+            self.catch_up(Patience::Probe);
+            attempt()
+                .or_else(|refusal| self.with_own_idle(need, refusal, attempt))
+                .or_else(|refusal| self.with_others_idle(need, refusal, waits_for_others, attempt))
+        };
+        let mut waited = Ok(true);
+        let mut refusal = loop {
+            let refusal = match retry(false) {
+                Err(refusal) if may_wait() && self.could_fit(need, &refusal) => refusal,
+                outcome => return outcome,
+            };
+            // This is looked at after the attempt, because another thread may have freed the last block meanwhile.
+            match waited {
+                Ok(true) => waited = self.wait_for_some(ticket),
+                // Another thread's capture is no fault of this request's.
+                Ok(false) | Err(Error::Capturing { .. }) => break refusal,
+                Err(error) => return Err(error),
+            }
+        };
+        let is_at_limit = matches!(refusal, Error::LimitReached { .. });
+        let could_help =
+            |owner: &Self| owner.id == self.id || (!is_at_limit && owner.budget.is(&self.budget));
+        for pending in pending::of_all_pools().iter().filter(|it| it.refund != 0 && could_help(&it.owner)) {
+            if pending.release(Patience::Wait) {
+                match retry(false) {
+                    Err(again) => refusal = again,
+                    done => return done,
+                }
+            }
         }
+        if is_at_limit { Err(refusal) } else { retry(true) }
+    }
+
+    /// Waits for the work on a spare chunk, or on a block that was freed before `ticket`. Says whether there was any.
+    pub(super) fn wait_for_some(&self, ticket: Ticket) -> Result<bool> {
+        let on_a_chunk =
+            || self.spans.unsettled(Patience::Glance).iter().map(|it| it.wait()).find(Result::is_ok);
+        match self.deferred.has_batch_before(ticket).then(|| self.deferred.wait_for_one(ticket)) {
+            Some(Ok(())) => Ok(true),
+            failed => on_a_chunk().or(failed).transpose().map(|waited| waited.is_some()),
+        }
+    }
+
+    fn own_refunds(&self) -> usize {
+        self.own_pending(usize::MAX).iter().map(|pending| pending.refund).sum()
+    }
+
+    /// Whether the request could fit if all that has been dropped were free, here and in the other pools.
+    fn could_fit(&self, need: Need, refusal: &Error) -> bool {
+        let live = self.live().saturating_sub(self.own_refunds());
+        let fits_the_memory = |free: usize| {
+            let idle: usize = self.budget.tenants().iter().map(|tenant| tenant.idle()).sum();
+            let pending: usize = pending::of_all_pools().iter().map(|pending| pending.refund).sum();
+            let Central { held, charged, .. } = *self.caches.central();
+            need.size()
+                <= free + idle.saturating_sub(self.idle()) + pending + (held + charged).saturating_sub(live)
+        };
+        need.size() <= self.limit.saturating_sub(live)
+            && !matches!(*refusal, Error::NotEnoughMemory { free, .. } if !fits_the_memory(free))
     }
 
     /// Gives idle regions back and repeats `attempt`, for as long as that can help. None go if even all would
@@ -172,17 +269,19 @@ impl Growth {
         attempt: &impl Fn() -> Result<T>,
     ) -> Result<T> {
         // Held across the attempts, so that none fails for pages that a `trim` has in hand.
-        let releasing = lock(&self.releasing);
+        let Some(releasing) = self.lock_releasing() else { return Err(refusal) };
         loop {
-            let mut central = self.caches.central();
-            let goal = match missing(&refusal, need.beyond_limit(&central)) {
+            let missing = missing(&refusal, need.beyond_limit(&self.caches.central()));
+            let in_regions = missing.saturating_sub(self.spans.spare());
+            let goal = match missing {
                 // With room under the limit, it is the system that is short, by an unknown amount.
                 0 => usize::MAX,
-                missing if central.has_idle(missing) => missing,
+                _ if self.caches.central().has_idle(in_regions) => missing,
                 _ => 0,
             };
-            drop(central);
-            let released = self.release_idle(&releasing, goal, &Spare::Nothing);
+            let released = self.release_spare_chunks(goal);
+            let released =
+                released + self.release_idle(&releasing, goal.saturating_sub(released), &Spare::Nothing);
             match attempt() {
                 Err(again) if released != 0 => refusal = again,
                 outcome => return outcome,
@@ -196,6 +295,7 @@ impl Growth {
         &self,
         need: Need,
         mut refusal: Error,
+        waits_for_work: bool,
         attempt: &impl Fn() -> Result<T>,
     ) -> Result<T> {
         while refusal.is_out_of_memory() && !matches!(refusal, Error::LimitReached { .. }) {
@@ -212,7 +312,7 @@ impl Growth {
             others.sort_unstable_by_key(|(idle, _)| *idle);
             let mut released = 0;
             while let Some((_, other)) = others.pop().filter(|(idle, _)| released < missing && *idle != 0) {
-                released += other.give_back(missing - released);
+                released += other.give_back(missing - released, waits_for_work);
             }
             match attempt().or_else(|again| self.with_own_idle(need, again, attempt)) {
                 Err(again) if released != 0 => refusal = again,

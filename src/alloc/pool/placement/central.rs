@@ -1,13 +1,13 @@
 //! A pool's pages: the runs that are handed out, and the regions that come and go.
 
-use std::{mem, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
 
 use super::{
     class::{PAGE, Shape},
     plan::Demand,
     ranges::{Plot, Ranges},
     regions::{Placed, Regions},
-    space::{Space, pages_of},
+    space::{GRANULE_PAGES, Space, pages_of},
 };
 use crate::{
     alloc::memory::{Region, Supplier},
@@ -32,7 +32,10 @@ pub(in crate::alloc::pool) struct Central {
     pub(super) withheld: usize,
     /// The bytes of every run: blocks that are live, cached or waiting, and slabs.
     pub(in crate::alloc::pool) handed_out: usize,
-    /// The most that `handed_out` has been.
+    /// The bytes of the buffers that lie outside the regions, by their device addresses, and the sum of those.
+    pub(in crate::alloc::pool) listed: BTreeMap<u64, usize>,
+    pub(in crate::alloc::pool) listed_bytes: usize,
+    /// The most that `handed_out` and `listed_bytes` have been together.
     pub(in crate::alloc::pool) peak: usize,
     pub(in crate::alloc::pool) driver_allocations: usize,
 }
@@ -70,6 +73,8 @@ impl Central {
             secured: 0,
             withheld: 0,
             handed_out: 0,
+            listed: BTreeMap::new(),
+            listed_bytes: 0,
             peak: 0,
             driver_allocations: 0,
         }
@@ -257,20 +262,60 @@ impl Central {
                     continue;
                 }
             }
-            self.regions.remove(&placed);
-            self.space.withdraw(placed.granules());
             found += placed.region.len;
-            leaving.push(Leaving { placed, supplier: self.ranges.supplier(placed.first) });
+            leaving.push(self.withdraw_region(placed));
         }
-        self.withheld += found;
         leaving
     }
 
-    /// Vacates the place of a region that has gone back.
-    pub(in crate::alloc::pool) fn forget(&mut self, gone: &Leaving) {
+    /// Withdraws the regions of one granule that lie within the run at `address`. Gives the addresses of the runs that
+    /// are left of it.
+    pub(in crate::alloc::pool) fn withdraw_granules_of(
+        &mut self,
+        address: usize,
+        leaving: &mut Vec<Leaving>,
+    ) -> Vec<usize> {
+        let Some(mut rest) = self.end_run(address) else { return Vec::new() };
+        let mut remnants = Vec::new();
+        for granule in rest.start.div_ceil(GRANULE_PAGES)..rest.end / GRANULE_PAGES {
+            let placed = *self.regions.around(granule * GRANULE_PAGES);
+            if placed.region.len == GRANULE {
+                let pages = pages_of(&placed.granules());
+                remnants.push(mem::replace(&mut rest.start, pages.end)..pages.start);
+                self.free(pages);
+                leaving.push(self.withdraw_region(placed));
+            }
+        }
+        let remnants = remnants.into_iter().chain([rest]).filter(|pages| !pages.is_empty());
+        remnants.map(|pages| self.start_run(pages.start, pages.len() * PAGE)).collect()
+    }
+
+    fn withdraw_region(&mut self, placed: Placed) -> Leaving {
+        self.regions.remove(&placed);
+        self.space.withdraw(placed.granules());
+        self.withheld += placed.region.len;
+        Leaving { placed, supplier: self.ranges.supplier(placed.first) }
+    }
+
+    /// Stops counting a withdrawn region, which keeps its place.
+    pub(in crate::alloc::pool) fn disown(&mut self, gone: &Leaving) {
         self.withheld -= gone.region().len;
         self.held -= gone.region().len;
-        self.ranges.vacate(gone.placed.granules());
+    }
+
+    /// Vacates the place of a disowned region, unless the pool has been dissolved since.
+    pub(in crate::alloc::pool) fn vacate(&mut self, gone: &Leaving) {
+        if !self.ranges.is_empty() {
+            self.ranges.vacate(gone.placed.granules());
+        }
+    }
+
+    /// Counts `bytes` at a device address outside the regions as in use, in the place of what was counted there.
+    pub(in crate::alloc::pool) fn list(&mut self, address: u64, bytes: usize) {
+        let before =
+            if bytes == 0 { self.listed.remove(&address) } else { self.listed.insert(address, bytes) };
+        self.listed_bytes = self.listed_bytes + bytes - before.unwrap_or(0);
+        self.hand_out(0);
     }
 
     /// Puts a region that would not go back to use again.
@@ -299,7 +344,7 @@ impl Central {
 
     fn hand_out(&mut self, bytes: usize) {
         self.handed_out += bytes;
-        self.peak = self.peak.max(self.handed_out);
+        self.peak = self.peak.max(self.handed_out + self.listed_bytes);
         self.demand.note(self.handed_out);
     }
 }

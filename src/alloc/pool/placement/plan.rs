@@ -95,6 +95,12 @@ impl Central {
         })
     }
 
+    /// New memory for whole granules, with no help from the free pages.
+    pub(in crate::alloc::pool) fn plan_apart(&self, bytes: usize) -> Plan {
+        let site = self.ranges.vacant.find(bytes / GRANULE, 1).map_or(Site::NewRange, Site::Vacancy);
+        Plan { site, needed: bytes, most: bytes, pages: 0..0 }
+    }
+
     /// New memory right after the run at `address`, with which it could hold `size` bytes.
     pub(in crate::alloc::pool) fn plan_extension(&self, address: usize, size: usize) -> Option<Plan> {
         let run = self.run(address)?;

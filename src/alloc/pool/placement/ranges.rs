@@ -41,6 +41,10 @@ impl Ranges {
         Self { reserved: BTreeMap::new(), vacant: Buddy::new(), unused: Buddy::new(), end: 0 }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.reserved.is_empty()
+    }
+
     /// Numbers a vacant range, and gives its first granule. `None` if the numbers have run out.
     pub(super) fn add(&mut self, len: usize, supplier: &Arc<dyn Supplier>) -> Option<usize> {
         if self.unused.longest_run() < len + GAP {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
 
 use super::mocks::{Block, MIB, MockFence, Regions, Rig, Stream, bytes, injected};
 use crate::{
-    alloc::pool::{Fence, PrivateBlocks},
+    alloc::pool::{Fence, Fenced, PrivateBlocks, without_waiting},
     error::Result,
     sys::driver::stream::StreamRef,
 };
@@ -144,20 +144,8 @@ fn trim_waits_only_for_the_frees_before_it() {
             Ok(())
         }
 
-        fn is_recorded(&self) -> bool {
-            true
-        }
-
-        fn record(&self) -> Result<()> {
-            Ok(())
-        }
-
         fn hold_back(&self, _: StreamRef<'_>) -> Result<()> {
             unreachable!()
-        }
-
-        fn stream(&self) -> Option<u64> {
-            None
         }
     }
     let (rig, stream) = (Rig::new(Regions::Segments, 64 * MIB), Stream::new(1));
@@ -169,15 +157,65 @@ fn trim_waits_only_for_the_frees_before_it() {
 #[test]
 fn temporaries_that_cross_streams_are_borrowed_and_hold_three_buffers() {
     let (rig, [maker, user]) = (Rig::new(Regions::Ranges, 1 << 40), [1, 2].map(Stream::new));
-    let mut last = user.fence();
     for _ in 0..200 {
         let block = rig.take_on(64 * MIB, &maker).unwrap();
-        last.record().unwrap();
-        last = user.unrecorded_fence();
-        rig.free_after(block, last.clone());
+        rig.free_after(
+            block,
+            if user.is_asked.load(SeqCst) { user.fence() } else { user.unrecorded_fence() },
+        );
     }
-    assert!(rig.pool.caches.central().peak <= 3 * 64 * MIB, "{}", rig.pool.stats());
-    assert_eq!((maker.lenders.lock().unwrap().len(), user.waits.load(SeqCst)), (198, 0));
+    assert!(rig.pool.stats().reserved <= 3 * 64 * MIB + 32 * MIB, "{}", rig.pool.stats());
+    assert_eq!((maker.lenders.lock().unwrap().len(), user.waits.load(SeqCst)), (197, 0));
+}
+
+#[test]
+fn below_the_limit_a_fence_that_was_recorded_late_lends_nothing() {
+    let (rig, [lender, taker]) = (Rig::new(Regions::Ranges, 1 << 40), [1, 2].map(Stream::new));
+    let fence = lender.unrecorded_fence();
+    rig.free_after(rig.take(64 * MIB).unwrap(), fence.clone());
+    fence.record().unwrap();
+    (0..200).for_each(|_| _ = rig.take_on(MIB, &taker).unwrap());
+    assert_eq!((taker.lenders.lock().unwrap().len(), rig.pool.stats().waiting), (0, 64 * MIB));
+}
+
+#[test]
+fn streams_that_have_gone_idle_give_their_memory_up() {
+    let rig = Rig::new(Regions::Ranges, 1 << 40);
+    for stream in (1..=200).map(Stream::new) {
+        rig.free_after(rig.take_on(64 * MIB, &stream).unwrap(), stream.unrecorded_fence());
+        stream.advance(1);
+    }
+    assert!(rig.pool.stats().reserved <= 3 * 64 * MIB, "{}", rig.pool.stats());
+}
+
+#[test]
+fn a_request_that_the_waiting_blocks_could_not_make_room_for_is_refused_at_once() {
+    let (rig, stream) = (Rig::new(Regions::Ranges, 256 * MIB), Stream::new(1));
+    let _live = rig.take(200 * MIB).unwrap();
+    rig.free_after(rig.take(4096).unwrap(), stream.fence());
+    assert!(rig.take(100 * MIB).is_err() && rig.take_on(100 * MIB, &Stream::new(2)).is_err());
+    assert_eq!(stream.waits.load(SeqCst), 0);
+}
+
+#[test]
+fn without_waiting_neither_the_cpu_nor_a_stream_waits_at_the_limit() {
+    let (rig, [busy, other]) = (Rig::new(Regions::Ranges, 4 * MIB), [1, 2].map(Stream::new));
+    rig.free_after(rig.take(4 * MIB).unwrap(), busy.unrecorded_fence());
+    let refusals = without_waiting(|| [rig.take(MIB), rig.take_on(MIB, &other)].map(Result::unwrap_err));
+    assert!(refusals.iter().all(|it| it.is_out_of_memory()) && busy.waits.load(SeqCst) == 0);
+    assert!(without_waiting(|| rig.take_on(MIB, &busy)).is_ok());
+    assert!(rig.take(MIB).is_ok() && busy.waits.load(SeqCst) == 1);
+}
+
+#[test]
+fn a_refusal_with_room_in_holes_names_the_largest() {
+    let rig = Rig::new(Regions::Ranges, 8 * MIB);
+    rig.pool.reserve(8 * MIB).unwrap();
+    let blocks = [MIB; 8].map(|size| rig.take(size).unwrap());
+    blocks.into_iter().filter(|block| block.address / MIB % 2 == 0).for_each(|block| rig.free(block));
+    let text = rig.take(2 * MIB).unwrap_err().to_string();
+    assert!(text.contains("4194304 are fragmented") && text.contains("largest hole has 1048576"), "{text}");
+    assert!(rig.take(5 * MIB).unwrap_err().to_string().ends_with("free something or raise the limit"));
 }
 
 #[test]
@@ -215,11 +253,11 @@ fn at_the_limit_the_cpu_takes_whichever_block_comes_first() {
 }
 
 #[test]
-fn figures_and_growth_record_no_event() {
+fn figures_record_no_event_and_nor_does_growth_while_little_waits() {
     let (rig, stream) = (Rig::new(Regions::Segments, 64 * MIB), Stream::new(1));
     let fence = stream.unrecorded_fence();
-    rig.free_after(rig.take(16 * MIB).unwrap(), fence.clone());
-    assert_eq!((rig.pool.stats().waiting, rig.pool.available()), (16 * MIB, 64 * MIB));
+    rig.free_after(rig.take(4 * MIB).unwrap(), fence.clone());
+    assert_eq!((rig.pool.stats().waiting, rig.pool.available()), (4 * MIB, 64 * MIB));
     rig.pool.snapshot();
     assert!(rig.take(MIB).is_ok() && rig.take_on(MIB, &Stream::new(2)).is_ok() && !fence.is_recorded());
 }
@@ -238,8 +276,8 @@ fn any_number_of_blocks_behind_one_fence_coalesce() {
 #[test]
 fn a_charge_that_is_dropped_behind_a_fence_makes_room_at_the_limit() {
     let (rig, stream) = (Rig::new(Regions::Segments, 8 * MIB), Stream::new(1));
-    let drop_charge =
-        || rig.pool.drop_after(Box::new(rig.pool.charge(6 * MIB).unwrap()), 6 * MIB, stream.fence());
+    let fenced = |charge| Fenced(stream.fence(), charge);
+    let drop_charge = || _ = rig.pool.release_later(fenced(rig.pool.charge(6 * MIB).unwrap()), 6 * MIB);
     drop_charge();
     assert_eq!(rig.pool.stats().reserved, 6 * MIB);
     drop_charge();
@@ -251,14 +289,14 @@ fn a_charge_that_is_dropped_behind_a_fence_makes_room_at_the_limit() {
 fn what_waits_behind_a_failed_fence_is_never_dropped() {
     let (rig, stream, owner) = (Rig::new(Regions::Segments, 8 * MIB), Stream::new(1), Arc::new(()));
     stream.broken.store(true, SeqCst);
-    rig.pool.drop_after(Box::new(owner.clone()), 0, stream.fence());
+    rig.pool.release_later(Fenced(stream.fence(), owner.clone()), 0);
     drop(rig);
     assert_eq!(Arc::strong_count(&owner), 2);
 }
 
 #[test]
-fn a_streams_miss_leaves_its_own_blocks_waiting_but_drops_what_it_could_never_take() {
-    let (rig, stream, owner) = (Rig::new(Regions::Ranges, 64 * MIB), Stream::new(1), Arc::new(()));
+fn a_streams_miss_leaves_its_own_blocks_waiting() {
+    let (rig, stream) = (Rig::new(Regions::Ranges, 64 * MIB), Stream::new(1));
     rig.free(rig.take(32 * MIB).unwrap());
     let block = rig.take(100).unwrap();
     let address = block.address;
@@ -266,31 +304,26 @@ fn a_streams_miss_leaves_its_own_blocks_waiting_but_drops_what_it_could_never_ta
     stream.advance(1);
     rig.take_on(2 * MIB, &stream).unwrap();
     assert_eq!(rig.pool.growth.deferred.blocks_and(|| ()).0[0].start, address);
-
-    rig.pool.drop_after(Box::new(owner.clone()), 0, stream.fence());
-    stream.advance(2);
-    rig.take_on(2 * MIB, &stream).unwrap();
-    assert_eq!(Arc::strong_count(&owner), 1);
 }
 
 #[test]
-fn a_stash_serves_only_its_owner_and_returns_whole() {
-    let (rig, stream, mut stash) =
+fn private_blocks_serve_only_their_owner_and_return_whole() {
+    let (rig, stream, mut private) =
         (Rig::new(Regions::Ranges, 64 * MIB), Stream::new(1), PrivateBlocks::default());
     let blocks = [3 * MIB + 1, 100].map(|size| rig.take(size).unwrap());
     // SAFETY: the blocks are live, and nothing uses them.
-    blocks
-        .iter()
-        .for_each(|block| unsafe { rig.pool.keep_private(&mut stash, block.pointer(), block.layout) });
+    blocks.iter().for_each(|block| unsafe {
+        rig.pool.keep_private(&mut private, block.pointer(), block.layout, Some(1))
+    });
     let other = rig.take(100).unwrap();
     assert_ne!(other.address, blocks[1].address);
     rig.free(other);
-    assert_eq!(rig.pool.take_private(&mut stash, bytes(4 * MIB)), None);
+    assert_eq!(rig.pool.take_private(&mut private, bytes(4 * MIB), 1), None);
     for (block, size) in blocks.iter().zip([MIB - 1, 99]) {
-        assert_eq!(rig.pool.take_private(&mut stash, bytes(size)), Some(block.pointer()));
+        assert_eq!(rig.pool.take_private(&mut private, bytes(size), 1), Some(block.pointer()));
         rig.free(Block::new(block.pointer(), bytes(size)));
     }
     // SAFETY: as above.
-    unsafe { rig.pool.free_private_after(stash, stream.fence()) };
+    unsafe { rig.pool.free_private_after(private, stream.fence()) };
     rig.assert_drains();
 }

@@ -229,6 +229,8 @@ pub(super) struct Stream {
     pub(super) broken: AtomicBool,
     /// Only a wait with no limit sees its fences pass.
     pub(super) is_slow: AtomicBool,
+    /// Another stream has asked whether one of its fences is exact.
+    pub(super) is_asked: AtomicBool,
     /// What [`Rig::take_on`] has borrowed from.
     pub(super) lenders: Mutex<Vec<Arc<dyn Fence>>>,
 }
@@ -239,14 +241,16 @@ impl Stream {
     }
 
     pub(super) fn fence(self: &Arc<Self>) -> Arc<MockFence> {
-        let fence = self.unrecorded_fence();
-        fence.is_recorded.store(true, SeqCst);
-        fence
+        self.next_fence(true)
     }
 
     pub(super) fn unrecorded_fence(self: &Arc<Self>) -> Arc<MockFence> {
+        self.next_fence(false)
+    }
+
+    fn next_fence(self: &Arc<Self>, is_exact: bool) -> Arc<MockFence> {
         let position = self.recorded.fetch_add(1, SeqCst) + 1;
-        Arc::new(MockFence { stream: self.clone(), position, is_recorded: AtomicBool::new(false) })
+        Arc::new(MockFence { stream: self.clone(), position, is_exact, is_recorded: is_exact.into() })
     }
 
     /// Passes the next `fences`.
@@ -258,6 +262,7 @@ impl Stream {
 pub(super) struct MockFence {
     pub(super) stream: Arc<Stream>,
     position: usize,
+    is_exact: bool,
     is_recorded: AtomicBool,
 }
 
@@ -278,6 +283,15 @@ impl Fence for MockFence {
         } else {
             Ok(self.is_recorded() && self.is_done())
         }
+    }
+
+    fn is_exact_for(&self, _: u64) -> bool {
+        self.stream.is_asked.store(true, SeqCst);
+        self.is_exact
+    }
+
+    fn probe(&self) -> Result<()> {
+        self.record()
     }
 
     fn record(&self) -> Result<()> {

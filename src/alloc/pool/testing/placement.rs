@@ -159,7 +159,13 @@ fn a_charge_counts_against_the_limit_and_displaces_idle_memory() {
     let rig = Rig::new(Regions::Ranges, 8 * MIB);
     rig.free(rig.take(8 * MIB).unwrap());
     let charge = rig.pool.charge(8 * MIB).unwrap();
-    let full = Error::LimitReached { requested: 1, in_use: 8 * MIB, reserved: 8 * MIB, limit: 8 * MIB };
+    let full = Error::LimitReached {
+        requested: 1,
+        in_use: 8 * MIB,
+        reserved: 8 * MIB,
+        limit: 8 * MIB,
+        largest_free: 0,
+    };
     assert_eq!((rig.pool.charge(1).unwrap_err(), rig.pool.available()), (full, 0));
     drop(charge);
     assert!(rig.take(8 * MIB).is_ok());

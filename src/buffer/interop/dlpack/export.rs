@@ -11,7 +11,7 @@ use dlpark::{
     metadata::Dynamic,
 };
 
-use super::{DlpackElement, DlpackTensor, element::data_type, refusal, round_trip::Exported};
+use super::{DlpackElement, DlpackTensor, element::data_type, refusal};
 #[cfg(doc)]
 use crate::error::Error;
 use crate::{
@@ -63,8 +63,8 @@ impl<C: DeviceArray<Element: DlpackElement> + Send + 'static> OnDevice<C> {
     /// | any other handle, or 2, the per-thread stream | the work on all the streams of the consumer's context |
     /// | -1, for no ordering and no wait in this call | the same |
     ///
-    /// The first two are the quick ones. With the others, a call after the deleter's, such as the next `zeroed` on
-    /// the buffer's home, makes the home wait for all those streams. The CPU waits instead with a
+    /// The first two are the quick ones. With the others, the pool learns that the work is done only once it needs the
+    /// memory. At its limit the new buffer's stream then waits for all those streams. The CPU waits instead with a
     /// driver from before CUDA 12.5, and while a capture may be going on in the context.
     ///
     /// ```no_run
@@ -131,9 +131,7 @@ impl<C: DeviceArray<Element: DlpackElement> + Send + 'static> OnDevice<C> {
             Err(error) => return Err(Refused { error, collection: self }),
         };
         let (device, data) = self.place(&context);
-        let start = data.addr() as u64;
-        let exported = Exported::new(start..start + (self.len() * size_of::<C::Element>()) as u64);
-        let mut tensor = header.initialize(Box::new((exported, self)));
+        let mut tensor = header.initialize(Box::new(self));
         tensor.set_device(device).set_data(data).set_dtype(data_type::<C::Element>());
         // SAFETY: the header describes exactly the elements of the buffer that it owns.
         Ok(DlpackTensor::new(unsafe { tensor.finish() }))
@@ -181,9 +179,13 @@ impl<C: DeviceArray<Element: DlpackElement> + Send + 'static> OnDevice<C> {
                     )));
                 }
                 stream.follow(home.get())?;
-                timeline.open_to(context)
+                timeline.open_to(context);
+                Ok(())
             }
-            Consumer::Unordered => timeline.open_to(context),
+            Consumer::Unordered => {
+                timeline.open_to(context);
+                Ok(())
+            }
         }
     }
 

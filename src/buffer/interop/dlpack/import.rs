@@ -1,6 +1,6 @@
 //! Makes a buffer of another library's tensor.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use allocator_api2::vec::Vec;
 use cudarc::driver::CudaStream;
@@ -9,14 +9,15 @@ use dlpark::{TensorRef, ffi::DLDeviceType};
 use super::{
     DlpackElement, DlpackTensor,
     element::{data_type, name_of},
-    refusal, round_trip,
+    refusal,
 };
 #[cfg(doc)]
 use crate::error::Error;
 use crate::{
     alloc::{
         CudaAlloc,
-        pool::{Fence, Pool},
+        memory::Backing,
+        pool::{Fence, Fenced, Pool, RELEASING},
     },
     buffer::{
         OnDevice, Refused, admission,
@@ -28,56 +29,41 @@ use crate::{
 
 const OPERATION: &str = "`OnDevice::from_dlpack`";
 
-struct Foreign {
-    /// The drop empties it, unless the thread of [`round_trip`] has.
-    tensor: Arc<Mutex<Option<DlpackTensor>>>,
-    may_hold_an_export: bool,
-}
+/// Only the drop empties it.
+pub(in crate::buffer) struct Foreign(Option<DlpackTensor>);
 
-fn release(tensor: &Mutex<Option<DlpackTensor>>) {
-    if let Some(tensor) = tensor.lock().unwrap_or_else(PoisonError::into_inner).take() {
-        // The deleter may wait for Python's lock, or call the pool whose lock this thread holds.
-        blocking::unblock(move || drop(tensor)).detach();
-    }
-}
-
-impl Storage for Foreign {
-    fn charged(&self) -> usize {
-        0
-    }
-
-    fn check_home(&self, pool: &Pool, home: &Home) -> Result<()> {
+impl Foreign {
+    pub(in crate::buffer) fn check_home(&self, pool: &Pool, home: &Home) -> Result<()> {
         refuse_peer(pool, home)
     }
 
-    fn may_own_a_pool(&self) -> bool {
-        self.may_hold_an_export
-    }
-
-    fn let_go_after(&self, fence: Arc<dyn Fence>) {
-        let tensor = self.tensor.clone();
-        round_trip::release_after(fence, move || release(&tensor));
+    /// The tensor may be an export that keeps this very pool alive, so its release cannot count on a later call.
+    pub(in crate::buffer) fn free_after(self, pool: &Pool, fence: Arc<dyn Fence>) {
+        pool.release_later(Fenced(fence, self), 0).into_iter().for_each(|pending| pending.watch());
     }
 }
 
 impl Drop for Foreign {
     fn drop(&mut self) {
-        release(&self.tensor);
+        let mut tensor = self.0.take();
+        // The deleter may wait for Python's lock, or call the pool whose lock this thread holds.
+        let _ = RELEASING.poll(move || {
+            drop(tensor.take());
+            true
+        });
     }
 }
 
 impl<T: DlpackElement, A: CudaAlloc> OnDevice<Vec<T, A>> {
     /// The tensor's elements where they lie, as a flat buffer with `stream` as its home. Needs the feature `dlpack`.
     ///
-    /// `alloc` is an arena on the tensor's GPU, and its limit does not count the tensor. The buffer cannot grow, is
-    /// aligned only as `T` is, and cannot have its home on a peer.
+    /// `alloc` is an arena on the tensor's GPU. For a managed tensor it may also be a `ManagedAlloc`, whose buffer has
+    /// `wait`. Its limit does not count the tensor. The buffer cannot grow, is aligned only as `T` is, and cannot have
+    /// its home in another context. It may be made during a capture.
     ///
-    /// The deleter is called on a thread of this crate's, soon after the arena sees that the buffer and any graph that
-    /// holds it are dropped and their work is done. A later import on the same stream looks for that. The arena's
-    /// `trim` and the drop of its last handle wait for that work. `into_host` releases the tensor too.
-    ///
-    /// A tensor whose memory was exported by this crate needs no later call: the buffer's drop records an event on
-    /// its home, and the deleter follows that.
+    /// The deleter is called on a thread of this crate's, soon after the buffer and any graph that holds it are dropped
+    /// and their work is done. The pool's `trim` and the drop of its last handle wait for that work. `into_host`
+    /// releases the tensor too.
     ///
     /// ```no_run
     /// # use cuda_allocator::{Device, DeviceArenaAlloc, DlpackTensor, OnDevice, collections::Vec};
@@ -99,10 +85,10 @@ impl<T: DlpackElement, A: CudaAlloc> OnDevice<Vec<T, A>> {
     ///
     /// # Errors
     /// Each comes with the tensor, whose deleter has not been called.
-    /// - [`Error::Dlpack`] unless its elements are aligned values of `T` in the device memory of the arena's GPU, and
-    ///   `stream` is of the arena's context.
-    /// - [`Error::Unsupported`] unless `alloc` is an arena.
-    /// - Those of [`into_device`](crate::IntoDevice::into_device) for `stream`.
+    /// - [`Error::Dlpack`] unless its elements are aligned values of `T`, in managed memory or in the device memory of
+    ///   the arena's GPU, and `stream` is of the pool's context.
+    /// - [`Error::Unsupported`] unless `alloc` is an arena, or it and the tensor are managed memory.
+    /// - [`Error::NeedsGpu`], or [`Error::WrongDevice`] for `stream`.
     pub unsafe fn from_dlpack(
         alloc: A,
         tensor: DlpackTensor,
@@ -116,12 +102,9 @@ impl<T: DlpackElement, A: CudaAlloc> OnDevice<Vec<T, A>> {
             Ok(checked) => checked,
             Err(error) => return Err(Refused { error, collection: tensor }),
         };
-        // A loop of imports allocates nothing, so no other call would release the earlier ones.
-        home.record_drops();
-        pool.catch_up();
-        let may_hold_an_export = round_trip::may_hold_an_export(address);
-        let storage = Foreign { tensor: Arc::new(Mutex::new(Some(tensor))), may_hold_an_export };
-        // SAFETY: it is an arena, the storage keeps the elements, and the rest is the caller's promise.
+        home.note_call();
+        let storage = Storage::Foreign(Foreign(Some(tensor)));
+        // SAFETY: the pool suits the memory, the storage keeps the elements, and the caller has ordered their work.
         Ok(unsafe { Self::in_storage(alloc, storage, address, len, Timeline::new(home)) })
     }
 }
@@ -133,9 +116,9 @@ fn address_of<T: DlpackElement>(view: &TensorRef<'_>) -> Result<u64> {
         return Err(refusal(format!("the tensor holds {found}, and the buffer {wanted}; convert it first")));
     }
     let kind = view.device().device_type;
-    if kind != DLDeviceType::CUDA {
+    if kind != DLDeviceType::CUDA && kind != DLDeviceType::CUDAMANAGED {
         return Err(refusal(format!(
-            "the tensor has device type {}, not CUDA's 2; move it to the GPU",
+            "the tensor has device type {}, not CUDA's 2 or 13; move it to the GPU",
             kind.0
         )));
     }
@@ -150,16 +133,18 @@ fn address_of<T: DlpackElement>(view: &TensorRef<'_>) -> Result<u64> {
 }
 
 fn home_for(pool: &Pool, view: &TensorRef<'_>, stream: &Arc<CudaStream>) -> Result<Home> {
-    require_arena(pool, OPERATION)?;
+    let is_managed = view.device().device_type == DLDeviceType::CUDAMANAGED;
+    if !is_managed || pool.backing() != Backing::Managed {
+        require_arena(pool, OPERATION)?;
+    }
     let (found, own) = (view.device().device_id, pool.device().gpu(OPERATION)?.cudarc().ordinal());
-    if usize::try_from(found) != Ok(own) {
+    if !is_managed && usize::try_from(found) != Ok(own) {
         return Err(refusal(format!(
             "the tensor is on GPU {found}, and the arena on GPU {own}; use an arena there"
         )));
     }
     let home = admission::home_for(pool, stream, OPERATION)?;
     refuse_peer(pool, &home)?;
-    home.refuse_capture(OPERATION)?;
     Ok(home)
 }
 

@@ -3,12 +3,12 @@
 mod element;
 mod export;
 mod import;
-mod round_trip;
 mod tensor;
 
 use std::fmt::Display;
 
 pub use element::DlpackElement;
+pub(in crate::buffer) use import::Foreign;
 pub use tensor::DlpackTensor;
 
 use crate::error::Error;

@@ -16,7 +16,7 @@ use crate::{
     alloc::{
         CudaAlloc,
         memory::Mappings,
-        pool::{Charge, Pool},
+        pool::{Charge, Fence, Fenced, Listed, Pool},
     },
     buffer::{
         OnDevice, admission,
@@ -28,12 +28,13 @@ use crate::{
 };
 
 /// One physical allocation at addresses of its own.
-struct Exportable {
+pub(in crate::buffer) struct Exportable {
     mappings: Mappings,
     /// Those of the elements.
     bytes: usize,
     /// Only the process that made the memory counts it.
     charge: Option<Charge>,
+    listed: Option<Listed>,
 }
 
 /// The size of the allocation that holds `bytes` of elements.
@@ -45,13 +46,15 @@ impl Exportable {
     /// Nothing is mapped yet. `bytes` fits an `isize`.
     fn reserve(pool: &Pool, bytes: usize, charge: Option<Charge>, operation: &'static str) -> Result<Self> {
         let mappings = Mappings::reserve_for(peers_of(pool, operation)?, allocation_for(bytes), GRANULE)?;
-        Ok(Self { mappings, bytes, charge })
+        let listed = charge.as_ref().map(|charge| charge.list_at(mappings.base()));
+        Ok(Self { mappings, bytes, charge, listed })
     }
-}
 
-impl Storage for Exportable {
-    fn charged(&self) -> usize {
-        self.charge.as_ref().map_or(0, Charge::bytes)
+    /// Another process may be waiting for the memory, so its release needs no later call.
+    pub(in crate::buffer) fn free_after(mut self, pool: &Pool, fence: Arc<dyn Fence>) {
+        self.listed = None;
+        let refund = self.charge.as_ref().map_or(0, Charge::bytes);
+        pool.release_later(Fenced(fence, self), refund).into_iter().for_each(|pending| pending.watch());
     }
 }
 
@@ -73,8 +76,7 @@ fn home_for(pool: &Pool, stream: &Arc<CudaStream>, operation: &'static str) -> R
         return Err(Error::Unsupported { operation, feature: "file descriptors for device memory" });
     }
     home.refuse_capture(operation)?;
-    // These buffers take nothing from the pool, so a loop of them makes no other call that frees the earlier ones.
-    home.record_drops();
+    // A quick loop of these buffers would outrun the thread that releases the earlier ones.
     pool.catch_up();
     Ok(home)
 }
@@ -109,7 +111,7 @@ impl<T: AnyBitPattern + NoUninit, A: CudaAlloc> OnDevice<Vec<T, A>> {
         // SAFETY: it is an arena, the memory is mapped and new, and all of it is zeroed before any other use.
         unsafe {
             home.get().zero(address, size)?;
-            Ok(Self::in_storage(alloc, storage, address, len, Timeline::new(home)))
+            Ok(Self::in_storage(alloc, Storage::Exportable(storage), address, len, Timeline::new(home)))
         }
     }
 
@@ -123,9 +125,9 @@ impl<T: AnyBitPattern + NoUninit, A: CudaAlloc> OnDevice<Vec<T, A>> {
     /// [`Error::Driver`].
     pub fn export(&mut self) -> Result<ExportedBuffer> {
         const OPERATION: &str = "`export`";
-        let storage = self.storage::<Exportable>().filter(|storage| storage.charge.is_some());
-        let storage = storage
-            .ok_or(Error::Unsupported { operation: OPERATION, feature: "a buffer from `exportable`" })?;
+        let Some(Storage::Exportable(storage @ Exportable { charge: Some(_), .. })) = self.storage() else {
+            return Err(Error::Unsupported { operation: OPERATION, feature: "a buffer from `exportable`" });
+        };
         let exported = ExportedBuffer::from_parts(storage.mappings.export(0)?, storage.bytes);
         self.timeline_mut().wait(Access::Write, OPERATION).map(|()| exported)
     }
@@ -168,6 +170,8 @@ impl<T: AnyBitPattern + NoUninit, A: CudaAlloc> OnDevice<Vec<T, A>> {
         let address = storage.mappings.base();
         // SAFETY: it is an arena, and the elements are mapped. Another process can only change their bytes, which
         // the CPU never has a reference to, and any of which are valid.
-        Ok(unsafe { Self::in_storage(alloc, storage, address, len, Timeline::new(home)) })
+        Ok(unsafe {
+            Self::in_storage(alloc, Storage::Exportable(storage), address, len, Timeline::new(home))
+        })
     }
 }

@@ -18,6 +18,11 @@ pub(crate) struct EventRef<'a> {
 }
 
 impl EventRef<'_> {
+    /// Tells it from the other events that are alive.
+    pub(crate) fn handle(self) -> usize {
+        self.raw.addr()
+    }
+
     pub(crate) fn has_passed(self) -> Result<bool> {
         let _entered = self.context.enter()?;
         // SAFETY: the event is alive.

@@ -14,7 +14,7 @@ use std::{
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop};
 
-use super::{EventRef, StreamRef, TOO_NEW};
+use super::{EventRef, TOO_NEW};
 use crate::{
     error::Result,
     sys::driver::{Context, call, is_inherited},
@@ -24,10 +24,9 @@ use crate::{
 /// and serve any later context that gets the same handle.
 struct Twins {
     for_events: Arc<CudaContext>,
-    /// A guard also does nothing unless its stream's `CudaContext` counts a created stream. These two belong to a
-    /// second twin that always does, and that takes the guards' own errors.
-    default_stream: Arc<CudaStream>,
-    per_thread_stream: Arc<CudaStream>,
+    /// A guard also does nothing unless its stream's `CudaContext` tracks events and counts a created stream. This
+    /// twin always does, and takes the guards' own errors.
+    for_streams: Arc<CudaContext>,
 }
 
 /// The caller has entered `context`, which cudarc binds.
@@ -60,9 +59,7 @@ impl Twins {
             for_streams.enable_event_tracking();
             call!(cuStreamDestroy_v2(counted.cu_stream()))?;
         }
-        let (default_stream, per_thread_stream) =
-            (for_streams.default_stream(), for_streams.per_thread_stream());
-        let twins = Box::leak(Box::new(Self { for_events, default_stream, per_thread_stream }));
+        let twins = Box::leak(Box::new(Self { for_events, for_streams }));
         Ok(known.get_or_insert_default().entry(key).or_insert(twins))
     }
 }
@@ -78,7 +75,9 @@ pub(crate) fn waiting_guard(stream: &CudaStream) -> Result<SyncOnDrop<'static>> 
     let mut known = STAND_INS.lock().unwrap_or_else(PoisonError::into_inner);
     let stand_in = match known.get_or_insert_default().entry(key) {
         Entry::Occupied(stand_in) => *stand_in.get(),
-        Entry::Vacant(place) => *place.insert(stand_in_for(stream, twin_of(context)?)),
+        Entry::Vacant(place) => {
+            *place.insert(&**Box::leak(Box::new(stand_in_for(stream, &twin_of(context)?))))
+        }
     };
     // An earlier stream with this handle may have left one.
     let _ = stand_in.context().check_err();
@@ -86,44 +85,39 @@ pub(crate) fn waiting_guard(stream: &CudaStream) -> Result<SyncOnDrop<'static>> 
 }
 
 /// The same stream, as one of `twin`'s. cudarc has a call for that only from 0.19.10.
-fn stand_in_for(stream: &CudaStream, twin: Arc<CudaContext>) -> &'static CudaStream {
+fn stand_in_for(stream: &CudaStream, twin: &Arc<CudaContext>) -> ManuallyDrop<CudaStream> {
     let offset = ptr::from_ref(stream.context()).addr().wrapping_sub(ptr::from_ref(stream).addr());
     assert!(offset < size_of::<CudaStream>(), "{TOO_NEW}");
-    // SAFETY: a stream is plain values and the `Arc` at that offset, which the copy gets anew. It is never dropped.
+    // SAFETY: a stream is plain values and the `Arc` at that offset. The copy is never dropped, and needs no share in
+    // the twin, which is leaked.
     unsafe {
-        let copy = Box::into_raw(Box::new(ptr::read(stream)));
-        copy.byte_add(offset).cast::<Arc<CudaContext>>().write(twin);
-        &*copy
+        let mut copy = ManuallyDrop::new(ptr::read(stream));
+        (&raw mut *copy).byte_add(offset).cast::<Arc<CudaContext>>().copy_from(twin, 1);
+        copy
     }
 }
 
+/// An event that cudarc records on one stream, even with its event tracking off.
 pub(crate) struct GuardEvent {
     event: ManuallyDrop<CudaEvent>,
+    stream: ManuallyDrop<CudaStream>,
     twins: &'static Twins,
     context: Context,
 }
 
 impl GuardEvent {
-    pub(crate) fn new(context: &Context) -> Result<Self> {
+    pub(crate) fn new(stream: &CudaStream) -> Result<Self> {
+        let context = Context::borrowed(stream.context());
         let _entered = context.enter()?;
         let twins = Twins::of(context)?;
-        Ok(Self {
-            event: ManuallyDrop::new(twins.for_events.new_event(None)?),
-            twins,
-            context: context.clone(),
-        })
+        let stream = stand_in_for(stream, &twins.for_streams);
+        let event = ManuallyDrop::new(twins.for_events.new_event(None)?);
+        Ok(Self { event, stream, twins, context: context.clone() })
     }
 
-    /// Whether a guard on `stream` would record. It does not on a created stream with event tracking off.
-    pub(crate) fn works_on(stream: &CudaStream) -> bool {
-        StreamRef::with(stream, |it| it.is_default() || it.is_per_thread())
-            || stream.context().is_managing_stream_synchronization()
-    }
-
-    pub(crate) fn guard<'a>(&'a self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
-        let stand_ins = [&self.twins.default_stream, &self.twins.per_thread_stream];
-        let stand_in = stand_ins.into_iter().find(|it| it.cu_stream() == stream.cu_stream());
-        SyncOnDrop::Record(Some((&self.event, stand_in.map_or(stream, |it| it))))
+    /// The stream must outlive the guard.
+    pub(crate) fn guard(&self) -> SyncOnDrop<'_> {
+        SyncOnDrop::Record(Some((&self.event, &self.stream)))
     }
 
     pub(super) fn cudarc(&self) -> &CudaEvent {

@@ -4,23 +4,27 @@
 //! would be captured too, but not held. So on the capturing thread, a stream joins at its first buffer.
 
 use std::{
-    any::Any,
     collections::HashMap,
     sync::{
-        Arc, Mutex, OnceLock,
+        Arc, Mutex,
         atomic::{AtomicUsize, Ordering},
     },
     thread::{self, ThreadId},
 };
 
-use super::{Access, Home, Replayable, lock, replay::Hold, uses::Uses};
+use super::{
+    Temporaries,
+    replay::{Hold, Replayable},
+};
 use crate::{
+    buffer::order::{Access, Home, Key, Uses},
     error::{Error, Result},
     sys::{
         driver::{
             CaptureNotice,
             stream::{GuardEvent, StreamRef},
         },
+        lock,
         os::PerProcess,
     },
 };
@@ -37,29 +41,29 @@ pub(crate) struct Capture {
     thread: ThreadId,
     /// `None` once it has ended.
     gathered: Mutex<Option<Gathered>>,
-    /// The memory of the buffers that were made and dropped in it.
-    spares: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
-#[derive(Default)]
 struct Gathered {
     /// By the address of their `Uses`.
     holds: HashMap<usize, Hold>,
+    /// The uses away from their buffers' homes, in the same way.
+    away: HashMap<usize, Vec<AwayUse>>,
     /// The homes that have joined it, by their numbers.
     streams: HashMap<u64, Home>,
-    /// The ends of other streams' visits, by their addresses.
-    visits: HashMap<usize, Arc<GuardEvent>>,
-    /// The visits that left no event, by the address of the buffer's `Uses` and the stream's number.
-    untracked: HashMap<usize, HashMap<u64, Access>>,
     /// Shares in the kernel heaps that it uses.
     kept: Vec<Arc<()>>,
-    notice: Option<CaptureNotice>,
-    /// Why the graph would be wrong.
-    fault: Option<Error>,
+    temporaries: Temporaries,
+    notice: CaptureNotice,
+}
+
+struct AwayUse {
+    stream: Key,
+    end: Arc<GuardEvent>,
+    access: Access,
 }
 
 impl Capture {
-    pub(crate) fn begin(origin: Home) -> Result<Arc<Self>> {
+    pub(super) fn begin(origin: Home) -> Result<Arc<Self>> {
         const OPERATION: &str = "`Graph::capture`";
         let stream = origin.get();
         if stream.is_default() {
@@ -69,18 +73,20 @@ impl Capture {
             });
         }
         origin.refuse_capture(OPERATION)?;
-        let notice = Some(CaptureNotice::new(origin.context()));
+        let notice = CaptureNotice::new(origin.context());
         let id = origin.enter_capture(|| {
             stream.begin_capture()?;
             let id = stream.capture_id().and_then(|id| id.ok_or(Error::Capturing { operation: OPERATION }));
             id.inspect_err(|_| drop(stream.end_capture()))
         })?;
+        let (holds, away, streams, kept) = Default::default();
+        let gathered =
+            Gathered { holds, away, streams, kept, temporaries: Temporaries::new(&origin), notice };
         let capture = Arc::new(Self {
             id,
             origin,
             thread: thread::current().id(),
-            gathered: Mutex::new(Some(Gathered { notice, ..Gathered::default() })),
-            spares: OnceLock::new(),
+            gathered: Mutex::new(Some(gathered)),
         });
         lock(ACTIVE.get()).push(capture.clone());
         ACTIVE_COUNT.fetch_add(1, Ordering::SeqCst);
@@ -88,7 +94,7 @@ impl Capture {
     }
 
     #[inline]
-    pub(super) fn is_any_active() -> bool {
+    fn is_any_active() -> bool {
         ACTIVE_COUNT.load(Ordering::SeqCst) != 0
     }
 
@@ -130,24 +136,23 @@ impl Capture {
         Ok(())
     }
 
-    pub(super) fn is_of_this_thread(&self) -> bool {
+    pub(in crate::buffer) fn is_of_this_thread(&self) -> bool {
         self.thread == thread::current().id()
     }
 
-    pub(super) fn id(&self) -> u64 {
+    pub(in crate::buffer) fn id(&self) -> u64 {
         self.id
     }
 
-    pub(crate) fn origin(&self) -> &Home {
-        &self.origin
+    /// The memory of the buffers that were made and dropped in the capture.
+    pub(super) fn with_temporaries<T>(
+        &self,
+        action: impl FnOnce(&mut Temporaries) -> Option<T>,
+    ) -> Option<T> {
+        self.gather(|gathered| action(&mut gathered.temporaries))?
     }
 
-    /// The graph's spare memory, made on first use. There is only one type of it.
-    pub(crate) fn spares<S: Any + Send + Sync>(&self, make: impl FnOnce() -> S) -> &S {
-        self.spares.get_or_init(|| Box::new(make())).downcast_ref().expect("a capture has one type of spares")
-    }
-
-    pub(super) fn hold(&self, uses: &Arc<Uses>, access: Access) {
+    pub(in crate::buffer) fn hold(&self, uses: &Arc<Uses>, access: Access) {
         self.gather(|gathered| {
             let hold = gathered.holds.entry(Arc::as_ptr(uses).addr());
             let hold = hold.or_insert_with(|| Hold { uses: uses.clone(), access });
@@ -164,78 +169,84 @@ impl Capture {
         });
     }
 
-    pub(super) fn holds(&self, uses: &Arc<Uses>) -> bool {
+    pub(in crate::buffer) fn holds(&self, uses: &Arc<Uses>) -> bool {
         self.gather(|gathered| gathered.holds.contains_key(&Arc::as_ptr(uses).addr())).unwrap_or(false)
     }
 
-    /// Takes the hold off a buffer and runs `then`, unless the capture has ended.
-    pub(super) fn release<T>(&self, uses: &Arc<Uses>, then: impl FnOnce(&Self) -> T) -> Option<T> {
-        self.gather(|gathered| {
-            gathered.holds.remove(&Arc::as_ptr(uses).addr());
-            then(self)
+    /// Takes the hold off a dropped buffer and calls `keep`, unless the capture has ended. If only `home` has used the
+    /// buffer, that stream's later work may have its memory.
+    pub(in crate::buffer) fn release(
+        &self,
+        uses: &Arc<Uses>,
+        home: &Home,
+        keep: impl FnOnce(&mut Temporaries, Option<u64>),
+    ) -> Option<()> {
+        self.gather(|Gathered { holds, away, temporaries, .. }| {
+            let address = Arc::as_ptr(uses).addr();
+            // The hold keeps the address from naming another buffer's uses.
+            let reuser = (!away.contains_key(&address)).then(|| home.id());
+            reuser.inspect(|_| drop(holds.remove(&address)));
+            keep(temporaries, reuser);
         })
     }
 
-    pub(super) fn note_stream(&self, stream: &Home) {
+    pub(in crate::buffer) fn note_stream(&self, stream: &Home) {
         if stream.id() != self.origin.id() {
             self.gather(|gathered| _ = gathered.streams.entry(stream.id()).or_insert_with(|| stream.clone()));
         }
     }
 
-    pub(super) fn note_visit(&self, end: &Arc<GuardEvent>) {
-        self.gather(|gathered| gathered.visits.insert(Arc::as_ptr(end).addr(), end.clone()));
-    }
-
-    /// Notes a visit whose guard can record nothing. Its stream's end must then stand in for the visit's, and we can
-    /// keep only a stream that is some buffer's home.
-    pub(super) fn note_untracked(&self, uses: &Arc<Uses>, guest: StreamRef<'_>, access: Access) {
-        let Some(guest) = Home::known(guest) else {
-            let operation = "a captured use on a stream that is no buffer's home";
-            let fault = Error::Unsupported { operation, feature: "cudarc's event tracking" };
-            return self.gather(|gathered| gathered.fault = Some(fault)).unwrap_or_default();
-        };
-        self.note_stream(&guest);
+    /// Notes a use of a held buffer on `stream`, which is not its home.
+    pub(in crate::buffer) fn note_away(
+        &self,
+        uses: &Arc<Uses>,
+        stream: StreamRef<'_>,
+        end: &Arc<GuardEvent>,
+        access: Access,
+    ) {
         self.gather(|gathered| {
-            let visits = gathered.untracked.entry(Arc::as_ptr(uses).addr()).or_default();
-            let strongest = visits.entry(guest.id()).or_insert(access);
-            *strongest = access.max(*strongest);
+            let away = gathered.away.entry(Arc::as_ptr(uses).addr()).or_default();
+            match away.iter_mut().find(|known| Arc::ptr_eq(&known.end, end)) {
+                Some(known) => known.access = known.access.max(access),
+                None => away.push(AwayUse { stream: Key::of(stream), end: end.clone(), access }),
+            }
         });
     }
 
-    /// Puts the later work of `stream` after the untracked visits that conflict with `access`.
-    pub(super) fn follow_untracked(
+    /// Puts the later work of `stream` after the buffer's uses on other streams that conflict with `access`.
+    pub(in crate::buffer) fn order(
         &self,
         uses: &Arc<Uses>,
         stream: StreamRef<'_>,
         access: Access,
     ) -> Result<()> {
-        let guests = self.gather(|Gathered { untracked, streams, .. }| {
-            let visits = untracked.get(&Arc::as_ptr(uses).addr()).into_iter().flatten();
-            let conflicting = visits.filter(|&(_, &earlier)| earlier.max(access) == Access::Write);
-            conflicting.map(|(id, _)| streams.get(id).unwrap_or(&self.origin).clone()).collect::<Vec<_>>()
+        let ordered = self.gather(|gathered| {
+            let away = gathered.away.get(&Arc::as_ptr(uses).addr()).into_iter().flatten();
+            away.filter(|earlier| earlier.stream != Key::of(stream) && earlier.access.conflicts_with(access))
+                .try_for_each(|earlier| stream.wait_for(earlier.end.get()))
         });
-        let mut others = guests.iter().flatten().filter(|guest| guest.get().handle() != stream.handle());
-        others.try_for_each(|guest| stream.follow(guest.get()))
+        ordered.unwrap_or(Ok(()))
     }
 
     /// Joins the other streams back and ends the capture, whatever fails. It must be called once, on the thread
     /// that began it.
-    pub(crate) fn end(self: Arc<Self>) -> Result<Replayable> {
-        let Gathered { holds, streams, visits, kept, notice, fault, .. } =
-            lock(&self.gathered).take().unwrap_or_default();
+    pub(super) fn end(&self) -> Result<Replayable> {
+        let Gathered { holds, away, streams, kept, mut temporaries, notice } =
+            lock(&self.gathered).take().expect("a capture ends once");
         let origin = self.origin.get();
         let others = || streams.values().filter(|other| !other.is_out_of_reach()).map(Home::get);
         // A join fails only in a spoilt capture, which the next call reports.
-        let _ = visits.values().try_for_each(|end| origin.wait_for(end.get()));
+        let _ = away.values().flatten().try_for_each(|it| origin.wait_for(it.end.get()));
         let _ = others().try_for_each(|other| origin.follow(other));
-        let mut calling = lock(&self.origin.ledger.calling);
+        let shared = temporaries.share();
+        let mut in_capture = self.origin.lock_capture();
         let executable = origin.end_capture();
-        *calling = None;
-        drop(calling);
-        notice.into_iter().for_each(|notice| notice.end(executable.is_ok()));
+        *in_capture = None;
+        drop(in_capture);
+        notice.end(executable.is_ok());
         for other in streams.values() {
             // Another thread's capture may have taken the stream already.
-            lock(&other.ledger.calling).take_if(|capturing| capturing.thread == self.thread);
+            other.lock_capture().take_if(|it| it.thread == self.thread);
         }
         lock(ACTIVE.get()).retain(|capture| capture.id != self.id);
         ACTIVE_COUNT.fetch_sub(1, Ordering::SeqCst);
@@ -243,8 +254,9 @@ impl Capture {
         // A buffer that changed its home in the capture did so for the graph alone. This does it for real.
         let met = others().try_for_each(|other| origin.follow(other));
         let met = met.and_then(|()| others().try_for_each(|other| other.follow(origin)));
-        let executable = fault.map_or(executable, Err).and_then(|executable| met.map(|()| executable))?;
-        Ok(Replayable { executable, holds: holds.into_values().collect(), _kept: kept, capture: self })
+        let executable = executable.and_then(|executable| shared.and(met).map(|()| executable))?;
+        let (origin, holds) = (self.origin.clone(), holds.into_values().collect());
+        Ok(Replayable { executable, origin, holds, _kept: kept, _temporaries: temporaries })
     }
 
     fn gather<T>(&self, action: impl FnOnce(&mut Gathered) -> T) -> Option<T> {

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{
-    Access, Capture, Home,
-    uses::{Place, Uses},
-};
+use super::Temporaries;
 use crate::{
+    alloc::pool::Fence,
+    buffer::order::{Access, Home, Place, Uses},
     error::{Error, Result},
     sys::driver::stream::Executable,
 };
@@ -20,29 +19,25 @@ pub(super) struct Hold {
 }
 
 /// A graph, and all that it holds.
-pub(crate) struct Replayable {
+pub(super) struct Replayable {
     pub(super) executable: Executable,
+    pub(super) origin: Home,
     pub(super) holds: Vec<Hold>,
     pub(super) _kept: Vec<Arc<()>>,
-    /// It owns the spare memory.
-    pub(super) capture: Arc<Capture>,
+    pub(super) _temporaries: Temporaries,
 }
 
 impl Replayable {
-    pub(crate) fn home(&self) -> &Home {
-        self.capture.origin()
-    }
-
     /// # Safety
     /// Whatever the graph uses beside its buffers is alive, and no use of one of those that conflicts with the graph
     /// has begun and not been queued.
-    pub(crate) unsafe fn launch(&mut self) -> Result<()> {
-        let origin = self.capture.origin();
+    pub(super) unsafe fn launch(&mut self) -> Result<()> {
+        let origin = &self.origin;
         if origin.is_out_of_reach() {
             return Err(Error::PerThreadStream);
         }
         origin.refuse_capture(OPERATION)?;
-        origin.record_drops_if_wanted();
+        origin.note_call();
 
         let (mut homes, mut away) = (Vec::<Home>::new(), Vec::new());
         for hold in &self.holds {
@@ -52,19 +47,15 @@ impl Replayable {
                 hold.uses.settle(origin, hold.access)?;
                 continue;
             };
+            let earlier = hold.uses.state().conflicting(hold.access);
+            earlier.iter().try_for_each(|end| end.hold_back(origin.get()))?;
             if homes.iter().all(|known| known.id() != home.id()) {
-                home.get().refuse_capture(OPERATION)?;
-                homes.push(home.clone());
+                homes.push(home);
             }
-            hold.uses.settle(&home, hold.access)?;
             away.push((hold, is_sole_owner));
         }
         for home in &homes {
-            if home.is_out_of_reach() {
-                home.context().synchronize()
-            } else {
-                origin.get().follow(home.get())
-            }?;
+            home.end_of_work()?.ok_or(Error::Capturing { operation: OPERATION })?.hold_back(origin.get())?;
         }
 
         // SAFETY: the holds keep the buffers, the stream now follows their other uses, and the rest is the
@@ -74,10 +65,11 @@ impl Replayable {
         if !away.is_empty() {
             let end = origin.get().mark().inspect_err(|_| _ = origin.get().synchronize()).map(Arc::new)?;
             for (hold, is_sole_owner) in away {
-                hold.uses.note_away(origin, end.clone(), hold.access);
+                let mut state = hold.uses.state();
+                state.note_ended(origin, &end, hold.access);
                 // A dropped buffer needs its old home no more, so later launches leave that stream alone.
                 if is_sole_owner {
-                    hold.uses.state().home = origin.clone();
+                    state.home = origin.clone();
                 }
             }
         }

@@ -1,0 +1,120 @@
+//! Lets the graphs of one stream share the memory of their temporaries, in an arena that maps its memory.
+//!
+//! Only the end of a capture shows which of its buffers are temporaries. So a large buffer that is made in one gets
+//! regions of its own, of one granule each. At the end, those that hold only temporaries leave the pool. They keep
+//! their addresses, which the graph has, and give their memory up for that of the stream's other graphs.
+
+use std::{
+    alloc::Layout,
+    collections::HashMap,
+    ptr::NonNull,
+    sync::{Arc, Mutex, Weak},
+};
+
+use super::{Charge, Growth, shortage::Need};
+use crate::{
+    alloc::{
+        memory::Physical,
+        pool::{
+            Pool,
+            deferred::Effort,
+            placement::{Leaving, Shape, Spare},
+            pointer,
+        },
+    },
+    error::Result,
+    sys::{lock, os::GRANULE},
+};
+
+struct SharedGranule {
+    memory: Arc<Physical>,
+    _charge: Charge,
+}
+
+/// By stream. A graph maps as many as it needs from the start of the list.
+#[derive(Default)]
+pub(super) struct SharedGranules(Mutex<HashMap<u64, Vec<Weak<SharedGranule>>>>);
+
+/// A graph's addresses for shared memory. No work may use them when this is dropped.
+pub(in crate::alloc::pool) struct Aliases {
+    growth: Arc<Growth>,
+    regions: Vec<Leaving>,
+    memory: Vec<Arc<SharedGranule>>,
+}
+
+impl Pool {
+    /// A block for a buffer that is made in a capture.
+    pub(crate) fn allocate_for_graph(&self, layout: Layout) -> Result<NonNull<u8>> {
+        if self.peers().is_none() || self.check(layout).is_err() || layout.size() <= GRANULE / 2 {
+            return self.allocate(layout);
+        }
+        let (growth, bytes) = (&self.growth, layout.size().next_multiple_of(GRANULE));
+        let run = Shape { size: bytes, ..Shape::of(layout) };
+        // As much idle memory goes in exchange, such as that of a warm-up.
+        growth.collect(Effort::SEARCH);
+        growth.lock_releasing().inspect(|it| _ = growth.release_idle(it, bytes, &Spare::SecuredAnd(0..0)));
+        match growth.with_room(Need::Bytes(bytes), || growth.grow_apart(run)) {
+            Ok(address) => {
+                self.count(layout.size() as isize);
+                Ok(pointer(address))
+            }
+            // It may still fit between other blocks, where it is not shared.
+            Err(_) => self.allocate(layout),
+        }
+    }
+}
+
+impl Aliases {
+    /// Takes withdrawn regions of one granule each, and maps the memory of the stream's graphs there. Where those have
+    /// too little, a region's own memory joins theirs. After a failure, some of the addresses have no memory.
+    ///
+    /// # Safety
+    /// No work uses the regions yet, and only work on `stream` will.
+    pub(in crate::alloc::pool) unsafe fn new(
+        growth: &Arc<Growth>,
+        regions: Vec<Leaving>,
+        stream: u64,
+    ) -> (Self, Result<()>) {
+        let mut all = lock(&growth.shared_granules.0);
+        all.retain(|_, granules| granules.iter().any(|it| it.strong_count() != 0));
+        let listed = all.entry(stream).or_default();
+        let mut memory: Vec<_> = listed.iter().filter_map(Weak::upgrade).collect();
+        let mut outcome = Ok(());
+        for (index, region) in regions.iter().enumerate() {
+            let mut mappings = region.supplier.mappings().expect("the arena maps its memory");
+            let offset = (region.region().device - mappings.base()) as usize;
+            if let Some(shared) = memory.get(index) {
+                // SAFETY: nothing has been queued on the region's own memory.
+                let unmapped = unsafe { mappings.unmap(offset) }.map(drop);
+                outcome = outcome.and(unmapped.and_then(|()| mappings.place(offset, shared.memory.clone())));
+                growth.caches.central().disown(region);
+                growth.budget.refund_taken(GRANULE);
+            } else {
+                let _charge = Charge::for_region(growth, region);
+                memory.push(Arc::new(SharedGranule { memory: mappings.memory_at(offset).clone(), _charge }));
+            }
+        }
+        *listed = memory.iter().map(Arc::downgrade).collect();
+        memory.truncate(regions.len());
+        drop(all);
+        growth.restore_reserve();
+        (Self { growth: growth.clone(), regions, memory }, outcome)
+    }
+
+    pub(in crate::alloc::pool) fn bytes(&self) -> usize {
+        self.memory.len() * GRANULE
+    }
+}
+
+impl Drop for Aliases {
+    fn drop(&mut self) {
+        for region in &self.regions {
+            // SAFETY: no work uses the region, and it has left the pool.
+            if self.growth.or_record(unsafe { region.supplier.release(region.region()) }).is_some() {
+                self.growth.caches.central().vacate(region);
+            }
+        }
+        self.memory.clear();
+        self.growth.restore_reserve();
+    }
+}
