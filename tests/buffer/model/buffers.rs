@@ -164,6 +164,11 @@ impl Part {
         self.shadow.borrow_mut().values[self.range.clone()].copy_from_slice(values);
     }
 
+    /// Has the simulator check the elements after the stream's latest use of them.
+    pub fn expect_on(&self, stream: StreamId) {
+        gpu().expect(stream, &self.addresses(), self.values());
+    }
+
     pub fn addresses(&self) -> Range<usize> {
         let start = self.shadow.borrow().addresses.start;
         start + self.range.start * ELEMENT..start + self.range.end * ELEMENT
@@ -197,7 +202,7 @@ impl Effect {
     }
 
     /// Each part, and whether it is written.
-    pub fn parts(&self) -> impl Iterator<Item = (&Part, bool)> {
+    pub fn parts(&self) -> impl Iterator<Item = (&Part, bool)> + Clone {
         self.to.iter().map(|part| (part, true)).chain(self.from.iter().map(|part| (part, false)))
     }
 

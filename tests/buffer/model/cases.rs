@@ -159,7 +159,10 @@ fn graphs_that_read_a_buffer_that_is_never_written_leak_no_event() {
     with_rig(|rig| {
         let (arena, home, other) = (arena(rig, CARD), rig.new_stream(), rig.new_stream());
         let mut weights = zeroed(&arena, MIB, &home).unwrap();
+        // They keep each new stream's wrapper from lying where an earlier one did.
+        let mut wrappers = Vec::new();
         for index in 0..2000 {
+            wrappers.push(rig.default_stream());
             let stream = if index % 2 == 0 { other.clone() } else { rig.new_stream() };
             let work = || {
                 read(rig, &stream, &weights);

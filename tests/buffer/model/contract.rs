@@ -81,6 +81,7 @@ impl Contract {
             script.effects.push(effect);
         } else {
             effect.apply(&end);
+            effect.parts().for_each(|(part, _)| part.expect_on(stream));
             text += &format!(", now at {end:?}");
         }
         self.done(text);

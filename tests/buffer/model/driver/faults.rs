@@ -8,7 +8,7 @@ pub enum Check {
     Order,
     /// Memory is not unmapped, released or given to another buffer before its last use.
     Lifetime,
-    /// The CPU reads what running the calls one by one would give.
+    /// Buffers contain what running the calls one by one would give.
     Contents,
     /// The driver gets no call that CUDA forbids, and the crate gives no error that it should not.
     Calls,

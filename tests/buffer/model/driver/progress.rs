@@ -2,10 +2,11 @@
 
 use std::{
     collections::HashMap,
+    ops::Range,
     time::{Duration, Instant},
 };
 
-use super::{Clock, ELEMENT, Gpu, NOT_READY, Point, Status, StreamId, THREAD, races::Resolved};
+use super::{Check, Clock, ELEMENT, Gpu, NOT_READY, Point, Span, Status, StreamId, THREAD, races::Resolved};
 
 /// A call that asks this often about the same work is waiting for it. Only queries that are `POLL_GAP` apart
 /// count, so a spin of 2 ms is no wait, however the thread is scheduled.
@@ -18,6 +19,8 @@ pub(super) struct Work {
     /// Itself, and all that it comes after.
     clock: Clock,
     operations: Vec<Resolved>,
+    /// What memory must contain once it has run.
+    expected: Vec<(Vec<Span>, Vec<u32>)>,
     is_endless: bool,
 }
 
@@ -54,7 +57,8 @@ impl Gpu {
 
     /// Runs that work, without telling the CPU.
     pub fn finish(&mut self, clock: &Clock) {
-        for Work { point, operations, .. } in self.queue.extract_if(.., |work| clock.covers(work.point)) {
+        let finished: Vec<_> = self.queue.extract_if(.., |work| clock.covers(work.point)).collect();
+        for Work { point, operations, expected, .. } in finished {
             for Resolved { to, from, formula } in operations {
                 let len = to.iter().map(|span| span.addresses.len()).sum::<usize>() / ELEMENT;
                 if len > 0 {
@@ -62,6 +66,24 @@ impl Gpu {
                 }
             }
             self.streams[point.stream].finished = point.number;
+            expected.iter().for_each(|(spans, values)| self.compare(spans, values, point));
+        }
+    }
+
+    /// These addresses must hold `values` once the stream's last access to them has run.
+    pub fn expect(&mut self, stream: StreamId, range: &Range<usize>, values: Vec<u32>) {
+        let point = Point { stream, number: self.last_accesses(range).get(stream) };
+        let spans = self.memory.spans(range);
+        match self.queue.iter_mut().rfind(|work| work.point == point) {
+            Some(work) => work.expected.push((spans, values)),
+            None => self.compare(&spans, &values, point),
+        }
+    }
+
+    fn compare(&mut self, spans: &[Span], expected: &[u32], after: Point) {
+        if self.memory.read(spans) != expected {
+            let start = spans.first().map(|span| span.addresses.start);
+            self.report(Check::Contents, format!("the elements at {start:x?} are wrong after {after:?}"));
         }
     }
 
@@ -95,7 +117,7 @@ impl Gpu {
         self.streams[stream].clock.extend([point]);
         let clock = self.clock(stream);
         operations.iter().flat_map(Resolved::accesses).for_each(|it| self.access(it, &clock, point));
-        self.queue.push(Work { point, clock, operations, is_endless: false });
+        self.queue.push(Work { point, clock, operations, expected: vec![], is_endless: false });
     }
 
     pub(super) fn block_until(&mut self, clock: &Clock) {

@@ -1,10 +1,12 @@
 //! Capturing, launching and dropping graphs.
 
+use std::rc::Rc;
+
 use cuda_allocator::{Error, Graph};
 
 use super::making;
 use crate::model::{
-    buffers::Effect,
+    buffers::{Effect, Part},
     contract::{Outcome, Script},
     driver::{Check, gpu},
     world::{BUFFERS, Captured, GRAPHS, World},
@@ -36,7 +38,7 @@ pub fn launch(world: &mut World<'_>) -> Outcome {
     let Some(Captured { graph, script }) = &mut world.graphs[slot] else { return Ok(()) };
     script.effects.iter().for_each(|effect| world.contract.may_use(script.origin, effect));
     let parts = script.effects.iter().flat_map(Effect::parts).map(|(part, _)| part);
-    let returned: Vec<_> = parts.filter(|part| part.shadow.borrow().is_returned).collect();
+    let returned: Vec<_> = parts.clone().filter(|part| part.shadow.borrow().is_returned).collect();
     match graph.launch() {
         Err(Error::CannotReplay { .. }) if !returned.is_empty() => {
             world.contract.done(format!("g{slot} cannot be launched"));
@@ -49,6 +51,9 @@ pub fn launch(world: &mut World<'_>) -> Outcome {
     }
     let end = gpu().clock(script.origin);
     script.effects.iter().for_each(|effect| effect.apply(&end));
+    let is_live =
+        |part: &&Part| world.buffers.iter().flatten().any(|it| Rc::ptr_eq(&it.shadow, &part.shadow));
+    parts.filter(is_live).for_each(|part| part.expect_on(script.origin));
     world.buffers.iter_mut().flatten().for_each(|live| _ = live.made_by.take_if(|graph| *graph == slot));
     world.contract.done(format!("launch g{slot} on s{}, now at {end:?}", script.origin));
     Ok(())
