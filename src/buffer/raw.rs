@@ -67,6 +67,7 @@ impl<C: Collection> RawBuffer<C> {
             if streams.is_empty() {
                 return Err(Error::NoStreams);
             }
+            pool.thin_out();
             let part = |(stream, bytes)| {
                 let home = admission::home_for(&pool, stream, operation)?;
                 admission::check_addresses(&pool, &collection, &extent, home.context())?;

@@ -9,7 +9,7 @@ fn a_handoff_from_the_host_is_refused_before_its_streams_are_looked_at() {
     let alloc = PinnedAlloc::new(&Device::host()).unwrap();
     let refused = filled(&alloc, 10, 1).try_split_across(&[]).unwrap_err();
     assert!(matches!(refused.error, Error::NeedsGpu { .. }));
-    assert_eq!(std::error::Error::source(&refused).unwrap().downcast_ref(), Some(&refused.error));
+    assert_eq!(refused.to_string(), refused.error.to_string());
     assert_all(&refused.collection, 1);
     assert!(matches!(refused.collection.share(&[]), Err(Error::NeedsGpu { .. })));
     assert_eq!(alloc.stats().in_use, 0);

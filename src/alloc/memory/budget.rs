@@ -39,9 +39,8 @@ pub(crate) trait Tenant: Send + Sync {
     /// The most that [`Self::give_back`] could give now.
     fn idle(&self) -> usize;
 
-    /// Gives back idle memory until that makes up `bytes`, and says how much went. It may wait for kernels, and
-    /// with `waits_for_work` also for the work on its dropped buffers.
-    fn give_back(&self, bytes: usize, waits_for_work: bool) -> usize;
+    /// Gives back idle memory until that makes up `bytes`, and says how much went. It may wait for kernels.
+    fn give_back(&self, bytes: usize) -> usize;
 }
 
 #[derive(Default)]

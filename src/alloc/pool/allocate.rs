@@ -36,6 +36,7 @@ impl Pool {
     /// A block for work on `stream`, once that has been made to wait for the lenders. Earlier work may still be using
     /// it, so the CPU must not touch it, nor free it without a fence, until the stream has caught up.
     pub(crate) fn allocate_on(&self, layout: Layout, stream: u64) -> Result<(NonNull<u8>, Lenders)> {
+        self.thin_out();
         let may_reuse = layout.size() != 0 && self.check(layout).is_ok();
         let reused = may_reuse.then(|| self.growth.deferred.reuse(stream, Shape::of(layout))).flatten();
         let reused = reused.inspect(|_| self.count(layout.size() as isize)).map(pointer);
@@ -146,6 +147,16 @@ impl Pool {
         if bundle.requested() != 0 && !self.is_inherited() {
             self.count(-(bundle.requested() as isize));
             self.growth.deferred.push_bundle(bundle, fence);
+        }
+    }
+
+    /// Keeps the number of waiting fences in bounds. Every call that makes a buffer comes here.
+    #[inline]
+    pub(crate) fn thin_out(&self) {
+        if !self.is_inherited()
+            && let Some(effort) = self.growth.deferred.thinning()
+        {
+            self.growth.collect(effort);
         }
     }
 

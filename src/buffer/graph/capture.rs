@@ -206,9 +206,8 @@ impl Capture {
     ) {
         self.gather(|gathered| {
             let away = gathered.away.entry(Arc::as_ptr(uses).addr()).or_default();
-            match away.iter_mut().find(|known| Arc::ptr_eq(&known.end, end)) {
-                Some(known) => known.access = known.access.max(access),
-                None => away.push(AwayUse { stream: Key::of(stream), end: end.clone(), access }),
+            if !away.iter().any(|known| Arc::ptr_eq(&known.end, end)) {
+                away.push(AwayUse { stream: Key::of(stream), end: end.clone(), access });
             }
         });
     }

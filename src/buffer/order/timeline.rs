@@ -240,7 +240,9 @@ impl Timeline {
                 to.refuse_capture(OPERATION)?;
             }
             from.refuse_capture(OPERATION)?;
-            self.settle(Access::Write)?;
+            if self.home.is_out_of_reach() {
+                self.home.context().synchronize()?;
+            }
             self.home.record_drops();
             if is_captured {
                 self.uses().state().note_ended(&self.home, &Arc::new(from.mark()?), Access::Write);
@@ -248,6 +250,7 @@ impl Timeline {
                 next.record_drops();
                 next.note_call();
                 to.follow(from)?;
+                self.uses.get().map_or(Ok(()), |uses| uses.settle(&next, Access::Write))?;
             }
         }
         if let Some(uses) = self.uses.get() {
@@ -331,10 +334,10 @@ impl Timeline {
             Some(capture) => {
                 self.join_home(&capture, other)?;
                 self.begin_in(&capture, other, access)?;
-                let end = self.uses().lend(stream, None)?;
+                let end = self.uses().lend(stream, access, true)?;
                 Ok(end.inspect(|end| capture.note_away(self.uses(), other, end, access)))
             }
-            None if self.follow_earlier_uses(other, access)? => self.uses().lend(stream, Some(access)),
+            None if self.follow_earlier_uses(other, access)? => self.uses().lend(stream, access, false),
             None => Ok(None),
         })?;
         // SAFETY: the list keeps a lent event until the timeline is borrowed mutably or the stream is gone, and both

@@ -66,14 +66,22 @@ enum User {
     Context(Context),
 }
 
-/// The latest use by one user, which ends after all its earlier ones.
+/// The latest read or write by one user, which ends after all its earlier ones. The two are kept apart, so that a reader
+/// never waits for a read.
 struct Use {
     user: User,
+    access: Access,
     end: UseEnd,
-    /// The strongest access that the home has not waited for.
-    pending: Option<Access>,
+    /// The home has not waited for it.
+    is_pending: bool,
     /// A guard may still record the event, which therefore stays, and says nothing by having passed.
     is_lent: bool,
+}
+
+impl Use {
+    fn conflicts_with(&self, access: Access) -> bool {
+        self.is_pending && self.access.conflicts_with(access)
+    }
 }
 
 /// Where the elements are, as far as a graph must know.
@@ -106,44 +114,37 @@ type Free = Box<dyn FnOnce(Arc<dyn Fence>) + Send>;
 impl State {
     /// The ends of the uses that conflict with `access`.
     pub(in crate::buffer) fn conflicting(&self, access: Access) -> Vec<UseEnd> {
-        let conflicts = |it: &&Use| it.pending.is_some_and(|earlier| earlier.conflicts_with(access));
-        self.list.iter().filter(conflicts).map(|it| it.end.clone()).collect()
+        self.list.iter().filter(|it| it.conflicts_with(access)).map(|it| it.end.clone()).collect()
     }
 
-    /// Finds the user's entry, or makes one after forgetting the uses that are over, and adds `access` to it.
-    fn note(
-        &mut self,
-        user: User,
-        access: Option<Access>,
-        end: impl FnOnce() -> Result<UseEnd>,
-    ) -> Result<&mut Use> {
-        let known = self.list.iter().position(|it| it.user == user);
+    /// Finds the entry for a use, or makes one after forgetting the uses that are over.
+    fn note(&mut self, user: User, access: Access, end: impl FnOnce() -> Result<UseEnd>) -> Result<&mut Use> {
+        let known = self.list.iter().position(|it| it.user == user && it.access == access);
         if known.is_none() {
             self.list.retain_mut(|it| {
                 if let (User::Guard(old), User::Guard(new)) = (&it.user, &user) {
                     it.is_lent &= !old.has_given_way_to(*new);
                 }
-                it.is_lent || (it.pending.is_some() && it.end.has_passed() != Ok(true))
+                it.is_lent || (it.is_pending && it.end.has_passed() != Ok(true))
             });
-            self.list.push(Use { user, end: end()?, pending: None, is_lent: false });
+            self.list.push(Use { user, access, end: end()?, is_pending: true, is_lent: false });
         }
         let index = known.unwrap_or(self.list.len() - 1);
-        self.list[index].pending = self.list[index].pending.max(access);
+        self.list[index].is_pending = true;
         Ok(&mut self.list[index])
     }
 
     /// Notes a use on `stream` that ends with `event`.
     pub(in crate::buffer) fn note_ended(&mut self, stream: &Home, event: &Arc<Event>, access: Access) {
         let end = || UseEnd::Event(event.clone());
-        if let Ok(entry) = self.note(User::Home(stream.id()), Some(access), || Ok(end())) {
+        if let Ok(entry) = self.note(User::Home(stream.id()), access, || Ok(end())) {
             entry.end = end();
         }
     }
 
     /// Notes a use on any stream of `context`.
     pub(super) fn note_untracked(&mut self, context: &Context, access: Access) {
-        let _ =
-            self.note(User::Context(context.clone()), Some(access), || Ok(UseEnd::Context(context.clone())));
+        let _ = self.note(User::Context(context.clone()), access, || Ok(UseEnd::Context(context.clone())));
     }
 
     /// Takes note of the proof that no view or guard is alive.
@@ -152,7 +153,7 @@ impl State {
         if self.list.len() > KEPT_EVENTS {
             self.list.retain_mut(|it| {
                 it.is_lent = false;
-                it.pending.is_some()
+                it.is_pending
             });
         }
     }
@@ -185,27 +186,33 @@ impl Uses {
         (state.place, state.completion) = (Place::Gpu, None);
     }
 
-    /// The event that is to be recorded after a use on `stream`, if there is room for one. A captured use has no
-    /// `access`, since its capture orders it. The event lasts until [`State::end_borrows`], or until `stream` is gone.
+    /// The event that is to be recorded after a use on `stream`, if there is room for one. It lasts until
+    /// [`State::end_borrows`], or until `stream` is gone.
     pub(super) fn lend(
         &self,
         stream: &CudaStream,
-        access: Option<Access>,
+        access: Access,
+        is_captured: bool,
     ) -> Result<Option<Arc<GuardEvent>>> {
         let borrower = StreamRef::with(stream, |it| -> Result<_> {
             let address = (!it.is_default() && !it.is_per_thread()).then(|| ptr::from_ref(stream).addr());
-            Ok(Borrower { key: Key::of(it), address, id: access.map(|_| it.unique_id()).transpose()? })
+            Ok(Borrower {
+                key: Key::of(it),
+                address,
+                id: (!is_captured).then(|| it.unique_id()).transpose()?,
+            })
         })?;
         let mut state = self.state();
-        let (user, known) = (User::Guard(borrower), state.list.len());
+        let known = state.list.len();
         let end = || GuardEvent::new(stream).map(|event| UseEnd::Guard(Arc::new(event)));
-        let entry = state.note(user, access, end)?;
-        entry.is_lent = true;
+        let entry = state.note(User::Guard(borrower), access, end)?;
+        // A capture orders its own uses, whose events mean nothing outside it.
+        (entry.is_lent, entry.is_pending) = (true, !is_captured);
         let UseEnd::Guard(event) = entry.end.clone() else {
             unreachable!("a guard's entry has a guard's event")
         };
         // A list that has grown ends with this entry, which is new and so has no guard yet.
-        if let Some(access) = access.filter(|_| state.list.len() > known.max(MAX_EVENTS)) {
+        if !is_captured && state.list.len() > known.max(MAX_EVENTS) {
             state.list.pop();
             StreamRef::with(stream, |it| state.note_untracked(it.context(), access));
             return Ok(None);
@@ -224,10 +231,9 @@ impl Uses {
         ends.iter().try_for_each(|end| if on_the_cpu { end.wait() } else { end.hold_back(home.get()) })?;
         let mut state = self.state();
         if !state.is_split {
-            for entry in state.list.iter_mut().filter(|it| ends.iter().any(|end| end.is(&it.end))) {
-                // Beside a read, the same stream may be starting a read whose event is still to come.
-                entry.pending = (access == Access::Read).then_some(Access::Read);
-            }
+            let waited_for =
+                |it: &&mut Use| it.conflicts_with(access) && ends.iter().any(|end| end.is(&it.end));
+            state.list.iter_mut().filter(waited_for).for_each(|it| it.is_pending = false);
         }
         Ok(())
     }

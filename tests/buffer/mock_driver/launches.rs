@@ -80,7 +80,12 @@ fn every_kind_of_argument_is_ordered_both_ways() {
         rig.launch_next(&home.context().default_stream(), &mut xs);
         // The next owner of the memory comes after it too.
         drop(xs);
-        rig.launch_next(home, &OnDevice::<Vec<u32, _>>::zeroed(&alloc, 100, home).unwrap());
+        alloc.trim();
+        let mut whole_pool = OnDevice::<Vec<u32, _>>::zeroed(&alloc, 16 * MIB, home).unwrap();
+        rig.start();
+        rig.launch_next(away, &mut whole_pool);
+        drop(whole_pool);
+        rig.launch_next(home, &OnDevice::<Vec<u32, _>>::zeroed(&alloc, 16 * MIB, home).unwrap());
 
         let mut map = alloc.hash_map::<u32, u32>();
         map.insert(1, 2);

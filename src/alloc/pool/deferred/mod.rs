@@ -33,7 +33,10 @@ use super::{
     placement::Shape,
     sync::{
         Mutex, MutexGuard,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{
+            AtomicBool,
+            Ordering::{Relaxed, SeqCst},
+        },
         lock,
     },
 };
@@ -42,6 +45,8 @@ use crate::error::{Error, Result};
 /// Borrowing makes one stream wait for another, so a pool would rather grow while less than this is waiting, or less
 /// than two such blocks as it needs.
 const PLENTY: usize = 8 << 20;
+/// Each batch holds an event or a stream. Beyond this many, new ones pay for a look at the old ones.
+const CROWD: usize = 8;
 /// How many streams are asked to lend before the pool grows.
 const LENDERS_ASKED: usize = 64;
 /// How long a CPU sleeps between two looks at several streams.
@@ -79,6 +84,8 @@ struct State {
     bundles: Bundles,
     /// Only `push` and `reuse` see any block here.
     recent: Recent,
+    /// The next ticket at the last [`Deferred::thinning`].
+    thinned_at: Ticket,
 }
 
 impl State {
@@ -97,14 +104,16 @@ pub(super) struct Deferred {
     state: Mutex<State>,
     /// It changes under the lock, and becomes true only once the last block is back in the caches.
     is_empty: AtomicBool,
-    /// Whether any bundle waits. It is only a hint.
+    /// Whether any bundle waits. This and the next are only hints.
     has_bundles: sync::atomic::AtomicBool,
+    /// Whether a crowd of batches has grown since the last [`Self::thinning`].
+    is_crowded: sync::atomic::AtomicBool,
 }
 
 impl Deferred {
     pub(super) fn new(caches: Arc<Caches>) -> Self {
-        let (state, has_bundles) = Default::default();
-        Self { caches, state, is_empty: AtomicBool::new(true), has_bundles }
+        let (state, has_bundles, is_crowded) = Default::default();
+        Self { caches, state, is_empty: AtomicBool::new(true), has_bundles, is_crowded }
     }
 
     #[inline]
@@ -139,9 +148,14 @@ impl Deferred {
     pub(super) fn push(&self, address: usize, fence: Arc<dyn Fence>) {
         let Some(block) = Located::at(address, &self.caches) else { return };
         let mut state = lock(&self.state);
-        state.recent.add(block, fence, &self.caches);
-        state.file(recent::CAPACITY, &self.caches);
-        self.note_emptiness(&state);
+        if fence.stream().is_some() {
+            state.recent.add(block, fence, &self.caches);
+            state.file(recent::CAPACITY, &self.caches);
+        } else {
+            let batch = state.waiting.join(&fence);
+            state.pieces.add(block, batch, &self.caches);
+        }
+        self.publish(&state);
     }
 
     /// Keeps the blocks of a bundle that is not empty until `fence` has passed.
@@ -150,7 +164,7 @@ impl Deferred {
         let batch = state.waiting.join(&fence);
         state.bundles.add(batch.ticket, bundle);
         self.has_bundles.store(true, SeqCst);
-        self.note_emptiness(&state);
+        self.publish(&state);
     }
 
     /// Takes a block that only earlier work on `stream` may be using.
@@ -168,7 +182,7 @@ impl Deferred {
         }
         if let Some(fit) = recent {
             let address = state.recent.take(fit, shape.size, &self.caches, &mut unused);
-            self.note_emptiness(&state);
+            self.publish(&state);
             return Some(address);
         }
         state.file(0, &self.caches);
@@ -236,7 +250,7 @@ impl Deferred {
         let emptied =
             found.iter().filter(|it| pieces.bytes_of(it.batch.ticket) == 0 && !bundles.has(it.batch.ticket));
         ended.extend(emptied.filter_map(|piece| waiting.remove(piece.batch)));
-        self.note_emptiness(state);
+        self.publish(state);
         address
     }
 
@@ -245,6 +259,19 @@ impl Deferred {
     pub(super) fn glance_for(&self, stream: u64) -> Effort {
         let may_skip = !self.has_bundles.load(SeqCst);
         Effort { skipped: may_skip.then_some(stream), ..Effort::GLANCE }
+    }
+
+    /// The look that the batches since the last such look pay for, if there is a crowd. Small blocks would otherwise keep
+    /// thousands of streams and events alive before the pool needed their memory.
+    #[inline]
+    pub(super) fn thinning(&self) -> Option<Effort> {
+        self.is_crowded.load(Relaxed).then(|| {
+            let mut state = self.state();
+            let next = state.waiting.next_ticket();
+            let arrivals = (next - mem::replace(&mut state.thinned_at, next)) as usize;
+            self.publish(&state);
+            Effort { queues: (4 * arrivals).min(Effort::SEARCH.queues), ..Effort::SEARCH }
+        })
     }
 
     /// Frees blocks whose fences have passed, and says whether there was one. It asks each stream only as far as
@@ -349,7 +376,7 @@ impl Deferred {
         // `passed` has a share in the fence, which so outlives the lock.
         waiting.remove(passed.batch);
         let next = waiting.front(passed.batch.queue).cloned();
-        self.note_emptiness(&state);
+        self.publish(&state);
         next
     }
 
@@ -360,7 +387,11 @@ impl Deferred {
         state
     }
 
-    fn note_emptiness(&self, state: &State) {
+    /// Updates what is read without the lock.
+    fn publish(&self, state: &State) {
         self.is_empty.store(state.waiting.is_empty() && state.recent.is_empty(), SeqCst);
+        let waiting = &state.waiting;
+        self.is_crowded
+            .store(waiting.batch_count() > CROWD && waiting.next_ticket() > state.thinned_at, Relaxed);
     }
 }

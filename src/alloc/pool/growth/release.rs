@@ -266,22 +266,14 @@ impl Tenant for Growth {
         central.held.saturating_sub(in_blocks.max(central.secured)) + self.spans.spare().min(unsecured)
     }
 
-    fn give_back(&self, bytes: usize, waits_for_work: bool) -> usize {
-        let (ticket, mut released) = (self.deferred.next_ticket(), 0);
-        loop {
-            self.catch_up(Patience::Probe);
-            released += self.release_spare_chunks((bytes - released).min(self.idle()));
-            let reclaimed = self.caches.reclaim();
-            if let Some(releasing) = self.lock_releasing() {
-                released +=
-                    self.release_idle(&releasing, bytes.saturating_sub(released), &Spare::SecuredAnd(0..0));
-            }
-            drop(reclaimed);
-            self.caches.resume_caching();
-            let is_done = released >= bytes || !waits_for_work || self.idle() == 0;
-            if is_done || self.wait_for_some(ticket) != Ok(true) {
-                return released;
-            }
-        }
+    fn give_back(&self, bytes: usize) -> usize {
+        self.catch_up(Patience::Probe);
+        let chunks = self.release_spare_chunks(bytes.min(self.idle()));
+        let (reclaimed, rest) = (self.caches.reclaim(), bytes.saturating_sub(chunks));
+        let regions =
+            self.lock_releasing().map_or(0, |it| self.release_idle(&it, rest, &Spare::SecuredAnd(0..0)));
+        drop(reclaimed);
+        self.caches.resume_caching();
+        chunks + regions
     }
 }

@@ -8,7 +8,7 @@
 //! 5. giving back spare chunks and idle regions, to grow in their place;
 //! 6. having the other pools on its budget give back theirs;
 //! 7. waiting for the GPU to finish with any one freed block, and then again from step 4;
-//! 8. waiting for pending releases, and for the work on the other pools' freed blocks.
+//! 8. waiting for pending releases.
 //!
 //! It waits only if the request would fit once all that has been freed.
 
@@ -198,48 +198,41 @@ impl Growth {
         attempt: &impl Fn() -> Result<T>,
     ) -> Result<T> {
         let _reclaimed = self.caches.reclaim();
-        let retry = |waits_for_others| {
+        let retry = || {
             self.catch_up(Patience::Probe);
             attempt()
                 .or_else(|refusal| self.with_own_idle(need, refusal, attempt))
-                .or_else(|refusal| self.with_others_idle(need, refusal, waits_for_others, attempt))
+                .or_else(|refusal| self.with_others_idle(need, refusal, attempt))
         };
-        let mut waited = Ok(true);
+        let mut waited = Ok(());
         let mut refusal = loop {
-            let refusal = match retry(false) {
+            // Asked before the attempt, because another thread may free the last of them after it.
+            let chunks = self.spans.unsettled(Patience::Glance);
+            let has_blocks = self.deferred.has_batch_before(ticket);
+            let refusal = match retry() {
                 Err(refusal) if may_wait() && self.could_fit(need, &refusal) => refusal,
                 outcome => return outcome,
             };
-            // This is looked at after the attempt, because another thread may have freed the last block meanwhile.
-            match waited {
-                Ok(true) => waited = self.wait_for_some(ticket),
-                // Another thread's capture is no fault of this request's.
-                Ok(false) | Err(Error::Capturing { .. }) => break refusal,
-                Err(error) => return Err(error),
-            }
+            waited = match (waited, chunks.first()) {
+                (Ok(()), _) if has_blocks => self.deferred.wait_for_one(ticket),
+                (Ok(()), Some(chunk)) => chunk.wait(),
+                // A capture that is in the way is no fault of this request's.
+                (Ok(()) | Err(Error::Capturing { .. }), _) => break refusal,
+                (Err(error), _) => return Err(error),
+            };
         };
         let is_at_limit = matches!(refusal, Error::LimitReached { .. });
         let could_help =
             |owner: &Self| owner.id == self.id || (!is_at_limit && owner.budget.is(&self.budget));
         for pending in pending::of_all_pools().iter().filter(|it| it.refund != 0 && could_help(&it.owner)) {
             if pending.release(Patience::Wait) {
-                match retry(false) {
+                match retry() {
                     Err(again) => refusal = again,
                     done => return done,
                 }
             }
         }
-        if is_at_limit { Err(refusal) } else { retry(true) }
-    }
-
-    /// Waits for the work on a spare chunk, or on a block that was freed before `ticket`. Says whether there was any.
-    pub(super) fn wait_for_some(&self, ticket: Ticket) -> Result<bool> {
-        let on_a_chunk =
-            || self.spans.unsettled(Patience::Glance).iter().map(|it| it.wait()).find(Result::is_ok);
-        match self.deferred.has_batch_before(ticket).then(|| self.deferred.wait_for_one(ticket)) {
-            Some(Ok(())) => Ok(true),
-            failed => on_a_chunk().or(failed).transpose().map(|waited| waited.is_some()),
-        }
+        Err(refusal)
     }
 
     fn own_refunds(&self) -> usize {
@@ -295,7 +288,6 @@ impl Growth {
         &self,
         need: Need,
         mut refusal: Error,
-        waits_for_work: bool,
         attempt: &impl Fn() -> Result<T>,
     ) -> Result<T> {
         while refusal.is_out_of_memory() && !matches!(refusal, Error::LimitReached { .. }) {
@@ -312,7 +304,7 @@ impl Growth {
             others.sort_unstable_by_key(|(idle, _)| *idle);
             let mut released = 0;
             while let Some((_, other)) = others.pop().filter(|(idle, _)| released < missing && *idle != 0) {
-                released += other.give_back(missing - released, waits_for_work);
+                released += other.give_back(missing - released);
             }
             match attempt().or_else(|again| self.with_own_idle(need, again, attempt)) {
                 Err(again) if released != 0 => refusal = again,
