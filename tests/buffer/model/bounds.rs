@@ -14,6 +14,9 @@ use crate::support::MIB;
 const STAGING: Held =
     Held { events: 48, streams: 8, graphs: 0, reservations: 0, device_bytes: 0, pinned_bytes: 34 * MIB };
 
+/// The harness's, the test's, and the crate's two: one wakes futures and one releases memory.
+const MAX_THREADS: usize = 4;
+
 /// The GPU catches up after this many steps. What is dropped meanwhile may wait, with its events and streams.
 const PERIOD: usize = 250;
 
@@ -61,9 +64,12 @@ impl Bounds {
             device_bytes: memory,
             pinned_bytes: STAGING.pinned_bytes + memory,
         };
-        if !soon(|| self.is_within(&most)) {
-            let (mut gpu, steps) = (gpu(), self.steps);
-            let text = format!("after {steps} steps there is {:?}, which is above {most:?}", gpu.held());
+        if !soon(|| self.is_within(&most) && threads() <= MAX_THREADS) {
+            let (mut gpu, steps, threads) = (gpu(), self.steps, threads());
+            let text = format!(
+                "after {steps} steps there are {threads} threads and {:?}; the most is {most:?}",
+                gpu.held()
+            );
             gpu.report(Check::Bounds, text);
         }
     }
@@ -78,8 +84,9 @@ impl Bounds {
         let stats = [arena.stats(), pinned.stats()];
         let is_trimmed = stats.iter().all(|it| it.in_use + it.waiting + it.reserved == 0);
         drop((arena, pinned));
-        // The harness has a thread besides the test's, and the crate may have one.
-        if is_checked && !(is_trimmed && soon(|| self.is_within(&Held::default()) && threads() <= 3)) {
+        if is_checked
+            && !(is_trimmed && soon(|| self.is_within(&Held::default()) && threads() <= MAX_THREADS))
+        {
             let (mut gpu, threads) = (gpu(), threads());
             let text =
                 format!("{:?} became {:?}, with {threads} threads and {stats:?}", self.before, gpu.held());

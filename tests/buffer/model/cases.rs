@@ -155,6 +155,19 @@ fn a_kept_buffer_survives_the_launches_of_other_graphs() {
 }
 
 #[test]
+fn graphs_of_different_streams_run_side_by_side_in_memory_of_their_own() {
+    with_rig(|rig| {
+        let (arena, streams) = (arena(rig, CARD), [(); 2].map(|()| rig.new_stream()));
+        let graphs = streams.each_ref().map(|it| capture(it, || zeroed(&arena, 8 * MIB, it).map(drop)).0);
+        let _running = graphs.map(|mut graph| graph.launch().map(|()| graph).unwrap());
+        let [first, second] = streams.map(|stream| gpu().clock(stream.id));
+        gpu().finish(&second);
+        assert!(!gpu().has_finished(&first));
+        assert!(gpu().memory.device_bytes >= 16 * MIB);
+    });
+}
+
+#[test]
 fn graphs_that_read_a_buffer_that_is_never_written_leak_no_event() {
     with_rig(|rig| {
         let (arena, home, other) = (arena(rig, CARD), rig.new_stream(), rig.new_stream());

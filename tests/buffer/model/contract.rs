@@ -29,6 +29,8 @@ struct Freed {
 pub struct Script {
     pub slot: usize,
     pub origin: StreamId,
+    /// It uses only the buffers that it makes, so no buffer orders it with other graphs.
+    pub is_apart: bool,
     pub effects: Vec<Effect>,
     /// Those that the closure has named, and the homes of its buffers.
     pub streams: Vec<StreamId>,

@@ -158,8 +158,11 @@ impl<'a> World<'a> {
 
     /// The slot of a buffer that may be used now, other than `taken`.
     pub fn any_buffer(&mut self, taken: Option<usize>) -> Option<usize> {
-        let (first, capture) = (self.rng.usize(..BUFFERS), self.contract.capture.as_ref().map(|it| it.slot));
-        let is_usable = |live: &Live| live.made_by.is_none() || live.made_by == capture;
+        let (first, capture) = (self.rng.usize(..BUFFERS), self.contract.capture.as_ref());
+        let is_usable = |live: &Live| match live.made_by {
+            Some(graph) => capture.is_some_and(|it| it.slot == graph),
+            None => capture.is_none_or(|it| !it.is_apart),
+        };
         let mut slots = (first..BUFFERS).chain(0..first).filter(|&slot| Some(slot) != taken);
         slots.find(|&slot| self.buffers[slot].as_ref().is_some_and(is_usable))
     }

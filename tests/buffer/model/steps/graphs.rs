@@ -21,8 +21,9 @@ pub fn capture(world: &mut World<'_>) -> Outcome {
     let origin = world.streams[index].clone();
     let seeds: Vec<_> = (0..world.rng.usize(1..10)).map(|_| world.rng.u64(..)).collect();
     world.contract.done(format!("capture g{slot} on s{}:", origin.id));
+    let is_apart = world.chance(30);
     world.contract.capture =
-        Some(Script { slot, origin: origin.id, effects: vec![], streams: vec![origin.id] });
+        Some(Script { slot, origin: origin.id, is_apart, effects: vec![], streams: vec![origin.id] });
     // SAFETY: the work uses only buffers and the rig's kernel, and `made_by` keeps new buffers from being read early.
     let captured = unsafe { Graph::capture(&origin, || seeds.iter().try_for_each(|&seed| world.step(seed))) };
     let script = world.contract.capture.take().unwrap();
@@ -33,8 +34,13 @@ pub fn capture(world: &mut World<'_>) -> Outcome {
     Ok(())
 }
 
+/// One graph, or all of them straight after each other.
 pub fn launch(world: &mut World<'_>) -> Outcome {
-    let slot = world.rng.usize(..GRAPHS);
+    let (first, count) = (world.rng.usize(..GRAPHS), if world.chance(30) { GRAPHS } else { 1 });
+    (first..first + count).try_for_each(|slot| launch_slot(world, slot % GRAPHS))
+}
+
+fn launch_slot(world: &mut World<'_>, slot: usize) -> Outcome {
     let Some(Captured { graph, script }) = &mut world.graphs[slot] else { return Ok(()) };
     script.effects.iter().for_each(|effect| world.contract.may_use(script.origin, effect));
     let parts = script.effects.iter().flat_map(Effect::parts).map(|(part, _)| part);

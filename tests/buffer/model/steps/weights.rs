@@ -18,7 +18,7 @@ const LEN: usize = 4;
 /// The reader is often a stream that lives for this one launch.
 pub fn read(world: &mut World<'_>) -> Outcome {
     let is_capturing = world.contract.capture.is_some();
-    if world.weights.is_none() {
+    if world.weights.is_none() || world.contract.capture.as_ref().is_some_and(|it| it.is_apart) {
         return if is_capturing { Ok(()) } else { make(world) };
     }
     let stream = if !is_capturing && world.rng.bool() { world.rig.new_stream() } else { world.any_stream() };
