@@ -6,10 +6,12 @@ use std::{
 };
 
 use cuda_allocator::{
-    DeviceArenaAlloc, Error, Graph, IntoDevice, OnDevice, collections::Vec, cudarc::driver::CudaStream,
+    DeviceArenaAlloc, Error, Graph, IntoDevice, OnDevice,
+    collections::Vec,
+    cudarc::driver::{CudaStream, PushKernelArg},
 };
 
-use crate::support::gpu::{Rig, assert_all, filled, on_device, zeroed};
+use crate::support::gpu::{GRID, Rig, assert_all, filled, on_device, zeroed};
 
 const LEN: usize = 100_000;
 
@@ -246,4 +248,30 @@ fn a_thousand_graphs_in_turn_do_not_grow_the_pool() {
     }
     assert!(rig.arena.stats().reserved <= 16 << 20, "{:?}", rig.arena.stats());
     assert_all(&total.into_host().unwrap(), 1000);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_cuda_slice_in_a_capture_gives_one_error_that_says_what_to_do() {
+    let rig = Rig::new();
+    let stream = &rig.streams[0];
+    let (mut theirs, mut ours) =
+        (stream.alloc_zeros::<u32>(LEN).unwrap(), on_device(&rig.arena, LEN, 1, stream));
+    for is_a_launch in [false, true] {
+        let work = || -> Result<(), Box<dyn std::error::Error>> {
+            if is_a_launch {
+                let mut launch = stream.launch_builder(rig.kernels.get("add"));
+                // SAFETY: the slice has `LEN` elements.
+                unsafe { launch.arg(&mut theirs).arg(&LEN).arg(&1u32).launch(GRID) }?;
+            } else {
+                stream.memcpy_dtod(&theirs, &mut ours)?;
+            }
+            Ok(())
+        };
+        // SAFETY: no graph comes of it.
+        let error = unsafe { Graph::capture(stream, work) }.unwrap_err().to_string();
+        assert!(error.contains("`CudaSlice`") && error.contains("disable_event_tracking"), "{error}");
+        assert_all(&stream.clone_dtoh(&theirs).unwrap(), 0);
+        assert_all(&ours.to_vec().unwrap(), 1);
+    }
 }

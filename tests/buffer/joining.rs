@@ -1,7 +1,7 @@
 //! Streams join a `Graph`'s capture, and every buffer of a captured call is held and ordered.
 
 use cuda_allocator::{
-    Device, Error, Graph, IntoDevice,
+    Device, Error, IntoDevice,
     cudarc::driver::{DevicePtr, PushKernelArg, sys::CUstreamCaptureStatus},
 };
 
@@ -51,7 +51,7 @@ fn work_on_another_streams_buffers_is_captured_and_the_cpu_is_refused_there_too(
 
 #[test]
 #[ignore = "needs a GPU"]
-fn with_event_tracking_off_a_visit_is_ordered_or_the_capture_fails() {
+fn with_event_tracking_off_a_copy_on_any_joined_stream_is_ordered() {
     let rig = Rig::new();
     let device = Device::cuda(0).unwrap();
     let (context, kernels) = (device.context().unwrap(), Kernels::load(&device));
@@ -66,10 +66,18 @@ fn with_event_tracking_off_a_visit_is_ordered_or_the_capture_fails() {
     step.launch().unwrap();
     assert_all(&xs.slice(LEN - 100..).unwrap().to_vec().unwrap(), 3);
 
-    // SAFETY: no graph comes of it.
-    let refusal = unsafe { Graph::capture(stream, || Ok::<_, Error>(stranger.memset_zeros(&mut xs)?)) };
-    assert!(matches!(refusal, Err(Error::Unsupported { .. })), "{refusal:?}");
-    assert_all(&xs.slice(..100).unwrap().to_vec().unwrap(), 2);
+    let (mut step, ()) = graph(stream, || {
+        stranger.memset_zeros(&mut xs).unwrap();
+        kernels.add(stream, &mut xs, LEN, 5);
+    });
+    step.launch().unwrap();
+    assert_all(&xs.to_vec().unwrap(), 5);
+
+    let gate = rig.gate(stranger);
+    stranger.memset_zeros(&mut xs).unwrap();
+    kernels.add(stream, &mut xs, LEN, 7);
+    gate.open();
+    assert_all(&xs.to_vec().unwrap(), 7);
 }
 
 #[test]

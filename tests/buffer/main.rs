@@ -32,6 +32,7 @@ mod refusals;
 mod reuse;
 mod round_trip;
 mod shards;
+mod shared_temporaries;
 #[cfg(std_allocator)]
 mod std_collections;
 mod transfers;

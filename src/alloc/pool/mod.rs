@@ -40,8 +40,12 @@ use std::{fmt, mem, ops::Range, ptr::NonNull, sync::Arc};
 use cache::{Caches, local::PoolId};
 pub(crate) use deferred::{Bundle, Fence, Patience, PrivateBlocks};
 use growth::Growth;
+#[cfg(target_os = "linux")]
+pub(crate) use growth::Listed;
+#[cfg(feature = "dlpack")]
+pub(crate) use growth::RELEASING;
 pub use growth::without_waiting;
-pub(crate) use growth::{Charge, Fenced, Listed, PendingRelease, RELEASING, Stationary, release_pending};
+pub(crate) use growth::{Charge, Fenced, PendingRelease, Stationary, release_pending};
 pub(crate) use placement::{MAX_SPAN, PAGE};
 pub use report::{MemoryRange, RangeState, Snapshot, Stats};
 

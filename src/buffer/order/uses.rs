@@ -42,7 +42,8 @@ impl Access {
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Borrower {
     key: Key,
-    /// Of cudarc's wrapper, unless the stream is one that a program wraps anew at will.
+    /// Of cudarc's wrapper. `None` for a stream that a program wraps anew at will, and in a capture, where all the
+    /// streams that have had a handle share its events.
     address: Option<usize>,
     /// The driver's number, which no other stream ever gets. `None` in a capture, which asking for it can spoil.
     id: Option<u64>,
@@ -195,7 +196,8 @@ impl Uses {
         is_captured: bool,
     ) -> Result<Option<Arc<GuardEvent>>> {
         let borrower = StreamRef::with(stream, |it| -> Result<_> {
-            let address = (!it.is_default() && !it.is_per_thread()).then(|| ptr::from_ref(stream).addr());
+            let address = (!is_captured && !it.is_default() && !it.is_per_thread())
+                .then(|| ptr::from_ref(stream).addr());
             Ok(Borrower {
                 key: Key::of(it),
                 address,

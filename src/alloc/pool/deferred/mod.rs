@@ -201,6 +201,13 @@ impl Deferred {
         self.unrecorded().iter().for_each(|entry| drop(entry.fence.probe()));
     }
 
+    /// Gives the fences of several streams their events, even if that blocks. One that covers a whole context may have
+    /// no other way to pass, and the pool would then grow to its limit.
+    pub(super) fn record_joint_fences(&self) {
+        let joint = self.unrecorded().into_iter().filter(|entry| entry.fence.stream().is_none());
+        joint.for_each(|entry| drop(entry.fence.record()));
+    }
+
     fn unrecorded(&self) -> Vec<Entry> {
         if self.is_empty() {
             return Vec::new();

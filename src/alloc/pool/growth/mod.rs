@@ -15,7 +15,9 @@ use std::sync::Arc;
 
 pub(super) use acquire::out_of_numbers;
 pub(crate) use charge::{Charge, Listed};
-pub(crate) use pending::{Fenced, PendingRelease, RELEASING, release_pending};
+#[cfg(feature = "dlpack")]
+pub(crate) use pending::RELEASING;
+pub(crate) use pending::{Fenced, PendingRelease, release_pending};
 use prefetches::Prefetches;
 pub(super) use sharing::Aliases;
 use sharing::SharedGranules;

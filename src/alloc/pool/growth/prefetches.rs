@@ -2,28 +2,31 @@
 
 use std::{
     ops::Range,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use super::Growth;
 use crate::{
     error::Result,
-    sys::driver::stream::{Event, StreamRef},
+    sys::{
+        driver::stream::{Event, StreamRef},
+        lock,
+    },
 };
 
-/// The ends of the visits that have not been seen to pass.
+/// The ends of the prefetches that have not been seen to pass.
 ///
-/// A visit holds the lock from its look at the regions until its end is listed, and a region is withdrawn before its
-/// release takes the lock. So either the visit does not see the region, or the release waits for the visit.
+/// A prefetch holds the lock from its look at the regions until its end is listed, and a region is withdrawn before its
+/// release takes the lock. So either the prefetch does not see the region, or the release waits for the prefetch.
 #[derive(Default)]
 pub(super) struct Prefetches(Mutex<Vec<Arc<Event>>>);
 
 impl Prefetches {
     fn ends(&self) -> MutexGuard<'_, Vec<Arc<Event>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
-    /// Blocks until the visits so far are over, with no lock held meanwhile.
+    /// Blocks until the prefetches so far are over, with no lock held meanwhile.
     pub(super) fn wait(&self) -> Result<()> {
         let ends = self.ends().clone();
         ends.iter().try_for_each(|end| end.get().synchronize())?;

@@ -194,7 +194,7 @@ impl Growth {
     }
 
     /// # Safety
-    /// Neither the CPU nor a GPU will use the region again, but for the visits so far.
+    /// Neither the CPU nor a GPU will use the region again, but for the prefetches so far.
     unsafe fn release(&self, leaving: &Leaving) -> Result<()> {
         self.prefetches.wait()?;
         let region = leaving.region();

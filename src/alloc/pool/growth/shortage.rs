@@ -161,6 +161,9 @@ impl Growth {
         self.deferred.has_plenty_for(shape).then_some(())?;
         taker.borrow(|stream| self.deferred.lend_exact(stream, shape)).or_else(|| {
             self.deferred.probe();
+            if may_wait() {
+                self.deferred.record_joint_fences();
+            }
             self.take_unused(shape, shard)
         })
     }

@@ -64,8 +64,8 @@ impl<C: DeviceArray<Element: DlpackElement> + Send + 'static> OnDevice<C> {
     /// | -1, for no ordering and no wait in this call | the same |
     ///
     /// The first two are the quick ones. With the others, the pool learns that the work is done only once it needs the
-    /// memory. At its limit the new buffer's stream then waits for all those streams. The CPU waits instead with a
-    /// driver from before CUDA 12.5, and while a capture may be going on in the context.
+    /// memory. It then asks the whole context, for which the CPU has to wait with a driver from before CUDA 12.5, and
+    /// while a capture may be going on there.
     ///
     /// ```no_run
     /// # use cuda_allocator::{Device, DeviceArenaAlloc, OnDevice, collections::Vec};

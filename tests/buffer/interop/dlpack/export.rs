@@ -3,7 +3,7 @@
 use std::{slice, sync::Arc, thread};
 
 use cuda_allocator::{
-    CudaAlloc, DlpackTensor, Error, Graph, OnDevice, Refused,
+    CudaAlloc, DeviceArenaAlloc, DlpackTensor, Error, Graph, OnDevice, Refused,
     collections::Vec,
     cudarc::driver::{CudaStream, DevicePtr},
 };
@@ -27,7 +27,8 @@ fn try_export<A: CudaAlloc + Send + 'static>(
 }
 
 fn export<A: CudaAlloc + Send + 'static>(xs: Buffer<A>, stream: isize) -> Received {
-    Received::new(try_export(xs, &[LEN], stream).unwrap())
+    let shape = [xs.len()];
+    Received::new(try_export(xs, &shape, stream).unwrap())
 }
 
 fn address_of<A: CudaAlloc>(xs: &Buffer<A>) -> u64 {
@@ -142,16 +143,18 @@ fn the_cpu_can_read_pinned_and_managed_memory_at_once() {
 /// Calls the deleter while the consumer's read is held up, and then has every stream zero what it can get.
 fn reuse_while_read(rig: &Rig, home: &Arc<CudaStream>, consumer: Arc<CudaStream>, number: isize) {
     let witness = Witness::new(rig);
-    rig.arena.trim();
-    let tensor = export(on_device(rig.arena.clone(), LEN, 1, home), number);
+    // The pool has room for just one, so each stream must take the memory of the one before.
+    let (arena, whole) = (DeviceArenaAlloc::builder(rig.device).limit(4 << 20).build().unwrap(), 1 << 20);
+    arena.grant_peer_access(&home.context().clone().into()).unwrap();
+    let tensor = export(on_device(arena.clone(), whole, 1, home), number);
     let (address, gate) = (tensor.address(), rig.gate(&consumer));
     witness.read(&tensor, &consumer);
     drop((tensor, consumer));
     let takers = [&rig.streams[2], home, &rig.context().default_stream()];
-    let taken = takers.map(|stream| zeroed(&rig.arena, LEN, stream));
+    let taken = takers.map(|stream| address_of(&zeroed(&arena, whole, stream)));
     gate.open();
     witness.assert_saw(1);
-    assert!(taken.iter().any(|xs| address_of(xs) == address), "the memory was not reused");
+    assert_eq!(taken, [address; 3]);
 }
 
 #[test]
@@ -184,7 +187,6 @@ fn reuse_follows_a_stream_that_has_been_destroyed() {
 fn with_the_home_on_a_peer_the_consumer_is_in_the_arenas_context() {
     let rig = Rig::new();
     let peer = rig.other_device();
-    rig.arena.grant_peer_access(&peer).unwrap();
     let home = peer.context().unwrap().new_stream().unwrap();
     for consumer in [rig.streams[1].clone(), rig.context().default_stream()] {
         reuse_while_read(&rig, &home, consumer.clone(), number_of(&consumer));

@@ -23,6 +23,11 @@ fn import<A: CudaAlloc>(
     unsafe { OnDevice::from_dlpack(alloc, tensor, stream) }
 }
 
+/// Whether `holds` within two seconds, for what another thread brings about.
+fn soon(holds: impl Fn() -> bool) -> bool {
+    (0..200).inspect(|_| std::thread::sleep(std::time::Duration::from_millis(10))).any(|_| holds())
+}
+
 /// Ones, in memory that is not the crate's.
 fn ones(rig: &Rig) -> (CudaSlice<u32>, Offer) {
     let stream = &rig.streams[2];
@@ -68,13 +73,7 @@ fn a_round_trip_keeps_the_order_and_frees_the_memory() {
     gate.open();
     assert_all(&xs.to_vec().unwrap(), 5);
     drop(xs);
-    // The first `trim` only has another thread drop the exported buffer.
-    let is_freed = |_| {
-        rig.arena.trim();
-        std::thread::sleep(std::time::Duration::from_millis(10));
-        rig.arena.stats().reserved == 0
-    };
-    assert!((0..200).any(is_freed));
+    assert!(soon(|| rig.arena.trim() != 0 && rig.arena.stats().reserved == 0));
 }
 
 #[test]
@@ -175,10 +174,60 @@ fn a_refused_tensor_comes_back_undeleted() {
 
     let refused = import(&rig.pinned, offer().take().unwrap(), home).unwrap_err();
     assert!(matches!(refused.error, Error::Unsupported { .. }));
-    let work = || Ok::<_, Error>(import(&rig.arena, refused.collection, home).unwrap_err());
-    // SAFETY: the graph is never launched.
-    let (_, refused) = unsafe { Graph::capture(home, work) }.unwrap();
-    assert!(matches!(refused.error, Error::Capturing { .. }));
+    let refused = import(&rig.managed, refused.collection, home).unwrap_err();
+    assert!(matches!(refused.error, Error::Unsupported { .. }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_managed_tensor_is_imported_into_an_arena_or_a_managed_pool() {
+    let rig = Rig::new();
+    let home = &rig.streams[0];
+    let ones = || {
+        let xs = on_device(rig.managed.clone(), LEN, 1, home);
+        // SAFETY: the tensor is used only on that stream.
+        unsafe { xs.into_dlpack(&[LEN], number_of(home)) }.unwrap()
+    };
+    let mut xs = import(&rig.arena, ones(), home).unwrap();
+    rig.kernels.add(home, &mut xs, LEN, 1);
+    assert_all(&xs.into_host().unwrap(), 2);
+
+    let mut xs = import(&rig.managed, ones(), home).unwrap();
+    rig.kernels.add(home, &mut xs, LEN, 2);
+    assert_all(xs.wait().unwrap(), 3);
+    xs.truncate(10);
+    xs.wait_mut().unwrap().fill(4);
+    assert_eq!(xs.into_host().unwrap(), [4; 10]);
+    drop(import(&rig.managed, ones(), home).unwrap());
+    assert!(soon(|| rig.managed.stats().in_use == 0));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_tensor_is_imported_during_a_capture_and_kept_by_its_graph() {
+    let rig = Rig::new();
+    let home = &rig.streams[0];
+    let (memory, offer) = ones(&rig);
+    let add_one =
+        || rig.kernels.add(home, &mut import(&rig.arena, offer.take().unwrap(), home).unwrap(), LEN, 1);
+    let (mut ours, ()) = crate::graphs::graph(home, add_one);
+    (0..2).for_each(|_| ours.launch().unwrap());
+    rig.arena.trim();
+    assert_eq!(offer.deletions.count(), 0);
+    drop(ours);
+    offer.deletions.await_one();
+    crate::capture::capture(home, add_one).launch().unwrap();
+    assert_all(&home.clone_dtoh(&memory).unwrap(), 4);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_tensor_is_released_with_no_further_call_whichever_thread_drops_it() {
+    let rig = Rig::new();
+    let (_memory, offer) = ones(&rig);
+    let xs = import(&rig.arena, offer.take().unwrap(), &rig.streams[0]).unwrap();
+    std::thread::scope(|scope| _ = scope.spawn(|| drop(xs)));
+    offer.deletions.await_one();
 }
 
 #[test]
