@@ -7,7 +7,7 @@
 use std::{
     ptr,
     sync::{
-        Mutex, MutexGuard, PoisonError,
+        Mutex, MutexGuard,
         atomic::{
             AtomicBool, AtomicPtr,
             Ordering::{Acquire, Release, SeqCst},
@@ -18,7 +18,7 @@ use std::{
 use crate::{
     alloc::{Builder, CudaAlloc, pool::never_unwinding},
     error::{Error, Result},
-    sys::{device::Device, os::PerProcess},
+    sys::{device::Device, lock, os::PerProcess},
 };
 
 /// Held while any slot is filled, so that racing first uses make one pool between them.
@@ -123,7 +123,7 @@ impl<A: CudaAlloc + 'static> Slot<A> {
 }
 
 fn lock_filling() -> MutexGuard<'static, ()> {
-    FILLING.get().lock().unwrap_or_else(PoisonError::into_inner)
+    lock(FILLING.get())
 }
 
 /// Runs `driver_calls`, unless a `fork` cut an earlier run short.

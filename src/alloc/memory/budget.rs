@@ -2,12 +2,12 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, Weak},
 };
 
 use crate::{
     error::{Error, Result},
-    sys::{driver::Context, os, os::PerProcess},
+    sys::{driver::Context, lock, os, os::PerProcess},
 };
 
 /// What pools hold of one memory. Asking the system is not enough: managed and ordinary pages count as
@@ -47,10 +47,6 @@ pub(crate) trait Tenant: Send + Sync {
 struct Book {
     accounts: Mutex<Accounts>,
     tenants: Mutex<Vec<Weak<dyn Tenant>>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// What holds a pool's growth back, besides its limit.

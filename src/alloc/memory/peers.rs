@@ -5,7 +5,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
 use super::physical::Physical;
@@ -14,6 +14,7 @@ use crate::{
     sys::{
         driver,
         driver::{Context, vmm, vmm::Abilities},
+        lock,
     },
 };
 
@@ -110,6 +111,6 @@ impl Peers {
     fn state(&self) -> Result<MutexGuard<'_, State>> {
         // In the child of a `fork` the lock may be held for ever.
         driver::refuse_inherited()?;
-        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(lock(&self.state))
     }
 }

@@ -135,7 +135,9 @@ unsafe fn fault_in(start: usize, len: usize) {
     const SMALLEST_PAGE: usize = 4096;
     // SAFETY: it is called only with addresses in the range, each on one thread.
     let touch = |address: usize| unsafe { ptr::with_exposed_provenance_mut::<u8>(address).write_volatile(0) };
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    // Counting the cores reads several files, which a small region can do without.
+    let cores = if len > MIN_SHARE { thread::available_parallelism().map_or(1, usize::from) } else { 1 };
+    let threads = cores.min(MAX_THREADS);
     let share = (len / threads).max(MIN_SHARE).next_multiple_of(GRANULE);
     let fill = |offset: usize| {
         for granule in (start + offset..start + len.min(offset + share)).step_by(GRANULE) {

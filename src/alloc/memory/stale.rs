@@ -6,10 +6,10 @@
 use std::{
     collections::BTreeMap,
     ops::Range,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
-use crate::sys::os;
+use crate::sys::{lock, os};
 
 /// The most RAM that one arena's stale windows keep.
 const BUDGET: usize = 256 << 20;
@@ -93,7 +93,7 @@ impl StaleWindows {
     }
 
     fn list(&self) -> MutexGuard<'_, List> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

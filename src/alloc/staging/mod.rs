@@ -11,7 +11,7 @@ mod slots;
 use std::{
     num::NonZero,
     sync::{
-        Arc, LazyLock, Mutex, MutexGuard, PoisonError,
+        Arc, LazyLock, Mutex, MutexGuard,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread,
@@ -23,7 +23,10 @@ use slots::Slots;
 use super::memory::drivers_view;
 use crate::{
     error::Result,
-    sys::driver::{Context, stream::StreamRef},
+    sys::{
+        driver::{Context, stream::StreamRef},
+        lock,
+    },
 };
 
 /// Enough threads to fill the bus. It bounds an arena's pinned memory, however many threads transfer.
@@ -186,7 +189,7 @@ impl Staging {
     }
 
     fn slots(&self) -> MutexGuard<'_, Option<Arc<Slots>>> {
-        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.slots)
     }
 
     /// Does the transfer on as many lanes as suit it, or gives `None` to leave it to the driver.
@@ -227,7 +230,7 @@ impl Staging {
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<Lane>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.idle)
     }
 
     pub(super) fn bytes(&self) -> usize {

@@ -6,15 +6,18 @@
 use std::{
     collections::VecDeque,
     ptr,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
 use super::Transfer;
 use crate::{
     error::Result,
-    sys::driver::{
-        Context, PinnedBuffer,
-        stream::{Event, StreamRef},
+    sys::{
+        driver::{
+            Context, PinnedBuffer,
+            stream::{Event, StreamRef},
+        },
+        lock,
     },
 };
 
@@ -41,13 +44,13 @@ impl Slot {
 
 /// The slots that no call is using.
 #[derive(Debug)]
-struct TransferCaches {
+struct Lists {
     idle: Vec<Slot>,
     /// Those that an upload may still be reading, oldest first.
     queued: VecDeque<Slot>,
 }
 
-impl TransferCaches {
+impl Lists {
     fn take_any(&mut self) -> Option<Slot> {
         self.idle.pop().or_else(|| self.queued.remove(self.queued.iter().position(Slot::is_done)?))
     }
@@ -62,19 +65,14 @@ impl TransferCaches {
 pub(super) struct Slots {
     context: Context,
     memory: PinnedBuffer,
-    shelves: Mutex<TransferCaches>,
+    lists: Mutex<Lists>,
 }
 
 impl Slots {
     pub(super) fn new(context: &Context) -> Result<Self> {
         let slot = |index| Ok(Slot { offset: index * SLOT_BYTES, copied: Event::new(context)? });
-        let shelves =
-            TransferCaches { idle: (0..COUNT).map(slot).collect::<Result<_>>()?, queued: VecDeque::new() };
-        Ok(Self {
-            context: context.clone(),
-            memory: PinnedBuffer::new(context, BYTES)?,
-            shelves: shelves.into(),
-        })
+        let lists = Lists { idle: (0..COUNT).map(slot).collect::<Result<_>>()?, queued: VecDeque::new() };
+        Ok(Self { context: context.clone(), memory: PinnedBuffer::new(context, BYTES)?, lists: lists.into() })
     }
 
     /// An event can be recorded only on the streams of its own context.
@@ -88,7 +86,7 @@ impl Slots {
     /// The chunk is at most [`SLOT_BYTES`] and valid on both sides. Until `stream` has passed this point, nothing
     /// else touches the device's side.
     pub(super) unsafe fn upload(&self, chunk: Transfer, stream: StreamRef<'_>) -> Option<Result<()>> {
-        let slot = self.shelves().take_for_upload()?;
+        let slot = self.lists().take_for_upload()?;
         let buffer = self.memory.as_ptr().wrapping_add(slot.offset);
         // SAFETY: the caller's promise. The slot's last copy is done, and its event keeps it for this one.
         let queued = unsafe {
@@ -96,7 +94,7 @@ impl Slots {
             stream.upload(chunk.device, buffer, chunk.bytes)
         };
         let recorded = queued.and_then(|()| stream.record(&slot.copied).or_else(|_| stream.synchronize()));
-        self.shelves().queued.push_back(slot);
+        self.lists().queued.push_back(slot);
         Some(recorded)
     }
 
@@ -106,7 +104,7 @@ impl Slots {
     /// The chunk is at most [`SLOT_BYTES`] and valid on both sides. Nothing else touches the host's side, and
     /// `stream` follows all writes to the device's.
     pub(super) unsafe fn download(&self, chunk: Transfer, stream: StreamRef<'_>) -> Option<Result<()>> {
-        let slot = self.shelves().take_any()?;
+        let slot = self.lists().take_any()?;
         let buffer = self.memory.as_ptr().wrapping_add(slot.offset);
         // SAFETY: the caller's promise, and the slot is this call's until the copy has been waited for.
         let copied = unsafe {
@@ -114,18 +112,18 @@ impl Slots {
                 stream.download(buffer, chunk.device, chunk.bytes).and_then(|()| stream.synchronize());
             arrived.map(|()| ptr::copy_nonoverlapping(buffer, chunk.host, chunk.bytes))
         };
-        self.shelves().idle.push(slot);
+        self.lists().idle.push(slot);
         Some(copied)
     }
 
-    fn shelves(&self) -> MutexGuard<'_, TransferCaches> {
-        self.shelves.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lists(&self) -> MutexGuard<'_, Lists> {
+        lock(&self.lists)
     }
 }
 
 impl Drop for Slots {
     fn drop(&mut self) {
         // A wait fails only in a dead context, which copies nothing more.
-        self.shelves().queued.iter().for_each(|slot| _ = slot.copied.get().synchronize());
+        self.lists().queued.iter().for_each(|slot| _ = slot.copied.get().synchronize());
     }
 }

@@ -142,7 +142,7 @@ impl FieldVisitor for Writing<'_, '_> {
     #[inline(always)]
     fn array<T: AnyBitPattern, A: ZeroCopyAlloc>(&mut self, array: &mut Vec<T, A>) {
         let place = self.row.next::<RawSlice>();
-        // The loan keeps one pool alive and frees into it, and only that one is known to suit the stream.
+        // The buffer keeps one pool alive and frees into it, and only that one is known to suit the stream.
         if !Arc::ptr_eq(array.allocator().pool(), self.pool) {
             self.failure = Some(Error::ForeignArray { item: self.index });
             return;

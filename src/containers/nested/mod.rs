@@ -62,7 +62,7 @@ use crate::{
 ///   16 bytes for each array.
 pub struct Nested<T, A: ZeroCopyAlloc> {
     items: Vec<T, A>,
-    /// Only while it is on loan, when nobody can reach the items.
+    /// Only while the GPU has it, when nobody can reach the items.
     mirror: Option<Mirror>,
 }
 

@@ -7,7 +7,7 @@ mod tests;
 mod text;
 mod tokens;
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::{driver::CudaModule, nvrtc::Ptx};
@@ -21,6 +21,7 @@ use crate::{
         device::Device,
         driver,
         driver::{Context, jit, linear, report::Mailbox},
+        lock,
     },
 };
 
@@ -147,7 +148,7 @@ impl Links {
     /// Fails in the child of a `fork`, where the lock may be held for ever.
     fn modules(&self) -> Result<MutexGuard<'_, Vec<Linked>>> {
         driver::refuse_inherited()?;
-        Ok(self.modules.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(lock(&self.modules))
     }
 }
 

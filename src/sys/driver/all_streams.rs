@@ -9,7 +9,7 @@
 //! the GPU has been seen idle.
 
 use std::{
-    sync::{Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{Condvar, Mutex, MutexGuard},
     thread,
     time::{Duration, Instant},
 };
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    sys::os::PerProcess,
+    sys::{lock, os::PerProcess},
 };
 
 /// An event on an idle GPU passes within a tenth of this.
@@ -66,7 +66,7 @@ impl Traffic {
 static TRAFFIC: PerProcess<(Mutex<Traffic>, Condvar)> = PerProcess::new();
 
 fn traffic() -> MutexGuard<'static, Traffic> {
-    TRAFFIC.get().0.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&TRAFFIC.get().0)
 }
 
 fn gpu_of(context: &Context) -> sys::CUdevice {

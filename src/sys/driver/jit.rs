@@ -3,7 +3,7 @@
 use std::{
     ffi::{CStr, CString, c_void},
     ptr,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use cudarc::{
@@ -12,7 +12,10 @@ use cudarc::{
 };
 
 use super::{Context, call, describe};
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    sys::lock,
+};
 
 const LOG_BYTES: usize = 16 << 10;
 
@@ -70,7 +73,7 @@ pub(crate) fn reserve_stack<'a>(
     let known = kernels
         .try_fold(0, |most, name| module.load_function(name)?.local_size_bytes().map(|it| it.max(most)));
     let wanted = known.map_err(|error| describe("cuFuncGetAttribute", error))? as usize + beyond;
-    let (_raising, mut limit) = (RAISING.lock().unwrap_or_else(PoisonError::into_inner), 0);
+    let (_raising, mut limit) = (lock(&RAISING), 0);
     // SAFETY: a context is current, and the out-pointer is to a local.
     unsafe {
         call!(cuCtxGetLimit(&mut limit, stack))?;
@@ -78,12 +81,12 @@ pub(crate) fn reserve_stack<'a>(
     }
 }
 
-/// The address of a module's variable, which must have room for `bytes`.
+/// The address of a module's variable, which must have `bytes`.
 pub(crate) fn variable(context: &Context, module: &Arc<CudaModule>, name: &str, bytes: usize) -> Result<u64> {
     let _entered = context.enter()?;
     let stream = context.cudarc().default_stream();
     let view = module.get_global(name, &stream).map_err(|error| describe("cuModuleGetGlobal", error))?;
-    if view.len() < bytes {
+    if view.len() != bytes {
         return Err(Error::Link { log: format!("the PTX defines {name}, which is the heap's own name") });
     }
     Ok(view.device_ptr(&stream).0)

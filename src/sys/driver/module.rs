@@ -3,13 +3,16 @@
 use std::{
     ffi::{CStr, c_void},
     ptr,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
 };
 
 use cudarc::driver::sys;
 
 use super::{Context, call, check, library, stream::StreamRef};
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    sys::lock,
+};
 
 /// PTX that the driver loads once into each context that asks, and frees with that context. It is never
 /// unloaded, which would wait for the device.
@@ -44,7 +47,7 @@ impl EmbeddedPtx {
             symbols.ok_or(Error::Unsupported { operation: "loading a kernel", feature: "CUDA 12" })?;
 
         let _entered = context.enter()?;
-        let mut library = self.library.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut library = lock(&self.library);
         if *library == 0 {
             let (mut loaded, text, none) = (0, self.text.as_ptr().cast(), ptr::null_mut());
             // SAFETY: the text is a C string that lives for ever, and the out-pointer is to a local.

@@ -2,12 +2,15 @@
 
 use std::{
     mem, ptr,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
     time::Duration,
 };
 
 use super::{Activity, Context, is_inherited, memory};
-use crate::{error::Result, sys::os::PerProcess};
+use crate::{
+    error::Result,
+    sys::{lock, os::PerProcess},
+};
 
 #[derive(Clone, Debug)]
 struct Allocation {
@@ -20,7 +23,7 @@ struct Allocation {
 /// serves the next of its size, until the GPU is seen idle.
 fn spares() -> MutexGuard<'static, Vec<Allocation>> {
     static SPARES: PerProcess<Mutex<Vec<Allocation>>> = PerProcess::new();
-    SPARES.get().lock().unwrap_or_else(PoisonError::into_inner)
+    lock(SPARES.get())
 }
 
 /// It may hold any bytes at first. No work may be using it when it is dropped, which makes no driver call.

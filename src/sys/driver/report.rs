@@ -4,14 +4,17 @@
 use std::{
     mem::offset_of,
     ptr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, Weak},
 };
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{CudaContext, sys};
 
 use super::{Context, PinnedBuffer, is_inherited, memory::pinned_device_address};
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    sys::lock,
+};
 
 const EXHAUSTION: u32 = 1;
 const PANIC: u32 = 2;
@@ -81,7 +84,7 @@ impl Entry {
 /// `None` in the child of a `fork`, where the lock may be held for ever. No driver call is made under it.
 fn entries() -> Option<MutexGuard<'static, Vec<Entry>>> {
     static ENTRIES: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
-    (!is_inherited()).then(|| ENTRIES.lock().unwrap_or_else(PoisonError::into_inner))
+    (!is_inherited()).then(|| lock(&ENTRIES))
 }
 
 /// # Safety

@@ -9,7 +9,7 @@ use std::{
     collections::{HashMap, hash_map::Entry},
     mem::{self, ManuallyDrop},
     ptr,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop};
@@ -17,7 +17,10 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop};
 use super::{EventRef, TOO_NEW};
 use crate::{
     error::Result,
-    sys::driver::{Context, call, is_inherited},
+    sys::{
+        driver::{Context, call, is_inherited},
+        lock,
+    },
 };
 
 /// The private stand-ins for one context. Dropping them would destroy it, so they last as long as the process,
@@ -46,7 +49,7 @@ impl Twins {
         static TWINS: Mutex<Option<HashMap<(usize, usize), &Twins>>> = Mutex::new(None);
         let original = context.cudarc();
         let key = (original.cu_ctx().addr(), original.ordinal());
-        let mut known = TWINS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = lock(&TWINS);
         if let Some(twins) = known.get_or_insert_default().get(&key) {
             return Ok(twins);
         }
@@ -72,7 +75,7 @@ pub(crate) fn waiting_guard(stream: &CudaStream) -> Result<SyncOnDrop<'static>> 
     let context = Context::borrowed(stream.context());
     let _entered = context.enter()?;
     let key = (context.cudarc().cu_ctx().addr(), context.cudarc().ordinal(), stream.cu_stream().addr());
-    let mut known = STAND_INS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut known = lock(&STAND_INS);
     let stand_in = match known.get_or_insert_default().entry(key) {
         Entry::Occupied(stand_in) => *stand_in.get(),
         Entry::Vacant(place) => {
