@@ -212,7 +212,10 @@ fn a_refusal_with_room_in_holes_names_the_largest() {
     let rig = Rig::new(Regions::Ranges, 8 * MIB);
     rig.pool.reserve(8 * MIB).unwrap();
     let blocks = [MIB; 8].map(|size| rig.take(size).unwrap());
-    blocks.into_iter().filter(|block| block.address.is_multiple_of(2 * MIB)).for_each(|block| rig.free(block));
+    blocks
+        .into_iter()
+        .filter(|block| block.address.is_multiple_of(2 * MIB))
+        .for_each(|block| rig.free(block));
     let text = rig.take(2 * MIB).unwrap_err().to_string();
     assert!(text.contains("4194304 are fragmented") && text.contains("largest hole has 1048576"), "{text}");
     assert!(rig.take(5 * MIB).unwrap_err().to_string().ends_with("free something or raise the limit"));
