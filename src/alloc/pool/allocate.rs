@@ -5,7 +5,7 @@ use std::{alloc::Layout, cell::Cell, ptr::NonNull, sync::Arc};
 use super::{
     Fence, Pool,
     cache::{Own, local},
-    deferred::{Bundle, Effort, Lenders, Patience},
+    deferred::{Bundle, Effort, Lenders},
     growth::{Taker, out_of_numbers},
     never_unwinding,
     placement::{Class, MAX_ALIGN, MAX_SPAN, Shape},
@@ -161,8 +161,9 @@ impl Pool {
     }
 
     /// Frees what waits behind fences that have passed, for a caller that allocates nothing. Does not block.
+    #[cfg(target_os = "linux")]
     pub(crate) fn catch_up(&self) {
-        self.growth.catch_up(Patience::Glance);
+        self.growth.catch_up(super::Patience::Glance);
     }
 
     /// Refuses what no amount of reclaiming could serve.

@@ -71,6 +71,7 @@ impl Pending {
     }
 
     /// Has a thread release it as soon as it can go, since the program may make no further call.
+    #[allow(dead_code, reason = "only exports and DLPack need it, and a target may have neither")]
     pub(crate) fn watch(self) {
         let start = Instant::now();
         // If the system refuses the thread, the pool's own calls still release it, as they do after a failure.
