@@ -42,8 +42,6 @@ pub(crate) use deferred::{Bundle, Fence, Patience, PrivateBlocks};
 use growth::Growth;
 #[cfg(target_os = "linux")]
 pub(crate) use growth::Listed;
-#[cfg(feature = "dlpack")]
-pub(crate) use growth::RELEASING;
 pub use growth::without_waiting;
 pub(crate) use growth::{Charge, Fenced, PendingRelease, Stationary, release_pending};
 pub(crate) use placement::{MAX_SPAN, PAGE};

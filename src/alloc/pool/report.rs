@@ -155,9 +155,9 @@ impl Pool {
         }
         self.growth.catch_up(Patience::Glance);
         let (in_use, peak) = self.caches.read_usage();
-        let in_spans =
-            self.growth.spans.unused().into_iter().filter(|range| range.state == RangeState::Waiting);
-        let waiting = self.growth.deferred.bytes() + in_spans.map(|range| range.len).sum::<usize>();
+        let in_spans: usize =
+            self.growth.spans.unsettled(Patience::Glance).iter().map(|(_, bytes)| bytes).sum();
+        let waiting = self.growth.deferred.bytes() + in_spans;
         let central = self.caches.central();
         Stats {
             in_use: in_use.min(central.handed_out + central.listed_bytes),

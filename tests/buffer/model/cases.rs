@@ -10,17 +10,17 @@ use super::{
 };
 use crate::support::MIB;
 
-type Buffer = DeviceVec<Element>;
+pub type Buffer = DeviceVec<Element>;
 
-fn arena(rig: &Rig, limit: usize) -> DeviceArenaAlloc {
+pub fn arena(rig: &Rig, limit: usize) -> DeviceArenaAlloc {
     DeviceArenaAlloc::builder(&rig.device).limit(limit).build().unwrap()
 }
 
-fn zeroed(arena: &DeviceArenaAlloc, bytes: usize, stream: &Stream) -> Result<Buffer, Error> {
+pub fn zeroed(arena: &DeviceArenaAlloc, bytes: usize, stream: &Stream) -> Result<Buffer, Error> {
     Buffer::zeroed(arena.clone(), bytes / ELEMENT, stream)
 }
 
-fn read(rig: &Rig, stream: &Stream, from: &Buffer) {
+pub fn read(rig: &Rig, stream: &Stream, from: &Buffer) {
     let mix = Mix { from_len: from.len(), ..Mix::default() };
     rig.launch(stream, &mix, no_array, |launch| _ = launch.arg(from)).unwrap();
 }
@@ -31,17 +31,17 @@ fn fill(rig: &Rig, stream: &Stream, to: &mut Buffer, first: usize) {
     rig.launch(stream, &mix, |launch| _ = launch.arg(to), no_array).unwrap();
 }
 
-fn first(buffer: &Buffer) -> u32 {
+pub fn first(buffer: &Buffer) -> u32 {
     values(&buffer.slice(..1).unwrap().to_vec().unwrap())[0]
 }
 
 /// Queues a kernel that finishes only if the CPU waits for it, or for work that follows it.
-fn long_kernel(rig: &Rig, stream: &Stream) -> Clock {
+pub fn long_kernel(rig: &Rig, stream: &Stream) -> Clock {
     rig.keep_busy(stream);
     gpu().clock(stream.id)
 }
 
-fn capture<T>(stream: &Stream, work: impl FnOnce() -> Result<T, Error>) -> (Graph, T) {
+pub fn capture<T>(stream: &Stream, work: impl FnOnce() -> Result<T, Error>) -> (Graph, T) {
     // SAFETY: the work uses only buffers and the rig's kernel, and what it makes is read only after a launch.
     unsafe { Graph::capture(stream, work) }.unwrap()
 }

@@ -6,7 +6,7 @@
 //! | `world`, `buffers`, `steps` | the random program, and what its buffers must contain |
 //! | `contract`, `waits` | what each call may wait for |
 //! | `bounds` | what the crate may hold |
-//! | `cases`, `planted` | directed cases, and faults in the driver that the checks must find |
+//! | `cases`, `memory_cases`, `planted` | directed cases, and faults in the driver that the checks must find |
 //!
 //! A failure prints its seed and a shortened program, in which `s2#5` is the fifth work of stream 2, `b7` a buffer
 //! and `g1` a graph. `CUDA_ALLOCATOR_SEEDS=5000` runs more seeds, and `CUDA_ALLOCATOR_SEEDS=17..18` runs one.
@@ -16,6 +16,7 @@ mod buffers;
 mod cases;
 mod contract;
 mod driver;
+mod memory_cases;
 mod planted;
 mod rig;
 mod run;

@@ -22,7 +22,7 @@ use std::{
 pub(crate) use bundles::Bundle;
 use bundles::Bundles;
 pub(crate) use fence::{Fence, Patience};
-use pieces::{Located, Piece, Pieces};
+use pieces::{ALL_ALONE, Located, Piece, Pieces};
 pub(crate) use private::PrivateBlocks;
 use recent::Recent;
 pub(super) use waiting::Ticket;
@@ -243,8 +243,11 @@ impl Deferred {
         let State { waiting, pieces, .. } = &*state;
         let may_take =
             |batch: Batch| batch.queue == own || waiting.fence(batch).is_some_and(|it| may_lend(&**it));
-        let find = |front: &Entry| pieces.find(front.batch.queue, shape, may_take);
-        let found = waiting.fronts(0..Ticket::MAX).take(queues).find_map(find)?;
+        let fronts = || waiting.fronts(0..Ticket::MAX).map(|front| front.batch.queue);
+        // The oldest will be done soonest, and the newest are the likeliest to have blocks like this one.
+        let streams =
+            fronts().take(queues).chain(fronts().rev().take(queues)).filter(|&queue| queue < ALL_ALONE);
+        let found = streams.chain([ALL_ALONE]).find_map(|queue| pieces.find(queue, shape, may_take))?;
         let borrowed = found.iter().filter(|piece| piece.batch.queue != own);
         let lenders = borrowed.filter_map(|piece| waiting.fence(piece.batch).cloned()).collect();
         Some((self.take(&mut state, &found, shape, &mut ended), lenders))

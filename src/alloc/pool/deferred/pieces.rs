@@ -92,6 +92,9 @@ impl Located {
     }
 }
 
+/// Stands for all the queues of one fence each, so that one search covers their pieces.
+pub(super) const ALL_ALONE: Queue = Queue::Alone(0);
+
 /// Sorts a queue's slots and its runs apart, the shortest first, and then the oldest.
 type SizeKey = (Queue, bool, usize, Ticket, usize);
 
@@ -101,7 +104,13 @@ impl Piece {
     }
 
     fn size_key(&self) -> SizeKey {
-        (self.batch.queue, self.first_page.is_some(), self.len, self.batch.ticket, self.address)
+        (
+            self.batch.queue.min(ALL_ALONE),
+            self.first_page.is_some(),
+            self.len,
+            self.batch.ticket,
+            self.address,
+        )
     }
 
     fn is_followed_by(&self, next: &Self) -> bool {

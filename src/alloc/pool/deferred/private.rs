@@ -87,7 +87,7 @@ impl Pool {
         self.count(-(blocks.pieces.bytes() as isize));
         blocks.pieces.all().for_each(|piece| self.growth.deferred.push(piece.address, fence.clone()));
         if let Some(aliases) = blocks.aliases {
-            let refund = aliases.bytes();
+            let refund = aliases.abandon();
             self.release_later(Fenced(fence, aliases), refund);
         }
     }

@@ -88,7 +88,7 @@ impl Waiting {
     }
 
     /// The fronts of the queues that have these tickets, oldest first.
-    pub(super) fn fronts(&self, tickets: Range<Ticket>) -> impl Iterator<Item = &Entry> {
+    pub(super) fn fronts(&self, tickets: Range<Ticket>) -> impl DoubleEndedIterator<Item = &Entry> {
         self.fronts.range(tickets).map(|(_, queue)| &self.queues[queue][0])
     }
 

@@ -15,8 +15,6 @@ use std::sync::Arc;
 
 pub(super) use acquire::out_of_numbers;
 pub(crate) use charge::{Charge, Listed};
-#[cfg(feature = "dlpack")]
-pub(crate) use pending::RELEASING;
 pub(crate) use pending::{Fenced, PendingRelease, release_pending};
 use prefetches::Prefetches;
 pub(super) use sharing::Aliases;
@@ -101,7 +99,7 @@ impl Growth {
         }
         self.collect(Effort::CATCH_UP);
         self.spans.unsettled(patience);
-        self.release_own_pending(Patience::Glance);
+        self.release_own_pending(patience);
     }
 
     pub(super) fn last_error(&self) -> Option<Error> {

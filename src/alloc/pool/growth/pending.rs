@@ -25,8 +25,8 @@ const GLANCED_AT: usize = 256;
 /// The thread leaves a stream this long to record an event in a call of its own.
 const PROBE_DELAY: Duration = Duration::from_millis(50);
 
-/// Releases the memory that another process or library is waiting for, and runs their deleters.
-pub(crate) static RELEASING: Background = Background::new("cuda-alloc-free", Duration::from_millis(5));
+/// Releases the memory that another process or library is waiting for.
+static RELEASING: Background = Background::new("cuda-alloc-free", Duration::from_millis(5));
 
 /// Memory that is released later. It must not own its pool.
 pub(crate) trait PendingRelease: Send {
@@ -52,7 +52,7 @@ type Key = (usize, u64);
 pub(crate) struct Pending {
     key: Key,
     pub(super) owner: Arc<Growth>,
-    /// The most that the release takes off the pool's `reserved`.
+    /// The most that it and the earlier ones take off the pool's `reserved`, beyond what those count.
     pub(super) refund: usize,
     /// Held during an attempt, so that a request which needs the memory waits for that attempt's outcome.
     memory: Arc<Mutex<Option<Box<dyn PendingRelease>>>>,
@@ -88,6 +88,7 @@ impl Pending {
         if memory.as_mut().map_or(Ok(true), |it| it.try_release(patience))? {
             *memory = None;
             list().remove(&self.key);
+            self.owner.restore_reserve();
         }
         Ok(memory.is_none())
     }

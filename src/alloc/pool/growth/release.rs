@@ -35,7 +35,7 @@ impl Growth {
         drop(central);
         self.release_own_pending(Patience::Wait);
         self.deferred.wait_for_all(|error| self.record(error));
-        self.spans.unsettled(Patience::Glance).iter().for_each(|fence| _ = self.or_record(fence.wait()));
+        self.spans.unsettled(Patience::Glance).iter().for_each(|(fence, _)| _ = self.or_record(fence.wait()));
         self.release_spare_chunks(usize::MAX);
         let refunded = charged.saturating_sub(self.caches.central().charged);
         let (reclaimed, releasing) = (self.caches.reclaim(), lock(&self.releasing));
@@ -149,7 +149,7 @@ impl Growth {
     unsafe fn try_dissolve(&self, patience: Duration, must_see_idle: bool) -> bool {
         let has_failed = Cell::new(false);
         let note = |error| has_failed.set(has_failed.get() || !matches!(error, Error::Capturing { .. }));
-        for fence in self.spans.unsettled(Patience::Probe) {
+        for (fence, _) in self.spans.unsettled(Patience::Probe) {
             let _ =
                 if patience.is_zero() { fence.has_passed().map(drop) } else { fence.wait() }.map_err(note);
         }

@@ -8,10 +8,13 @@ use std::{
     alloc::Layout,
     collections::HashMap,
     ptr::NonNull,
-    sync::{Arc, Mutex, Weak},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
-use super::{Charge, Growth, shortage::Need};
+use super::{Charge, Growth, shortage::Need, without_waiting};
 use crate::{
     alloc::{
         memory::Physical,
@@ -28,6 +31,8 @@ use crate::{
 
 struct SharedGranule {
     memory: Arc<Physical>,
+    /// How many graphs that have not been dropped map it.
+    graphs: AtomicUsize,
     _charge: Charge,
 }
 
@@ -53,7 +58,7 @@ impl Pool {
         // As much idle memory goes in exchange, such as that of a warm-up.
         growth.collect(Effort::SEARCH);
         growth.lock_releasing().inspect(|it| _ = growth.release_idle(it, bytes, &Spare::SecuredAnd(0..0)));
-        match growth.with_room(Need::Bytes(bytes), || growth.grow_apart(run)) {
+        match without_waiting(|| growth.with_room(Need::Bytes(bytes), || growth.grow_apart(run))) {
             Ok(address) => {
                 self.count(layout.size() as isize);
                 Ok(pointer(address))
@@ -91,18 +96,24 @@ impl Aliases {
                 growth.budget.refund_taken(GRANULE);
             } else {
                 let _charge = Charge::for_region(growth, region);
-                memory.push(Arc::new(SharedGranule { memory: mappings.memory_at(offset).clone(), _charge }));
+                memory.push(Arc::new(SharedGranule {
+                    memory: mappings.memory_at(offset).clone(),
+                    graphs: 0.into(),
+                    _charge,
+                }));
             }
         }
         *listed = memory.iter().map(Arc::downgrade).collect();
         memory.truncate(regions.len());
+        memory.iter().for_each(|granule| _ = granule.graphs.fetch_add(1, Relaxed));
         drop(all);
         growth.restore_reserve();
         (Self { growth: growth.clone(), regions, memory }, outcome)
     }
 
-    pub(in crate::alloc::pool) fn bytes(&self) -> usize {
-        self.memory.len() * GRANULE
+    /// Notes that the graph has been dropped, and gives the bytes that no live graph maps any more.
+    pub(in crate::alloc::pool) fn abandon(&self) -> usize {
+        self.memory.iter().filter(|granule| granule.graphs.fetch_sub(1, Relaxed) == 1).count() * GRANULE
     }
 }
 
@@ -114,7 +125,5 @@ impl Drop for Aliases {
                 self.growth.caches.central().vacate(region);
             }
         }
-        self.memory.clear();
-        self.growth.restore_reserve();
     }
 }

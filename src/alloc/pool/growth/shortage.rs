@@ -74,7 +74,7 @@ pub(in crate::alloc::pool) enum Taker<'a> {
 impl Taker<'_> {
     fn borrow(self, lend: impl FnOnce(u64) -> Option<(usize, Lenders)>) -> Option<usize> {
         let Self::Stream(stream, place) = self else { return None };
-        let (address, lenders) = lend(stream)?;
+        let (address, lenders) = may_wait().then(|| lend(stream))??;
         place.set(lenders);
         Some(address)
     }
@@ -139,9 +139,7 @@ impl Growth {
             }
             let grown = self.grow_for(layout, shard).inspect(|_| caches.review_allowance());
             grown.or_else(|refusal| {
-                taker
-                    .borrow(|stream| may_wait().then(|| self.deferred.lend_any(stream, shape))?)
-                    .ok_or(refusal)
+                taker.borrow(|stream| self.deferred.lend_any(stream, shape)).ok_or(refusal)
             })
         })
     }
@@ -187,7 +185,8 @@ impl Growth {
         let ticket = self.deferred.next_ticket();
         attempt().or_else(|_| {
             let outcome = self.with_room_reclaimed(need, ticket, &attempt);
-            if self.spans.has_served() {
+            // What was given back to make room may have been more than was needed.
+            if self.source.peers.is_some() {
                 self.restore_reserve();
             }
             outcome
@@ -218,7 +217,7 @@ impl Growth {
             };
             waited = match (waited, chunks.first()) {
                 (Ok(()), _) if has_blocks => self.deferred.wait_for_one(ticket),
-                (Ok(()), Some(chunk)) => chunk.wait(),
+                (Ok(()), Some((chunk, _))) => chunk.wait(),
                 // A capture that is in the way is no fault of this request's.
                 (Ok(()) | Err(Error::Capturing { .. }), _) => break refusal,
                 (Err(error), _) => return Err(error),

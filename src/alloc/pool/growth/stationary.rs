@@ -5,11 +5,10 @@
 //! moved to its end. Only then is memory created.
 
 use std::{
-    collections::BTreeMap,
-    ops::Range,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -43,30 +42,39 @@ impl Span {
         self.ends.last().copied().unwrap_or(0)
     }
 
-    /// The chunks that hold nothing of the buffer's.
-    fn spare_chunks(&self) -> impl DoubleEndedIterator<Item = Range<usize>> {
-        let chunk =
-            |index: usize| index.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[index];
-        let used = self.used.unwrap_or(0);
-        let first = if used == 0 { 0 } else { self.ends.partition_point(|&end| end < used) + 1 };
-        (first..self.ends.len()).map(chunk)
-    }
-
-    fn spare(&self) -> usize {
-        self.spare_chunks().next().map_or(0, |first| self.mapped() - first.start)
-    }
-
-    /// Forgets its fence if that has passed, and says whether it now has none.
-    fn is_settled(&mut self, patience: Patience) -> Result<bool> {
-        if self.fence.as_deref().map_or(Ok(false), |fence| patience.sees_pass(fence))? {
-            self.fence = None;
+    /// How many chunks hold something of the buffer's, and where those end.
+    fn in_use(&self) -> (usize, usize) {
+        match self.used {
+            None | Some(0) => (0, 0),
+            Some(used) => {
+                let last = self.ends.partition_point(|&end| end < used);
+                (last + 1, self.ends[last])
+            }
         }
-        Ok(self.fence.is_none())
+    }
+
+    /// The bytes of the other chunks.
+    fn spare(&self) -> usize {
+        self.mapped() - self.in_use().1
+    }
+
+    /// Whether one of those has this size.
+    fn has_spare(&self, len: usize) -> bool {
+        let (chunks, granules) = (self.ends.len() - self.in_use().0, self.spare() / GRANULE);
+        if len == GRANULE { chunks * LARGE_CHUNK > self.spare() } else { granules > chunks }
     }
 
     fn push(&mut self, chunk: Arc<Physical>) -> Result<()> {
         let end = self.mapped() + chunk.len();
         self.mappings.place(self.mapped(), chunk).map(|()| self.ends.push(end))
+    }
+
+    /// # Safety
+    /// The last chunk is spare, and the span has no fence.
+    unsafe fn pop(&mut self) -> Result<Option<Arc<Physical>>> {
+        let start = self.ends.iter().rev().nth(1).copied().unwrap_or(0);
+        // SAFETY: no buffer has the chunk, and the work of the last that had it is done.
+        unsafe { self.mappings.unmap(start) }.inspect(|_| _ = self.ends.pop())
     }
 }
 
@@ -74,35 +82,54 @@ impl Span {
 struct State {
     /// By address.
     spans: BTreeMap<u64, Span>,
+    /// The spare bytes and the address of each span that has any, and the sum of those bytes.
+    givers: BTreeSet<(usize, u64)>,
+    spare_in_spans: usize,
     /// Chunks that are mapped nowhere.
     loose: Vec<Arc<Physical>>,
 }
 
 impl State {
-    fn span(&mut self, address: u64) -> &mut Span {
-        self.spans.get_mut(&address).expect("a span outlives its buffer")
+    /// Changes a span, and forgets it if it is left with neither a buffer nor a chunk.
+    fn update<T>(&mut self, address: u64, change: impl FnOnce(&mut Span) -> T) -> T {
+        let span = self.spans.get_mut(&address).expect("a span outlives its buffer");
+        let (before, result) = (span.spare(), change(span));
+        self.spare_in_spans = self.spare_in_spans + span.spare() - before;
+        self.givers.remove(&(before, address));
+        if span.spare() != 0 {
+            self.givers.insert((span.spare(), address));
+        } else if span.used.is_none() {
+            self.spans.remove(&address);
+        }
+        result
     }
 
-    /// Takes a spare chunk whose size `fits`, from the span with the most to spare. That of `taker` gives none.
-    fn take_spare(
-        &mut self,
-        taker: Option<u64>,
-        fits: impl Fn(usize) -> bool,
-    ) -> Result<Option<Arc<Physical>>> {
+    /// The spans that have spare chunks, those with the most first.
+    fn givers(&self) -> impl Iterator<Item = (u64, &Span)> {
+        self.givers.iter().rev().map(|&(_, address)| (address, &self.spans[&address]))
+    }
+
+    /// Forgets the fences that spare chunks wait behind, if they are seen to have passed.
+    fn settle(&mut self, patience: Patience) {
+        debug_assert!(patience != Patience::Wait);
+        for (_, address) in &self.givers {
+            // A failure comes again in the wait for the fence.
+            let has_passed = |fence: &mut Arc<dyn Fence>| patience.sees_pass(&**fence) == Ok(true);
+            self.spans.get_mut(address).map(|span| span.fence.take_if(has_passed));
+        }
+    }
+
+    /// Takes a spare chunk of `len` bytes that waits for no fence.
+    fn take_spare(&mut self, len: usize) -> Result<Option<Arc<Physical>>> {
         loop {
-            if let Some(index) = self.loose.iter().rposition(|chunk| fits(chunk.len())) {
+            if let Some(index) = self.loose.iter().rposition(|chunk| chunk.len() == len) {
                 return Ok(Some(self.loose.swap_remove(index)));
             }
-            let others =
-                self.spans.iter_mut().filter(|(address, _)| Some(**address) != taker).map(|(_, span)| span);
-            let givers = others.filter(|span| span.spare_chunks().any(|chunk| fits(chunk.len())));
-            let settled =
-                givers.filter_map(|span| (span.is_settled(Patience::Glance) == Ok(true)).then_some(span));
-            let Some(giver) = settled.max_by_key(|span| span.spare()) else { return Ok(None) };
-            let last = giver.spare_chunks().next_back().expect("it has a spare chunk");
-            // SAFETY: no buffer has the chunk, and the work of the last that had it is done.
-            self.loose.extend(unsafe { giver.mappings.unmap(last.start) }?);
-            giver.ends.pop();
+            let giver = self.givers().find(|(_, span)| span.fence.is_none() && span.has_spare(len));
+            let Some((giver, _)) = giver else { return Ok(None) };
+            // SAFETY: both conditions were checked just now.
+            let last = self.update(giver, |span| unsafe { span.pop() })?;
+            self.loose.extend(last);
         }
     }
 }
@@ -113,7 +140,6 @@ pub(in crate::alloc::pool) struct Spans {
     state: Mutex<State>,
     /// The bytes of the chunks that no buffer has. They are all charged to the pool, like the others.
     spare: AtomicUsize,
-    has_served: AtomicBool,
 }
 
 impl Spans {
@@ -121,44 +147,35 @@ impl Spans {
         self.spare.load(Relaxed)
     }
 
-    pub(super) fn has_served(&self) -> bool {
-        self.has_served.load(Relaxed)
-    }
-
     fn change<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
         let result = action(&mut state);
-        state.spans.retain(|_, span| span.used.is_some() || !span.ends.is_empty());
-        let loose = state.loose.iter().map(|chunk| chunk.len());
-        self.spare.store(state.spans.values().map(Span::spare).chain(loose).sum(), Relaxed);
+        self.spare.store(
+            state.spare_in_spans + state.loose.iter().map(|chunk| chunk.len()).sum::<usize>(),
+            Relaxed,
+        );
         result
     }
 
-    /// The fences that spare chunks wait behind, after a look at each that does not wait.
-    pub(super) fn unsettled(&self, patience: Patience) -> Vec<Arc<dyn Fence>> {
-        debug_assert!(patience != Patience::Wait);
+    /// The fences that spare chunks wait behind, with their bytes, after a look at each that does not wait.
+    pub(in crate::alloc::pool) fn unsettled(&self, patience: Patience) -> Vec<(Arc<dyn Fence>, usize)> {
         if self.spare() == 0 {
             return Vec::new();
         }
-        let spans = &mut lock(&self.state).spans;
-        let with_spares = spans.values_mut().filter(|span| span.spare() != 0);
-        let unsettled = |span: &mut Span| {
-            // A failure comes again in the wait.
-            let _ = span.is_settled(patience);
-            span.fence.clone()
-        };
-        with_spares.filter_map(unsettled).collect()
+        let mut state = lock(&self.state);
+        state.settle(patience);
+        state.givers().filter_map(|(_, span)| Some((span.fence.clone()?, span.spare()))).collect()
     }
 
     /// The mapped addresses beyond the buffers' own.
     pub(in crate::alloc::pool) fn unused(&self) -> Vec<MemoryRange> {
-        let unused = |(&address, span): (&u64, &mut Span)| {
-            let is_settled = span.is_settled(Patience::Glance) == Ok(true);
-            let (used, state) =
-                (span.used.unwrap_or(0), if is_settled { RangeState::Cached } else { RangeState::Waiting });
+        let unused = |(&address, span): (&u64, &Span)| {
+            let used = span.used.unwrap_or(0);
+            let is_waiting = span.fence.is_some() && span.spare() != 0;
+            let state = if is_waiting { RangeState::Waiting } else { RangeState::Cached };
             MemoryRange { address: address + used as u64, len: span.mapped() - used, state }
         };
-        if self.has_served() { lock(&self.state).spans.iter_mut().map(unused).collect() } else { Vec::new() }
+        lock(&self.state).spans.iter().map(unused).collect()
     }
 }
 
@@ -168,10 +185,11 @@ impl Growth {
         let mut released = 0;
         if self.spans.spare() != 0 {
             self.spans.change(|state| {
-                while released < bytes
-                    && let Some(Some(chunk)) = self.or_record(state.take_spare(None, |_| true))
-                {
-                    released += chunk.len();
+                state.settle(Patience::Glance);
+                for len in [GRANULE, LARGE_CHUNK] {
+                    while released < bytes && self.or_record(state.take_spare(len)).flatten().is_some() {
+                        released += len;
+                    }
                 }
             });
             self.refund(released);
@@ -192,19 +210,15 @@ impl Stationary {
     /// Addresses for `max_bytes`, for work on `stream`. They may come with memory that earlier work there still uses.
     pub(crate) fn new(pool: &Pool, peers: &Arc<Peers>, max_bytes: usize, stream: u64) -> Result<Self> {
         let (growth, len) = (pool.growth.clone(), max_bytes.max(1).next_multiple_of(GRANULE));
-        growth.spans.has_served.store(true, Relaxed);
         let address = growth.spans.change(|state| -> Result<_> {
             // A large chunk could give a short buffer far more memory than it asks for.
-            let fits = |span: &Span| {
-                span.used.is_none() && span.len >= len && span.mapped() == span.ends.len() * GRANULE
-            };
-            let free = state.spans.values_mut().filter(|span| fits(span)).filter_map(|span| {
-                let is_own = span.fence.as_ref().is_some_and(|fence| fence.stream() == Some(stream));
-                (is_own || span.is_settled(Patience::Glance) == Ok(true)).then_some(span)
-            });
-            if let Some(span) = free.max_by_key(|span| span.mapped()) {
-                span.used = Some(0);
-                return Ok(span.mappings.base());
+            let fits = |span: &Span| span.used.is_none() && span.len >= len && !span.has_spare(LARGE_CHUNK);
+            let is_ours =
+                |fence: &Arc<dyn Fence>| fence.stream() == Some(stream) || fence.has_passed() == Ok(true);
+            let free = state.givers().find(|(_, span)| fits(span) && span.fence.as_ref().is_none_or(is_ours));
+            if let Some((address, _)) = free {
+                state.update(address, |span| span.used = Some(0));
+                return Ok(address);
             }
             let mappings = Mappings::reserve_for(peers, len, GRANULE)?;
             let address = mappings.base();
@@ -226,12 +240,10 @@ impl Stationary {
     /// Makes the first `bytes` usable, which are within the addresses. A failure changes nothing for the buffer.
     pub(crate) fn grow_to(&mut self, bytes: usize) -> Result<()> {
         let end = bytes.next_multiple_of(GRANULE);
-        let grown = self.extend(end, None).and_then(|missing| {
-            if missing != 0 {
-                // This may wait for the GPU, so the spans are not locked meanwhile.
-                self.extend(end, Some(Charge::new(&self.growth, missing)?))?;
-            }
-            Ok(())
+        let grown = self.extend_with_spares(end).and_then(|missing| match missing {
+            0 => Ok(()),
+            // The charge may wait for the GPU, so the spans are not locked meanwhile.
+            _ => self.extend_with_new(end, Charge::new(&self.growth, missing)?),
         });
         self.set_capacity(if grown.is_ok() { end } else { self.capacity() });
         grown.inspect_err(|error| self.growth.record(error.clone()))
@@ -251,38 +263,46 @@ impl Stationary {
     }
 
     fn set_capacity(&mut self, bytes: usize) {
-        self.growth.spans.change(|state| state.span(self.address()).used = Some(bytes));
+        self.growth.spans.change(|state| state.update(self.address(), |span| span.used = Some(bytes)));
         self.listed.set_bytes(bytes);
     }
 
-    /// Maps chunks up to `end`: spare ones, or else new ones that `charge` pays for. Says how many bytes are missing.
-    fn extend(&self, end: usize, mut charge: Option<Charge>) -> Result<usize> {
-        let address = self.address();
+    /// Says how many bytes up to `end` are still missing.
+    fn extend_with_spares(&self, end: usize) -> Result<usize> {
+        // What is mapped is claimed at each step, so that no other buffer takes it.
+        let claim = |span: &mut Span| end - *span.used.insert(span.mapped().min(end));
+        let (address, mut looks) = (self.address(), [Patience::Glance, Patience::Probe].into_iter());
         self.growth.spans.change(|state| {
             loop {
-                // What is mapped is claimed at each step, so that no other buffer takes it.
-                let span = state.span(address);
-                span.used = Some(span.mapped().min(end));
-                let missing = end.saturating_sub(span.mapped());
-                if missing == 0 {
-                    return Ok(0);
+                let missing = state.update(address, claim);
+                let mut sizes = [LARGE_CHUNK, GRANULE].into_iter().filter(|&len| len <= missing);
+                if let Some(chunk) = sizes.find_map(|len| state.take_spare(len).transpose()).transpose()? {
+                    state
+                        .update(address, |span| span.push(chunk.clone()))
+                        .inspect_err(|_| state.loose.push(chunk))?;
+                } else if let Some(patience) = looks.next().filter(|_| missing != 0) {
+                    state.settle(patience);
+                } else {
+                    return Ok(missing);
                 }
-                if let Some(charge) = &mut charge {
-                    let len = if missing >= LARGE_CHUNK { LARGE_CHUNK } else { GRANULE };
-                    let part = span.mapped()..span.mapped() + len;
-                    span.mappings.map(part.clone())?;
-                    span.ends.push(part.end);
-                    charge.keep(len);
-                    self.growth.caches.central().driver_allocations += 1;
-                    continue;
-                }
-                let large = state.take_spare(Some(address), |len| len == LARGE_CHUNK && len <= missing)?;
-                let spare = large
-                    .map_or_else(|| state.take_spare(Some(address), |len| len == GRANULE), |it| Ok(Some(it)));
-                let Some(chunk) = spare? else { return Ok(missing) };
-                state.span(address).push(chunk.clone()).inspect_err(|_| state.loose.push(chunk))?;
             }
         })
+    }
+
+    fn extend_with_new(&self, end: usize, mut charge: Charge) -> Result<()> {
+        let extend = |span: &mut Span| {
+            while let missing @ 1.. = end - span.mapped() {
+                let part =
+                    span.mapped()..span.mapped() + if missing >= LARGE_CHUNK { LARGE_CHUNK } else { GRANULE };
+                span.mappings.map(part.clone())?;
+                span.ends.push(part.end);
+                span.used = Some(part.end);
+                charge.keep(part.len());
+                self.growth.caches.central().driver_allocations += 1;
+            }
+            Ok(())
+        };
+        self.growth.spans.change(|state| state.update(self.address(), extend))
     }
 }
 
@@ -291,10 +311,9 @@ impl Drop for Stationary {
         if !self.growth.id.is_inherited() {
             let (address, fence) = (self.address(), self.fence.take());
             self.listed.set_bytes(0);
-            self.growth.spans.change(|state| {
-                let span = state.span(address);
-                (span.used, span.fence) = (None, fence);
-            });
+            self.growth
+                .spans
+                .change(|state| state.update(address, |span| (span.used, span.fence) = (None, fence)));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Makes a buffer of another library's tensor.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use allocator_api2::vec::Vec;
 use cudarc::driver::CudaStream;
@@ -17,7 +17,7 @@ use crate::{
     alloc::{
         CudaAlloc,
         memory::Backing,
-        pool::{Fence, Fenced, Pool, RELEASING},
+        pool::{Fence, Fenced, Pool},
     },
     buffer::{
         OnDevice, Refused, admission,
@@ -25,9 +25,13 @@ use crate::{
         storage::{Storage, require_arena},
     },
     error::Result,
+    sys::background::Background,
 };
 
 const OPERATION: &str = "`OnDevice::from_dlpack`";
+
+/// A deleter can block for long, so no other job shares its thread.
+static DELETING: Background = Background::new("cuda-alloc-del", Duration::ZERO);
 
 /// Only the drop empties it.
 pub(in crate::buffer) struct Foreign(Option<DlpackTensor>);
@@ -47,7 +51,7 @@ impl Drop for Foreign {
     fn drop(&mut self) {
         let mut tensor = self.0.take();
         // The deleter may wait for Python's lock, or call the pool whose lock this thread holds.
-        let _ = RELEASING.poll(move || {
+        let _ = DELETING.poll(move || {
             drop(tensor.take());
             true
         });

@@ -29,12 +29,13 @@ use crate::{
 
 /// One physical allocation at addresses of its own.
 pub(in crate::buffer) struct Exportable {
+    /// It is dropped before the addresses, which another buffer may then get.
+    listed: Option<Listed>,
     mappings: Mappings,
     /// Those of the elements.
     bytes: usize,
     /// Only the process that made the memory counts it.
     charge: Option<Charge>,
-    listed: Option<Listed>,
 }
 
 /// The size of the allocation that holds `bytes` of elements.
@@ -76,6 +77,7 @@ fn home_for(pool: &Pool, stream: &Arc<CudaStream>, operation: &'static str) -> R
         return Err(Error::Unsupported { operation, feature: "file descriptors for device memory" });
     }
     home.refuse_capture(operation)?;
+    home.note_call();
     // A quick loop of these buffers would outrun the thread that releases the earlier ones.
     pool.catch_up();
     Ok(home)
