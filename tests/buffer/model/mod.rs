@@ -43,5 +43,8 @@ fn nothing_waits_for_work_that_it_need_not() {
 
 #[test]
 fn events_threads_and_memory_stay_bounded_and_return() {
-    with_rig(|rig| seeds(4).for_each(|seed| Program::new(seed, 25 * STEPS).verify(rig, &[Bounds])));
+    const LONGER: usize = 25;
+    with_rig(|rig| {
+        seeds(100).step_by(LONGER).for_each(|seed| Program::new(seed, LONGER * STEPS).verify(rig, &[Bounds]))
+    });
 }
