@@ -14,6 +14,9 @@ use crate::support::MIB;
 const STAGING: Held =
     Held { events: 48, streams: 8, graphs: 0, reservations: 0, device_bytes: 0, pinned_bytes: 34 * MIB };
 
+/// Each of the two pools may leave the fences of 8 batches and of 32 recent blocks unseen after they have passed.
+const UNSEEN_FENCES: usize = 2 * (8 + 32);
+
 /// The harness's, the test's, and the crate's two: one wakes futures and one releases memory.
 const MAX_THREADS: usize = 4;
 
@@ -57,7 +60,7 @@ impl Bounds {
         let streams = buffers.iter().map(|&(_, home, _)| home).chain(named).collect::<BTreeSet<_>>().len();
         let memory = 4 * self.live_bytes + 64 * MIB;
         let most = Held {
-            events: STAGING.events + (buffers.len() + 2) * streams,
+            events: STAGING.events + UNSEEN_FENCES + (buffers.len() + 2) * streams,
             streams: STAGING.streams + 2 * streams,
             graphs: graphs().count(),
             reservations: 8 + 2 * buffers.len(),

@@ -61,6 +61,7 @@ impl Contract {
             return self.log.push(format!("    {call}"));
         }
         self.waits.check(&call);
+        self.freed.retain(|freed| !gpu().has_finished(&freed.queued_before));
         self.log.push(call);
     }
 
@@ -159,7 +160,6 @@ impl Contract {
     /// work that was queued before this memory was dropped.
     pub fn took_memory(&mut self, record: &Record) {
         self.askers.insert(record.home);
-        self.freed.retain(|freed| !gpu().has_finished(&freed.queued_before));
         let physical = record.physical();
         for freed in &self.freed {
             if freed.homes.contains(&record.home) {
