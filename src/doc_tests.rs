@@ -25,6 +25,7 @@ pages! {
     pinned: "docs/pinned.md",
     #[cfg(target_os = "linux")]
     processes: "docs/processes.md",
+    serving: "docs/serving.md",
     several_gpus: "docs/several-gpus.md",
     tables: "docs/tables.md",
     handoff_misuse: "tests/compile_fail/handoff.md",

@@ -29,8 +29,8 @@ pub use allocator_api2;
 #[cfg(target_os = "linux")]
 pub use buffer::ExportedBuffer;
 pub use buffer::{
-    Completion, DeviceArray, DeviceVec, DeviceView, DeviceViewMut, Graph, IntoDevice, OnDevice, Refused,
-    Shards, Shared, ZeroCopyAlloc,
+    Completion, DeviceArray, DeviceVec, DeviceView, DeviceViewMut, Graph, IntoDevice, OnDevice, PageTable,
+    Refused, Shards, Shared, ZeroCopyAlloc,
 };
 #[cfg(feature = "dlpack")]
 pub use buffer::{DlpackElement, DlpackTensor};

@@ -1,15 +1,16 @@
 //! Buffers and views as kernel arguments. Each orders the launch among its other uses, on whatever stream it is.
 
+use bytemuck::AnyBitPattern;
 use cudarc::driver::{CudaStream, LaunchArgs, PushKernelArg};
 
 use super::{
-    DeviceArray, DeviceView, DeviceViewMut, IntoDevice, OnDevice, Shared, admission,
+    DeviceArray, DeviceView, DeviceViewMut, IntoDevice, OnDevice, PageTable, Shared, admission,
     graph::Capture,
     order::{Access, Timeline},
     raw::Part,
 };
 use crate::{
-    alloc::pool::Pool,
+    alloc::{CudaAlloc, pool::Pool},
     error::Result,
     sys::driver::stream::{Launch, StreamRef},
 };
@@ -62,6 +63,16 @@ fn order_shared<'a>(launch: &mut Launch<'a>, pool: &Pool, parts: &'a [Part]) -> 
     Ok(())
 }
 
+/// A table's pages may be of other pools than its array, and only its home's context is known to reach them.
+fn admit_pages<T: AnyBitPattern, A: CudaAlloc>(builder: &mut LaunchArgs<'_>, table: &PageTable<T, A>) {
+    order(builder, &table.array.raw.pool, |launch| {
+        if launch.stream().context() == table.stream().context() {
+            return Ok(());
+        }
+        table.pages().try_for_each(|page| admit(&page.raw.pool, page.timeline(), launch.stream()))
+    });
+}
+
 macro_rules! view_argument {
     ($view:ty, $access:ident) => {
         // SAFETY: the argument is a device address that is borrowed for as long as the builder lives.
@@ -102,5 +113,25 @@ unsafe impl<'a, 'b: 'a, C: DeviceArray> PushKernelArg<&'b Shared<C>> for LaunchA
         let raw = &array.raw;
         order(self, &raw.pool, |launch| order_shared(launch, &raw.pool, &raw.parts));
         self.arg(&raw.address)
+    }
+}
+
+// SAFETY: the argument is the table's array, whose order is that of the pages too.
+unsafe impl<'a, 'b: 'a, T: AnyBitPattern, A: CudaAlloc> PushKernelArg<&'b PageTable<T, A>>
+    for LaunchArgs<'a>
+{
+    fn arg(&mut self, table: &'b PageTable<T, A>) -> &mut Self {
+        admit_pages(self, table);
+        self.arg(&table.array)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<'a, 'b: 'a, T: AnyBitPattern, A: CudaAlloc> PushKernelArg<&'b mut PageTable<T, A>>
+    for LaunchArgs<'a>
+{
+    fn arg(&mut self, table: &'b mut PageTable<T, A>) -> &mut Self {
+        admit_pages(self, table);
+        self.arg(&mut table.array)
     }
 }

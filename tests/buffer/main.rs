@@ -24,6 +24,7 @@ mod mock_driver;
 #[cfg(target_os = "linux")]
 mod model;
 mod ordering;
+mod page_table;
 mod per_thread;
 mod pinned_slices;
 #[cfg(target_os = "linux")]
@@ -31,6 +32,7 @@ mod ram;
 mod refusals;
 mod reuse;
 mod round_trip;
+mod serving;
 mod shards;
 mod shared_temporaries;
 #[cfg(std_allocator)]

@@ -83,7 +83,7 @@ impl Hold {
         let mut state = self.uses.state();
         let reason = match state.place {
             Place::Returned => "`into_host` has taken one of its buffers; capture it again",
-            Place::Shown if state.free.is_none() => {
+            Place::Shown if state.frees.is_empty() => {
                 "`wait` has shown one of its buffers; call `resume` on that"
             }
             Place::Gpu | Place::Shown => {

@@ -61,6 +61,11 @@ impl Timeline {
         this
     }
 
+    /// A second handle to the same uses, good only for [`Self::end`]. It frees other memory together with this buffer's.
+    pub(in crate::buffer) fn share(&self) -> Self {
+        Self { home: self.home.clone(), uses: self.uses().clone().into() }
+    }
+
     pub(crate) fn home(&self) -> &Home {
         &self.home
     }
@@ -280,7 +285,7 @@ impl Timeline {
 
     /// Calls `free` with a fence after every use, now or when the last graph that holds the buffer has gone.
     pub(crate) fn end(self, free: impl FnOnce(Arc<dyn Fence>) + Send + 'static) {
-        self.uses().state().free = Some(Box::new(free));
+        self.uses().state().frees.push(Box::new(free));
     }
 
     fn uses(&self) -> &Arc<Uses> {

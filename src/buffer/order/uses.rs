@@ -106,8 +106,8 @@ pub(in crate::buffer) struct State {
     /// An event after every use so far, until the next use.
     pub(in crate::buffer) completion: Option<Arc<Event>>,
     pub(super) made_in: Weak<Capture>,
-    /// Set once the buffer is dropped. It frees the memory behind a fence, when the last graph has let go too.
-    pub(in crate::buffer) free: Option<Free>,
+    /// Set once the buffer is dropped. Each frees memory behind a fence, when the last graph has let go too.
+    pub(in crate::buffer) frees: Vec<Free>,
 }
 
 type Free = Box<dyn FnOnce(Arc<dyn Fence>) + Send>;
@@ -172,7 +172,7 @@ impl Uses {
             has_missed_a_write: false,
             completion: None,
             made_in: Weak::new(),
-            free: None,
+            frees: Vec::new(),
         }))
     }
 
@@ -244,18 +244,21 @@ impl Uses {
 impl Drop for Uses {
     fn drop(&mut self) {
         let state = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let Some(free) = state.free.take() else { return };
+        let frees = mem::take(&mut state.frees);
+        if frees.is_empty() {
+            return;
+        }
         if driver::is_inherited() {
             // The home's locks may be held for ever.
-            return mem::forget(free);
+            return mem::forget(frees);
         }
         let mut fences: Vec<_> =
             state.conflicting(Access::Write).into_iter().map(UseEnd::into_fence).collect();
-        let home = state.home.fence();
-        if fences.is_empty() {
-            return free(home);
+        let mut fence = state.home.fence();
+        if !fences.is_empty() {
+            fences.push(fence);
+            fence = Arc::new(AllOf(fences));
         }
-        fences.push(home);
-        free(Arc::new(AllOf(fences)));
+        frees.into_iter().for_each(|free| free(fence.clone()));
     }
 }

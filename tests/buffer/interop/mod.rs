@@ -3,4 +3,4 @@
 #[cfg(feature = "dlpack")]
 mod dlpack;
 #[cfg(target_os = "linux")]
-mod processes;
+pub mod processes;

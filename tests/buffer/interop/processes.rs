@@ -26,7 +26,7 @@ const MIB: usize = 1 << 20;
 const LEN: usize = 1_000_000;
 
 /// Starts the calling test again, which runs `other` there and gives `None`.
-fn beside(other: impl FnOnce(&Rig, UnixStream)) -> Option<(Child, UnixStream)> {
+pub fn beside(other: impl FnOnce(&Rig, UnixStream)) -> Option<(Child, UnixStream)> {
     const MARKER: &str = "CUDA_ALLOCATOR_OTHER_PROCESS";
     if env::var_os(MARKER).is_some() {
         other(&Rig::new(), io::stdin().as_fd().try_clone_to_owned().unwrap().into());

@@ -3,3 +3,4 @@
 mod captures;
 mod fork;
 mod launches;
+mod page_table;

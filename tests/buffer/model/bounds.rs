@@ -17,7 +17,7 @@ const STAGING: Held =
 /// Each of the two pools may leave the fences of 8 batches and of 32 recent blocks unseen after they have passed.
 const UNSEEN_FENCES: usize = 2 * (8 + 32);
 
-/// The harness's, the test's, and the crate's two: one wakes futures and one releases memory.
+/// The harness's, the test's, and two of the crate's: one wakes futures and one releases memory.
 const MAX_THREADS: usize = 4;
 
 /// The GPU catches up after this many steps. What is dropped meanwhile may wait, with its events and streams.

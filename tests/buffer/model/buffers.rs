@@ -64,11 +64,9 @@ impl Buffer {
         Stream::of(each!(Buffer, self, it => it.stream()))
     }
 
-    /// The device addresses of its capacity. They come from the debug form, since `device_ptr` would be a use.
+    /// The device addresses of its capacity.
     pub fn addresses(&self) -> Range<usize> {
-        let (text, capacity) = each!(Buffer, self, it => (format!("{:?}", it.as_view()), it.capacity()));
-        let digits = text.split_once("0x").unwrap().1.split(|it: char| !it.is_ascii_hexdigit()).next();
-        let start = usize::from_str_radix(digits.unwrap(), 16).unwrap();
+        let (start, capacity) = each!(Buffer, self, it => (address_in(&it.as_view()), it.capacity()));
         start..start + capacity * ELEMENT
     }
 
@@ -87,6 +85,13 @@ impl Buffer {
             _ => action(Target::View(&mut each!(Buffer, self, it => it.slice_mut(range.clone())).unwrap())),
         }
     }
+}
+
+/// The device address in a debug form. `device_ptr` would be a use.
+pub fn address_in(value: &impl fmt::Debug) -> usize {
+    let text = format!("{value:?}");
+    let digits = text.split_once("0x").unwrap().1.split(|it: char| !it.is_ascii_hexdigit()).next();
+    usize::from_str_radix(digits.unwrap(), 16).unwrap()
 }
 
 /// It outlives its buffer while a graph holds that.

@@ -85,19 +85,34 @@ impl Rig {
         to: impl FnOnce(&mut LaunchArgs<'a>),
         from: impl FnOnce(&mut LaunchArgs<'a>),
     ) -> Result<(), DriverError> {
+        submit(&mut self.builder(stream, mix, to, from))
+    }
+
+    /// [`Self::launch`], up to the [`submit`].
+    pub fn builder<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+        mix: &'a Mix,
+        to: impl FnOnce(&mut LaunchArgs<'a>),
+        from: impl FnOnce(&mut LaunchArgs<'a>),
+    ) -> LaunchArgs<'a> {
         let mut launch = stream.launch_builder(&self.kernel);
         to(&mut launch);
         launch.arg(&mix.skip).arg(&mix.to_len);
         from(&mut launch);
         launch.arg(&mix.from_len).arg(&mix.salt);
-        // SAFETY: the simulator takes these arguments, and reports any access that is out of bounds or races.
-        unsafe { launch.launch(LaunchConfig::for_num_elems(1)) }.map(drop)
+        launch
     }
 
     /// Queues a kernel that uses no buffer.
     pub fn keep_busy(&self, stream: &CudaStream) {
         self.launch(stream, &Mix::default(), no_array, no_array).unwrap();
     }
+}
+
+pub fn submit(launch: &mut LaunchArgs<'_>) -> Result<(), DriverError> {
+    // SAFETY: the simulator takes the builder's arguments, and reports any access that is out of bounds or races.
+    unsafe { launch.launch(LaunchConfig::for_num_elems(1)) }.map(drop)
 }
 
 pub fn no_array(launch: &mut LaunchArgs<'_>) {

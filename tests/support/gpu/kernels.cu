@@ -41,6 +41,18 @@ extern "C" __global__ void add_interleaved(u32* xs, u64 n, u64 first, u64 step, 
   }
 }
 
+// Adds to the first `n` elements of every page.
+extern "C" __global__ void add_to_pages(u32* const* pages, u64 slots, u64 n, u32 amount) {
+  for (auto i : grid_stride(slots * n)) {
+    if (u32* page = pages[i / n]) page[i % n] += amount;
+  }
+}
+
+// Reports each page's first element, and 0 for an empty slot.
+extern "C" __global__ void read_pages(u32* firsts, u32* const* pages, u64 slots) {
+  for (auto slot : grid_stride(slots)) firsts[slot] = pages[slot] ? pages[slot][0] : 0;
+}
+
 extern "C" __global__ void fail() { __trap(); }
 
 // Reports each key's value, or all ones, and then adds one to it. The keys are distinct.

@@ -40,7 +40,7 @@ pub struct Kernels(HashMap<&'static str, CudaFunction>);
 impl Kernels {
     pub fn load(device: &Device) -> Self {
         let module = compile(device, SOURCE).unwrap();
-        let names = "gate add copy copy_source_first add_interleaved fail look_up_u32_u32 look_up_i16_u64 look_up_i64_u8 search_tree";
+        let names = "gate add copy copy_source_first add_interleaved add_to_pages read_pages fail look_up_u32_u32 look_up_i16_u64 look_up_i64_u8 search_tree";
         Self(names.split(' ').map(|name| (name, module.load_function(name).unwrap())).collect())
     }
 

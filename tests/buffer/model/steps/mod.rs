@@ -4,6 +4,7 @@ mod arrays;
 mod graphs;
 mod growth;
 mod making;
+mod pages;
 mod surroundings;
 mod transfers;
 mod uses;
@@ -43,6 +44,7 @@ const STEPS: &[(Step, u32, u32)] = &[
     (growth::shrink_to_fit, 1, 0),
     (arrays::split_across, 1, 0),
     (arrays::share, 1, 0),
+    (pages::in_a_table, 2, 0),
     (graphs::capture, 3, 0),
     (graphs::launch, 8, 0),
     (graphs::drop_any, 1, 0),

@@ -1,0 +1,241 @@
+//! Many buffers behind one kernel argument.
+//!
+//! The array of addresses is an ordinary buffer, and its timeline stands for the pages too. A page's own timeline
+//! meets it only twice, as the page enters and as it leaves, and both have the same home in between.
+
+use std::{fmt, iter, mem, sync::Arc};
+
+use bytemuck::AnyBitPattern;
+use cudarc::driver::CudaStream;
+
+use super::{DeviceVec, Refused, admission, order::Access};
+use crate::{
+    alloc::{CudaAlloc, DeviceArenaAlloc},
+    error::{Error, Result},
+};
+
+/// Changed slots share an upload if they lie in one such window of 64 KiB. An upload of that size is only queued.
+const SLOTS_PER_UPLOAD: usize = 8192;
+
+/// A slot, and what goes into it or came out of it.
+type Change<T, A> = (usize, Option<DeviceVec<T, A>>);
+
+/// Slots that own a buffer each, called a *page*, and a device array of the pages' addresses.
+///
+/// It is a kernel argument, and arrives as `T* const*`, with null for an empty slot. Pass it as `&` to read the pages
+/// and as `&mut` to write them. A launch is ordered as one use, however many pages there are, and otherwise follows
+/// [a buffer's rules](crate::OnDevice#launching). The kernel must not write the array, nor go past a page's length.
+///
+/// The array never moves, so a [`Graph`](crate::Graph) that takes the table sees the pages that it has at each launch.
+/// Dropping the table does not wait. Its pages are reused only after its last use and its last graph.
+///
+/// ```no_run
+/// use cuda_allocator::cudarc::driver::{LaunchConfig, PushKernelArg};
+/// use cuda_allocator::{Device, DeviceArenaAlloc, DeviceVec, PageTable, compile};
+///
+/// let device = Device::cuda(0)?;
+/// let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
+/// let source = r#"extern "C" __global__ void mark(int* const* pages) {
+///   if (int* page = pages[threadIdx.x]) page[0] = threadIdx.x;
+/// }"#;
+/// let mark = compile(&device, source)?.load_function("mark")?;
+///
+/// let mut table = PageTable::<i32>::new(arena.clone(), 8, &stream)?;
+/// table.insert(5, DeviceVec::zeroed(arena.clone(), 2, &stream)?)?;
+/// let config = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (8, 1, 1), shared_mem_bytes: 0 };
+/// // SAFETY: the argument matches the kernel's, each thread has a slot, and no page is empty.
+/// unsafe { stream.launch_builder(&mark).arg(&mut table).launch(config) }?;
+/// assert_eq!(table.remove(5)?.unwrap().to_vec()?, [5, 0]);
+/// # Ok::<(), cuda_allocator::Error>(())
+/// ```
+pub struct PageTable<T: AnyBitPattern, A: CudaAlloc = DeviceArenaAlloc> {
+    pages: Vec<Option<DeviceVec<T, A>>>,
+    /// The CPU's copy of `array`.
+    addresses: Vec<u64>,
+    pub(super) array: DeviceVec<u64, A>,
+}
+
+impl<T: AnyBitPattern, A: CudaAlloc> PageTable<T, A> {
+    /// A table of empty slots, with its array in `alloc` and `stream` as its home.
+    ///
+    /// # Errors
+    /// As for [`from_slice`](crate::OnDevice::from_slice).
+    pub fn new(alloc: A, slots: usize, stream: &Arc<CudaStream>) -> Result<Self> {
+        const OPERATION: &str = "`PageTable::new`";
+        // A graph would empty the array at each launch.
+        admission::home_for(alloc.pool(), stream, OPERATION)?.refuse_capture(OPERATION)?;
+        let array = DeviceVec::zeroed(alloc, slots, stream)?;
+        Ok(Self { pages: filled(slots, || None)?, addresses: filled(slots, || 0)?, array })
+    }
+
+    /// The number of slots, full or empty.
+    pub fn slots(&self) -> usize {
+        self.pages.len()
+    }
+
+    /// The length of the page in `slot`, if there is one.
+    pub fn page_len(&self, slot: usize) -> Option<usize> {
+        self.pages.get(slot)?.as_ref().map(DeviceVec::len)
+    }
+
+    /// The home stream, on which the array is changed and a use costs least.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        self.array.stream()
+    }
+
+    /// Puts `page` in `slot`, and [removes](Self::remove) the page that was there. The table's later uses follow the
+    /// page's earlier ones, and the table's home becomes the page's.
+    ///
+    /// It queues a small [`upload`](crate::OnDevice::upload), and waits only when that would. So for more than a
+    /// few pages, use [`insert_many`](Self::insert_many).
+    ///
+    /// # Errors
+    /// The table stays as it was, and the page comes back, perhaps with its new home.
+    /// - [`Error::OutOfRange`].
+    /// - [`Error::HeldByGraph`] if a graph uses the page itself, since its launches would not be ordered with the
+    ///   table's.
+    /// - Those of [`move_to`](crate::OnDevice::move_to) for the table's home, such as [`Error::WrongDevice`].
+    /// - [`Error::Capturing`] in any capture, or [`Error::Driver`].
+    #[expect(clippy::result_large_err, clippy::type_complexity, reason = "the page comes back either way")]
+    pub fn insert(
+        &mut self,
+        slot: usize,
+        page: DeviceVec<T, A>,
+    ) -> Result<Option<DeviceVec<T, A>>, Refused<DeviceVec<T, A>>> {
+        let mut change = [(slot, Some(page))];
+        let outcome = self.exchange(&mut change, "inserting a page");
+        let [(_, page)] = change;
+        match outcome {
+            Ok(()) => Ok(page),
+            Err(error) => Err(Refused { error, collection: page.expect("a failure exchanges nothing") }),
+        }
+    }
+
+    /// [`insert`](Self::insert) for each slot and page in turn, with one upload for every 8,192 slots of the table in
+    /// which any has changed. Gives the pages that were replaced.
+    ///
+    /// # Errors
+    /// As for [`insert`](Self::insert). No page is inserted, and all come back.
+    #[expect(clippy::type_complexity, reason = "an alias would hide the types from the reference")]
+    pub fn insert_many(
+        &mut self,
+        pages: impl IntoIterator<Item = (usize, DeviceVec<T, A>)>,
+    ) -> Result<Vec<DeviceVec<T, A>>, Refused<Vec<(usize, DeviceVec<T, A>)>>> {
+        let mut changes: Vec<_> = pages.into_iter().map(|(slot, page)| (slot, Some(page))).collect();
+        let outcome = self.exchange(&mut changes, "inserting a page");
+        let pages = changes.into_iter().filter_map(|(slot, page)| Some((slot, page?)));
+        match outcome {
+            Ok(()) => Ok(pages.map(|(_, page)| page).collect()),
+            Err(error) => Err(Refused { error, collection: pages.collect() }),
+        }
+    }
+
+    /// Empties `slot`, and gives its page, if it had one. That is an ordinary buffer on the table's home, whose later
+    /// uses and whose reuse follow all the table's uses so far. It does not wait.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`], [`Error::Capturing`] in any capture, or [`Error::Driver`]. The table stays as it was.
+    pub fn remove(&mut self, slot: usize) -> Result<Option<DeviceVec<T, A>>> {
+        self.remove_many([slot]).map(|mut pages| pages.pop())
+    }
+
+    /// [`remove`](Self::remove) for each slot, with no more uploads than [`insert_many`](Self::insert_many). Gives the
+    /// pages in the order of `slots`, and skips the empty ones.
+    ///
+    /// # Errors
+    /// As for [`remove`](Self::remove). No page is removed.
+    pub fn remove_many(&mut self, slots: impl IntoIterator<Item = usize>) -> Result<Vec<DeviceVec<T, A>>> {
+        let mut changes = Vec::new();
+        for slot in slots {
+            if self.slot(slot)?.is_some() {
+                changes.push((slot, None));
+            }
+        }
+        self.exchange(&mut changes, "removing a page")?;
+        Ok(changes.into_iter().filter_map(|(_, page)| page).collect())
+    }
+
+    pub(super) fn pages(&self) -> impl Iterator<Item = &DeviceVec<T, A>> {
+        self.pages.iter().flatten()
+    }
+
+    fn slot(&self, slot: usize) -> Result<&Option<DeviceVec<T, A>>> {
+        let (end, len) = (slot.saturating_add(1), self.slots());
+        self.pages.get(slot).ok_or(Error::OutOfRange { start: slot, end, len })
+    }
+
+    /// Swaps each change's page with its slot's, in the array too. A failure swaps none.
+    fn exchange(&mut self, changes: &mut [Change<T, A>], operation: &'static str) -> Result<()> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        // The home now follows all the table's uses so far, so the pages that leave need only stay on it.
+        self.array.begin_uncaptured(Access::Write, operation)?;
+        for (slot, entering) in &mut *changes {
+            self.slot(*slot)?;
+            for page in entering.iter_mut().chain(&mut self.pages[*slot]) {
+                page.refuse_if_held(operation)?;
+                if page.timeline().home().id() != self.array.timeline().home().id() {
+                    page.move_to(self.array.stream())?;
+                }
+                // To the page, all its time in the table is a write on its home.
+                page.begin(Access::Write)?;
+            }
+        }
+        changes.iter_mut().for_each(|change| self.swap(change));
+        self.upload(changes).inspect_err(|_| {
+            changes.iter_mut().rev().for_each(|change| self.swap(change));
+            // Some windows may have been queued. Only a dead context fails again, and that runs no kernel.
+            let _ = self.upload(changes);
+        })
+    }
+
+    fn swap(&mut self, (slot, page): &mut Change<T, A>) {
+        self.addresses[*slot] = page.as_ref().map_or(0, |page| page.raw.address);
+        mem::swap(&mut self.pages[*slot], page);
+    }
+
+    fn upload(&mut self, changes: &[Change<T, A>]) -> Result<()> {
+        let mut slots: Vec<_> = changes.iter().map(|&(slot, _)| slot).collect();
+        slots.sort_unstable();
+        slots.chunk_by(|a, b| a / SLOTS_PER_UPLOAD == b / SLOTS_PER_UPLOAD).try_for_each(|window| {
+            let range = window[0]..=window[window.len() - 1];
+            let addresses = &self.addresses[range.clone()];
+            let mut stretch = self.array.slice_mut(range)?;
+            if addresses.iter().any(|&address| address != 0) {
+                return stretch.upload(addresses);
+            }
+            // Zeroing takes one call of the driver, and no staging memory.
+            stretch.timeline.begin(Access::Write)?;
+            // SAFETY: the bytes are the view's, and the home follows their earlier uses.
+            unsafe { stretch.timeline.home().get().zero(stretch.section.address, stretch.section.bytes()) }
+        })
+    }
+}
+
+/// An arena can have room for an array of more slots than RAM has.
+fn filled<T>(len: usize, value: impl FnMut() -> T) -> Result<Vec<T>> {
+    let (mut values, bytes) = (Vec::new(), len.saturating_mul(size_of::<T>()));
+    let refused = |error| Error::System { call: "the global allocator", bytes, reason: format!("{error}") };
+    values.try_reserve_exact(len).map_err(refused)?;
+    values.extend(iter::repeat_with(value).take(len));
+    Ok(values)
+}
+
+impl<T: AnyBitPattern, A: CudaAlloc> Drop for PageTable<T, A> {
+    fn drop(&mut self) {
+        // The home has waited for each page's own uses, so only the table's are left to free it behind.
+        for page in self.pages.iter_mut().flatten() {
+            *page.timeline_mut() = self.array.timeline().share();
+        }
+    }
+}
+
+impl<T: AnyBitPattern, A: CudaAlloc> fmt::Debug for PageTable<T, A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pages = self.pages().count();
+        f.debug_struct("PageTable").field("pages", &pages).field("array", &self.array).finish()
+    }
+}
+
+static_assertions::assert_impl_all!(PageTable<u8>: Send, Sync);
