@@ -98,10 +98,6 @@ CUDA_ALLOCATOR_FN u8* find_entry(const View& table, K key) {
 }
 
 }  // namespace hash_map
-
-// The name that the map's benchmark uses.
-namespace table = hash_map;
-
 }  // namespace detail
 
 // The kernel parameter for an `OnDevice<DeviceHashMap<K, V, _>>`. K is the integer type of the same

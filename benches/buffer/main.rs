@@ -1,11 +1,12 @@
 //! The speed of buffers that are with the GPU.
 //!
-//! `cargo bench --bench handoff` runs every part; name some of `BENCHMARKS` to run only those.
+//! `cargo bench --bench buffer` runs every part; name some of `BENCHMARKS` to run only those.
 
 mod growth;
 mod launches;
 mod map;
 mod nested;
+mod serving;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;
@@ -19,7 +20,7 @@ use support::Result;
 
 type Benchmark = fn(&Device, &Arc<CudaStream>) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 7] = [
+const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("transfers", transfers::run),
     ("launches", launches::run),
     ("temporaries", temporaries::run),
@@ -27,10 +28,14 @@ const BENCHMARKS: [(&str, Benchmark); 7] = [
     ("growth", growth::run),
     ("map", map::run),
     ("nested", nested::run),
+    ("serving", serving::tokens::run),
+    ("crowds", serving::crowds::run),
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    ("resident", serving::resident::run),
 ];
 
 fn main() -> Result<()> {
-    let chosen = support::chosen(&BENCHMARKS)?;
+    let chosen = support::chosen(BENCHMARKS)?;
     let device = Device::cuda(0)?;
     let context = device.context().ok_or("no context")?;
     println!("{}", context.name()?);

@@ -1,5 +1,4 @@
 #include <cuda_allocator.cuh>
-#include <cuda_allocator/slice.cuh>
 
 using cuda_allocator::Slice;
 using u64 = unsigned long long;

@@ -2,7 +2,7 @@
 
 using u64 = unsigned long long;
 using Map = cuda_allocator::HashMap<u64, const u64>;
-using Table = cuda_allocator::detail::table::View;
+using Table = cuda_allocator::detail::hash_map::View;
 
 extern "C" __global__ void look_up(Map map, const u64* keys, u64* values, u64 count) {
   for (auto i : cuda_allocator::grid_stride(count)) {
