@@ -15,6 +15,7 @@ use super::{
 use crate::support::timing::{median, timed};
 
 const STEPS: usize = 1000;
+const WARM_UPS: usize = 2;
 const ROUNDS: usize = 5;
 
 /// Each lane's first slot, position and latest token.
@@ -34,64 +35,68 @@ pub fn run(device: &Device, _: &Arc<CudaStream>) -> crate::Result<()> {
         let bench = Bench { step: kernel(device, "step")?, pinned: PinnedAlloc::new(device)? };
         let (tracking, untracked) = (device.context().ok_or("no context")?, untracked(device)?);
         for threads in [1, 4] {
-            println!(
-                "\n{:<44}{:>14}{:>28}",
-                format!("caches on {threads} threads"),
-                "tokens a second",
-                "creations in warm rounds"
-            );
             let [tracking, untracked] = [tracking, &untracked]
                 .map(|it| (0..threads).map(|_| it.new_stream()).collect::<Result<Vec<_>, _>>());
-            let (tracking, untracked) = (tracking?, untracked?);
-            let arena = &DeviceArenaAlloc::new(device)?;
-            bench.row("with_max_len", Some(arena), &untracked, |it| Contiguous::new(arena, it))?;
-            let arena = &DeviceArenaAlloc::new(device)?;
-            bench.row("pages in a PageTable", Some(arena), &untracked, |it| InPageTable::new(arena, it))?;
-            let arena = &DeviceArenaAlloc::new(device)?;
-            bench.row("pages by device_ptr", Some(arena), &untracked, |it| {
-                ByAddress::new(it, true, move |len| Ok(DeviceVec::<u32, _>::zeroed(arena, len, it)?))
-            })?;
-            for (name, streams, orders_pages) in [
-                ("cudarc, pages by device_ptr", &tracking, true),
-                ("cudarc, with no events and no order", &untracked, false),
-            ] {
-                bench.row(name, None, streams, |it| {
-                    ByAddress::new(it, orders_pages, move |len| Ok(it.alloc_zeros::<u32>(len)?))
-                })?;
-            }
+            bench.table(device, &tracking?, &untracked?)?;
         }
         Ok(())
     })
 }
 
+type Streams = [Arc<CudaStream>];
+
 impl Bench {
-    /// Each stream has a thread. All rounds have the same requests, and the first two warm up.
-    fn row<'a, C: Caches>(
-        &self,
-        name: &str,
-        arena: Option<&DeviceArenaAlloc>,
-        streams: &'a [Arc<CudaStream>],
-        caches_on: impl Fn(&'a Arc<CudaStream>) -> Result<C> + Sync,
-    ) -> Result<()> {
-        let serve = &|(stream, seed)| self.serve(caches_on(stream)?, stream, seed);
-        let round = || {
-            let (seconds, ()) = timed(|| {
-                thread::scope(|scope| {
-                    let threads: Vec<_> =
-                        streams.iter().zip(0..).map(|it| scope.spawn(move || serve(it))).collect();
-                    threads.into_iter().try_for_each(|thread| thread.join().unwrap())
-                })
-            })?;
-            Result::<_>::Ok((streams.len() * STEPS * BATCH) as f64 / seconds)
+    /// The rows take turns, so that a change in the host's speed meets them all.
+    fn table(&self, device: &Device, tracking: &Streams, untracked: &Streams) -> Result<()> {
+        let arena = || DeviceArenaAlloc::new(device);
+        let arenas @ [contiguous, tabled, paged] = &[arena()?, arena()?, arena()?];
+        let on_cudarc = |streams, orders_pages| {
+            self.round(streams, |it| {
+                ByAddress::new(it, orders_pages, move |len| Ok(it.alloc_zeros::<u32>(len)?))
+            })
         };
-        let creations = || arena.map(|arena| arena.stats().driver_allocations);
-        round().and_then(|_| round())?;
-        let before = creations();
-        let rate = median((0..ROUNDS).map(|_| round()).collect::<Result<_>>()?);
-        let created =
-            creations().zip(before).map_or(String::new(), |(after, before)| (after - before).to_string());
-        println!("{name:<44}{rate:>15.0}{created:>28}");
+        let rows: [(&str, &dyn Fn() -> Result<f64>); 5] = [
+            ("with_max_len", &|| self.round(untracked, |it| Contiguous::new(contiguous, it))),
+            ("pages in a PageTable", &|| self.round(untracked, |it| InPageTable::new(tabled, it))),
+            ("pages by device_ptr", &|| {
+                self.round(untracked, |it| {
+                    ByAddress::new(it, true, move |len| Ok(DeviceVec::<u32, _>::zeroed(paged, len, it)?))
+                })
+            }),
+            ("cudarc, pages by device_ptr", &|| on_cudarc(tracking, true)),
+            ("cudarc, with no events and no order", &|| on_cudarc(untracked, false)),
+        ];
+        let turn = |_| rows.iter().map(|(_, round)| round()).collect::<Result<Vec<_>>>();
+        let creations = || arenas.each_ref().map(|arena| arena.stats().driver_allocations);
+        (0..WARM_UPS).try_for_each(|round| turn(round).map(drop))?;
+        let (before, rates, after) =
+            (creations(), (0..ROUNDS).map(turn).collect::<Result<Vec<_>>>()?, creations());
+
+        let title = format!("caches on {} threads", tracking.len());
+        println!("\n{title:<44}{:>15}{:>28}", "tokens a second", "creations in warm rounds");
+        for (row, (name, _)) in rows.iter().enumerate() {
+            let rate = median(rates.iter().map(|turn| turn[row]).collect());
+            let created = after.get(row).map_or(String::new(), |after| (after - before[row]).to_string());
+            println!("{name:<44}{rate:>15.0}{created:>28}");
+        }
         Ok(())
+    }
+
+    /// Tokens a second, with a thread for each stream. All rounds have the same requests.
+    fn round<'a, C: Caches>(
+        &self,
+        streams: &'a Streams,
+        caches_on: impl Fn(&'a Arc<CudaStream>) -> Result<C> + Sync,
+    ) -> Result<f64> {
+        let serve = &|(stream, seed)| self.serve(caches_on(stream)?, stream, seed);
+        let (seconds, ()) = timed(|| {
+            thread::scope(|scope| {
+                let threads: Vec<_> =
+                    streams.iter().zip(0..).map(|it| scope.spawn(move || serve(it))).collect();
+                threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+            })
+        })?;
+        Ok((streams.len() * STEPS * BATCH) as f64 / seconds)
     }
 
     /// A new request takes each finished one's lane. Every token is checked.
