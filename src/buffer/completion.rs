@@ -4,17 +4,25 @@ use std::{
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, Waker},
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
 use super::{IntoDevice, OnDevice};
 use crate::{
     error::{Error, Result},
-    sys::{background::Background, driver::stream::Event, lock},
+    sys::{
+        background::{Background, pause_after},
+        driver::stream::Event,
+        lock,
+    },
 };
 
+/// The longest sleep between two looks at an event.
+const LONGEST_PAUSE: Duration = Duration::from_micros(250);
+
 /// The driver can block a thread on only one event, so this polls them all.
-static WAKING: Background = Background::new("cuda-alloc-wake", Duration::from_micros(250));
+static WAKING: Background = Background::new("cuda-alloc-wake", LONGEST_PAUSE);
 
 /// The end of the work that had been queued on a buffer when [`OnDevice::completion`] was called. Later work does
 /// not delay it, and it borrows nothing.
@@ -59,12 +67,16 @@ impl Completion {
         self.event.get().has_passed()
     }
 
-    /// Sleeps until the work is done, and leaves the core to others.
+    /// Sleeps until the work is done, and leaves the core to others. It looks at least every 0.3 ms.
     ///
     /// # Errors
     /// As for [`is_ready`](Self::is_ready).
     pub fn wait(&self) -> Result<()> {
-        self.event.get().synchronize()
+        let start = Instant::now();
+        while !self.is_ready()? {
+            thread::sleep(pause_after(start.elapsed(), LONGEST_PAUSE));
+        }
+        Ok(())
     }
 }
 

@@ -81,13 +81,18 @@ impl Background {
             }
             drop(inbox);
             jobs.retain_mut(|job| !is_done(job));
-            // Short work is seen to end soon, and many jobs take only a share of a core.
+            // Many jobs take only a share of a core.
             let shortest = PAUSE_PER_JOB * jobs.len().min(1 << 16) as u32;
             if !jobs.is_empty() {
-                thread::sleep((newest.elapsed() / 16).min(self.longest_pause).max(shortest));
+                thread::sleep(pause_after(newest.elapsed(), self.longest_pause).max(shortest));
             }
         }
     }
+}
+
+/// How long to sleep before the next look, so that short work is seen to end soon.
+pub(crate) fn pause_after(waited: Duration, longest: Duration) -> Duration {
+    (waited / 16).min(longest)
 }
 
 /// A job that panics counts as done, so that the others go on.

@@ -213,8 +213,7 @@ impl Timeline {
         }
         self.settle(Access::Write)?;
         self.home.record_drops();
-        let event = Arc::new(Event::for_sleepers(self.home.context())?);
-        self.home.get().record(&event)?;
+        let event = Arc::new(self.home.get().mark()?);
         self.uses().state().completion = Some(event.clone());
         Ok(event)
     }

@@ -69,7 +69,7 @@ fn any_number_of_new_streams_read_shared_weights_without_blocking() {
 #[ignore = "needs a GPU"]
 fn completions_behind_a_long_kernel_do_not_block() {
     let rig = Rig::new();
-    let mut buffers = Vec::from_iter((0..600).map(|_| zeroed(&rig.arena, 1, &rig.streams[0])));
+    let mut buffers = Vec::from_iter((0..2000).map(|_| zeroed(&rig.arena, 1, &rig.streams[0])));
     let gate = rig.gate(&rig.streams[0]);
     buffers.iter_mut().for_each(|xs| drop(block_on(poll_once(xs.completion().unwrap()))));
     gate.open();

@@ -49,13 +49,13 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
+    /// It never has `CU_EVENT_BLOCKING_SYNC`. Recording the 57th such event behind a kernel blocks until that ends.
     pub(crate) fn new(context: &Context) -> Result<Self> {
-        Self::with_flags(context, 0)
-    }
-
-    /// A thread that waits for this one sleeps, where it would spin.
-    pub(crate) fn for_sleepers(context: &Context) -> Result<Self> {
-        Self::with_flags(context, sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32)
+        let _entered = context.enter()?;
+        let mut raw = ptr::null_mut();
+        // SAFETY: the out-pointer is to a local.
+        unsafe { call!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
+        Ok(Self { context: context.clone(), raw })
     }
 
     /// One that passes when the work so far on all the context's streams is done. It ends any capture there. `None`
@@ -69,16 +69,6 @@ impl Event {
         let event = Self::new(context).ok()?;
         // SAFETY: both are alive, and the event is the context's.
         (unsafe { record(context.cudarc().cu_ctx(), event.raw) } == 0).then_some(event)
-    }
-
-    fn with_flags(context: &Context, flags: u32) -> Result<Self> {
-        let _entered = context.enter()?;
-        let mut raw = ptr::null_mut();
-        // SAFETY: the out-pointer is to a local.
-        unsafe {
-            call!(cuEventCreate(&mut raw, flags | sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))
-        }?;
-        Ok(Self { context: context.clone(), raw })
     }
 
     pub(crate) fn get(&self) -> EventRef<'_> {

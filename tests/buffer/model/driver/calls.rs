@@ -10,6 +10,7 @@ use super::{
 const CONTEXT: usize = 1;
 const INTEGRATED: u32 = 18;
 const NON_BLOCKING: u32 = 1;
+/// It is refused, because a real stream with a few dozen such events pending blocks the CPU.
 const BLOCKING_SYNC: u32 = 1;
 
 pub struct Call {
@@ -106,7 +107,8 @@ calls! { gpu;
     cuStreamQuery(stream) => gpu.end_of_stream(stream).and_then(|end| gpu.query(stream, &end));
     cuStreamSynchronize(stream) => gpu.end_of_stream(stream).map(|end| gpu.block_until(&end));
     cuStreamWaitEvent(stream, event) => gpu.wait_event(stream, event);
-    cuEventCreate(event: Out, flags: u32) => event.set(gpu.create_event(flags & BLOCKING_SYNC != 0));
+    cuEventCreate(event: Out, flags: u32) =>
+        if flags & BLOCKING_SYNC == 0 { event.set(gpu.create_event()) } else { Err(INVALID_VALUE) };
     cuEventDestroy_v2(event) => gpu.destroy_event(event);
     cuEventRecord(event, stream) => gpu.record(event, stream);
     cuEventQuery(event) => gpu.query_event(event);

@@ -40,8 +40,6 @@ const CAPTURE_UNMATCHED: u32 = 903;
 const CAPTURE_UNJOINED: u32 = 904;
 const CAPTURE_ISOLATION: u32 = 905;
 const CAPTURED_EVENT: u32 = 907;
-/// Not one of CUDA's: the call is to be made again, after a while without the lock.
-const ASLEEP: u32 = u32::MAX;
 
 const RELAXED: u32 = 2;
 
@@ -62,7 +60,7 @@ pub struct Gpu {
     streams: Vec<streams::Stream>,
     stream_handles: BTreeMap<usize, StreamId>,
     spare_stream_handles: Vec<usize>,
-    events: HashMap<usize, streams::Event>,
+    events: HashMap<usize, streams::Record>,
     captures: BTreeMap<usize, captures::Capture>,
     graphs: HashMap<usize, Vec<captures::Node>>,
     graphs_made: usize,

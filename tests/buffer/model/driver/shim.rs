@@ -1,10 +1,10 @@
 //! Builds a `libcuda.so` that forwards every call to the simulator, and runs a test in a process that loads it.
 
-use std::{fs, path::Path, process::Command, slice, thread, time::Duration};
+use std::{fs, path::Path, process::Command, slice};
 
 use libloading::Library;
 
-use super::{ASLEEP, Check, NOT_READY, OUT_OF_MEMORY, THREAD, calls::CALLS, gpu};
+use super::{Check, NOT_READY, OUT_OF_MEMORY, THREAD, calls::CALLS, gpu};
 use crate::support::alone::is_alone;
 
 type Forward = unsafe extern "C" fn(usize, *const usize) -> u32;
@@ -48,19 +48,12 @@ unsafe extern "C" fn forward(index: usize, words: *const usize) -> u32 {
     let call = &CALLS[index];
     // SAFETY: the shim was generated from the same list of parameters.
     let words = unsafe { slice::from_raw_parts(words, call.parameters.len()) };
-    loop {
-        let mut gpu = gpu();
-        gpu.call = call.name;
-        gpu.watch.calls += usize::from(THREAD.with_borrow(|thread| thread.is_watched));
-        match (call.run)(&mut gpu, words) {
-            Ok(()) => return 0,
-            Err(ASLEEP) => drop(gpu),
-            Err(status @ (NOT_READY | OUT_OF_MEMORY)) => return status,
-            Err(status) => {
-                gpu.report(Check::Calls, format!("{}{words:x?} fails with error {status}", call.name));
-                return status;
-            }
-        }
-        thread::sleep(Duration::from_millis(2));
+    let mut gpu = gpu();
+    gpu.call = call.name;
+    gpu.watch.calls += usize::from(THREAD.with_borrow(|thread| thread.is_watched));
+    let status = (call.run)(&mut gpu, words).err().unwrap_or(0);
+    if ![0, NOT_READY, OUT_OF_MEMORY].contains(&status) {
+        gpu.report(Check::Calls, format!("{}{words:x?} fails with error {status}", call.name));
     }
+    status
 }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{
-    ASLEEP, CAPTURE_ISOLATION, CAPTURE_UNSUPPORTED, CAPTURED_EVENT, Clock, ELEMENT, Formula, Gpu,
-    INVALID_HANDLE, Operation, Sabotage, Status, StreamId, THREAD, captures::Position, host,
+    CAPTURE_ISOLATION, CAPTURE_UNSUPPORTED, CAPTURED_EVENT, Clock, ELEMENT, Formula, Gpu, INVALID_HANDLE,
+    Operation, Sabotage, Status, StreamId, THREAD, captures::Position, host,
 };
 
 #[derive(Default)]
@@ -18,15 +18,10 @@ pub(super) struct Stream {
 }
 
 #[derive(Clone)]
-enum Record {
+pub(super) enum Record {
     Never,
     Running(Clock),
     Captured(Position),
-}
-
-pub(super) struct Event {
-    record: Record,
-    is_for_sleepers: bool,
 }
 
 impl Gpu {
@@ -80,16 +75,16 @@ impl Gpu {
     /// The same by an event.
     pub(super) fn end_of_event(&mut self, event: usize) -> Status<Clock> {
         self.refuse_in_own_capture()?;
-        match self.event(event)?.record.clone() {
+        match self.event(event)?.clone() {
             Record::Never => Ok(Clock::default()),
             Record::Running(clock) => Ok(clock),
             Record::Captured(position) => self.spoil(position.capture, CAPTURED_EVENT),
         }
     }
 
-    pub(super) fn create_event(&mut self, is_for_sleepers: bool) -> usize {
+    pub(super) fn create_event(&mut self) -> usize {
         let handle = self.new_handle();
-        self.events.insert(handle, Event { record: Record::Never, is_for_sleepers });
+        self.events.insert(handle, Record::Never);
         handle
     }
 
@@ -106,12 +101,12 @@ impl Gpu {
             self.block_until(&self.clock(stream));
         }
         let position = self.streams[stream].capture.clone();
-        self.event(event)?.record = position.map_or(Record::Running(self.clock(stream)), Record::Captured);
+        *self.event(event)? = position.map_or(Record::Running(self.clock(stream)), Record::Captured);
         Ok(())
     }
 
     pub(super) fn record_context(&mut self, event: usize) -> Status {
-        self.event(event)?.record = Record::Running(self.end_of_context()?);
+        *self.event(event)? = Record::Running(self.end_of_context()?);
         Ok(())
     }
 
@@ -125,7 +120,7 @@ impl Gpu {
 
     pub(super) fn wait_event(&mut self, handle: usize, event: usize) -> Status {
         let stream = self.called_on(handle)?;
-        let mut clock = match (self.event(event)?.record.clone(), &self.streams[stream].capture) {
+        let mut clock = match (self.event(event)?.clone(), &self.streams[stream].capture) {
             (Record::Never, _) => return Ok(()),
             (Record::Captured(position), _) => return self.join_capture(stream, position),
             (Record::Running(_), Some(position)) => return self.spoil(position.capture, CAPTURE_ISOLATION),
@@ -145,13 +140,8 @@ impl Gpu {
         if self.strikes(Sabotage::PassEarly) { Ok(()) } else { self.query(event, &clock) }
     }
 
-    /// A background thread that sleeps on an event does not make it pass.
     pub(super) fn synchronize_event(&mut self, event: usize) -> Status {
         let clock = self.end_of_event(event)?;
-        let is_sleeper = self.event(event)?.is_for_sleepers && !THREAD.with_borrow(|it| it.is_watched);
-        if is_sleeper && !self.has_finished(&clock) {
-            return Err(ASLEEP);
-        }
         self.block_until(&clock);
         Ok(())
     }
@@ -187,7 +177,7 @@ impl Gpu {
         Ok(())
     }
 
-    fn event(&mut self, handle: usize) -> Status<&mut Event> {
+    fn event(&mut self, handle: usize) -> Status<&mut Record> {
         self.events.get_mut(&handle).ok_or(INVALID_HANDLE)
     }
 }

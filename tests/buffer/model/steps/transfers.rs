@@ -119,6 +119,7 @@ pub fn look_at_completion(world: &mut World<'_>) -> Outcome {
     let (call, is_ready) = match world.rng.u32(..4) {
         0 => {
             world.contract.waits.may_block_for(&between[1]);
+            gpu().watch.expects_a_wait = true;
             ("wait for", completion.wait().map(|()| true)?)
         }
         1 => ("await", awaited(&mut completion, || gpu().finish(&between[1]))?),
