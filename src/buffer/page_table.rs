@@ -10,7 +10,7 @@ use cudarc::driver::CudaStream;
 
 use super::{DeviceVec, Refused, admission, order::Access};
 use crate::{
-    alloc::{CudaAlloc, DeviceArenaAlloc},
+    alloc::{CudaAlloc, DeviceArenaAlloc, memory::Backing},
     error::{Error, Result},
 };
 
@@ -86,8 +86,8 @@ impl<T: AnyBitPattern, A: CudaAlloc> PageTable<T, A> {
     /// Puts `page` in `slot`, and [removes](Self::remove) the page that was there. The table's later uses follow the
     /// page's earlier ones, and the table's home becomes the page's.
     ///
-    /// It queues a small [`upload`](crate::OnDevice::upload), and waits only when that would. So for more than a
-    /// few pages, use [`insert_many`](Self::insert_many).
+    /// It queues at most a small [`upload`](crate::OnDevice::upload), and waits only when that would. For several
+    /// pages, [`insert_many`](Self::insert_many) is quicker.
     ///
     /// # Errors
     /// The table stays as it was, and the page comes back, perhaps with its new home.
@@ -111,7 +111,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> PageTable<T, A> {
         }
     }
 
-    /// [`insert`](Self::insert) for each slot and page in turn, with one upload for every 8,192 slots of the table in
+    /// [`insert`](Self::insert) for each slot and page in turn, with at most one upload for every 8,192 slots of the table in
     /// which any has changed. Gives the pages that were replaced.
     ///
     /// # Errors
@@ -196,6 +196,15 @@ impl<T: AnyBitPattern, A: CudaAlloc> PageTable<T, A> {
     }
 
     fn upload(&mut self, changes: &[Change<T, A>]) -> Result<()> {
+        if self.array.raw.pool.backing() == Backing::Device {
+            let (array, home) = (self.array.raw.address, self.array.timeline().home().get());
+            let word =
+                |&(slot, _): &Change<T, A>| (array + (slot * size_of::<u64>()) as u64, self.addresses[slot]);
+            // SAFETY: `exchange` has checked the slots, and put the home after the array's earlier uses.
+            if let Some(outcome) = unsafe { home.write_words(changes.iter().map(word)) } {
+                return outcome;
+            }
+        }
         let mut slots: Vec<_> = changes.iter().map(|&(slot, _)| slot).collect();
         slots.sort_unstable();
         slots.chunk_by(|a, b| a / SLOTS_PER_UPLOAD == b / SLOTS_PER_UPLOAD).try_for_each(|window| {

@@ -36,12 +36,12 @@ fn a_kernel_finds_the_pages_of_a_model_in_every_memory() {
     let rig = Rig::new();
     let mut random = fastrand::Rng::with_seed(1);
     with_each!(alloc in rig {
-        // The slots span several uploads.
+        // The slots span several uploads, and few changes are written without one.
         let mut model = vec![0; 40_000];
         let mut table = PageTable::new(alloc, model.len(), &rig.streams[0]).unwrap();
         for _ in 0..60 {
             let [a, b, c] = [(); 3].map(|()| &rig.streams[random.usize(..3)]);
-            let mut slots = || Vec::from_iter((0..random.usize(..6)).map(|_| random.usize(..20) * 2001));
+            let mut slots = || Vec::from_iter((0..random.usize(..16)).map(|_| random.usize(..20) * 2001));
             let (entering, leaving, mut expected) = (slots(), slots(), Vec::new());
             let pages = entering.into_iter().zip(1..).map(|(slot, value)| {
                 expected.push(std::mem::replace(&mut model[slot], value));
@@ -176,4 +176,21 @@ fn a_page_may_be_a_buffer_that_never_moves() {
     rig.context().synchronize().unwrap();
     rig.arena.trim();
     assert_eq!(rig.arena.stats().reserved, 0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn many_changes_behind_a_kernel_do_not_block_and_each_launch_sees_its_own() {
+    let rig = Rig::new();
+    let stream = &rig.streams[0];
+    let mut table = PageTable::new(&rig.arena, 1, stream).unwrap();
+    let pages = Vec::from_iter((1..=100).map(|value| on_device(&rig.arena, LEN, value, stream)));
+    let gate = rig.gate(stream);
+    let change = |page| {
+        table.insert(0, page).unwrap();
+        firsts(&rig, stream, &table)
+    };
+    let seen: Vec<_> = pages.into_iter().map(change).collect();
+    gate.open();
+    seen.iter().zip(1..).for_each(|(seen, value)| assert_eq!(seen.to_vec().unwrap(), [value]));
 }

@@ -16,7 +16,7 @@ use crate::support::timing::{median, timed};
 
 const STEPS: usize = 1000;
 const WARM_UPS: usize = 2;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 
 /// Each lane's first slot, position and latest token.
 #[repr(C)]

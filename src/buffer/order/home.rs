@@ -21,7 +21,7 @@ use crate::{
     sys::{
         driver::{
             self, Context,
-            stream::{Stream, StreamRef},
+            stream::{Event, Stream, StreamRef},
         },
         lock,
         os::PerProcess,
@@ -66,6 +66,9 @@ pub(super) struct StreamState {
     exact_drops: AtomicUsize,
     /// The thread that last used a buffer on the stream, by [`this_thread`].
     latest_caller: AtomicUsize,
+    /// The event of the latest [`Home::end_of_work`]. A stream's wait outlasts a new record, so it serves again once
+    /// nothing else has it.
+    latest_end: Mutex<Option<Arc<Event>>>,
     /// Held while an event is recorded from outside the stream's own calls, and while the stream begins, joins or ends
     /// a capture of ours.
     pub(super) capture: Mutex<Option<InCapture>>,
@@ -113,6 +116,7 @@ impl StreamState {
                 wants_event: AtomicBool::new(false),
                 exact_drops: AtomicUsize::new(0),
                 latest_caller: AtomicUsize::new(0),
+                latest_end: Mutex::new(None),
                 capture: Mutex::new(None),
             });
             *known = Arc::downgrade(&state);
@@ -238,7 +242,12 @@ impl Home {
             let others = capture.as_ref().filter(|it| it.thread != thread::current().id());
             return Ok(others.map(|it| it.earlier_work.clone()));
         }
-        Ok(Some(UseEnd::Event(Arc::new(stream.mark()?))))
+        let mut latest = lock(&self.state.latest_end);
+        let event = match latest.take().filter(|event| Arc::strong_count(event) == 1) {
+            Some(event) => stream.record(&event).map(|()| event)?,
+            None => Arc::new(stream.mark()?),
+        };
+        Ok(Some(UseEnd::Event(latest.insert(event).clone())))
     }
 
     /// Only a wait for the whole context follows another thread's per-thread stream, and no capture allows that.

@@ -21,6 +21,7 @@ pub(crate) enum Feature {
     VirtualMemory,
     PosixFileDescriptorHandles,
     RdmaWithVirtualMemory,
+    StreamWrites,
 }
 
 impl Feature {
@@ -40,6 +41,7 @@ impl Feature {
                 CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
             }
             Self::RdmaWithVirtualMemory => CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+            Self::StreamWrites => CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS,
         }
     }
 }

@@ -16,6 +16,7 @@ mod graph;
 mod guard;
 mod launch;
 mod occupancy;
+mod words;
 
 pub(crate) use event::{Event, EventRef};
 pub(crate) use graph::Executable;

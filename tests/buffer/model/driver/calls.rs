@@ -131,6 +131,10 @@ calls! { gpu;
 
     cuMemsetD8Async(to, value, len, stream) =>
         gpu.submit(stream, Operation { to: to..to + len, from: 0..0, formula: Formula::Zero });
+    cuStreamBatchMemOp_v2(stream, count: u32, writes) => (0..count as usize).try_for_each(|index| {
+        let [_, to, ..] = Pointer::<[usize; 6]>::new(writes + index * size_of::<[usize; 6]>()).get();
+        gpu.submit(stream, Operation { to: to..to + size_of::<u64>(), from: 0..0, formula: Formula::Zero })
+    });
     cuMemcpyDtoDAsync_v2(to, from, len, stream) =>
         gpu.submit(stream, Operation { to: to..to + len, from: from..from + len, formula: Formula::Copy });
     cuMemcpyHtoDAsync_v2(to, from, len, stream) => gpu.upload(stream, to..to + len, from..from + len);

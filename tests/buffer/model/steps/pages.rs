@@ -76,12 +76,9 @@ impl Table {
         let Some(slot) = world.any_buffer(None) else { return Ok(()) };
         let Some(live) = world.buffers[slot].take_if(is_page) else { return Ok(()) };
         self.pages.push((slot, live.whole()));
-        let (Buffer::Arena(page), free_slots) = (live.buffer, world.contract.free_slots()) else {
-            unreachable!()
-        };
+        let Buffer::Arena(page) = live.buffer else { unreachable!() };
         self.may_use(world, &self.home, true);
         assert!(self.table.insert(slot, page)?.is_none());
-        world.contract.uploaded(Kind::Arena, 1, self.home.id, free_slots);
         live.shadow.borrow_mut().home = self.home.id;
         self.used(&self.home, true);
         world.contract.done(format!("insert b{}", live.shadow.borrow().name));
