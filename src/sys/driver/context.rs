@@ -94,22 +94,29 @@ impl Context {
     /// graph capture would forbid. cudarc's `bind_to_thread` would leave the context current, and
     /// swallow errors that other code recorded. In the child of a `fork` it gives [`Error::Forked`].
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
-        refuse_inherited()?;
-        // SAFETY: `self` keeps the context alive, and the guard pops it on this thread.
-        unsafe { call!(cuCtxPushCurrent_v2(self.0.cu_ctx())) }?;
+        // A needless push slows down threads that share the context.
+        let is_pushed = !self.is_current()?;
+        if is_pushed {
+            // SAFETY: `self` keeps the context alive, and the guard pops it on this thread.
+            unsafe { call!(cuCtxPushCurrent_v2(self.0.cu_ctx())) }?;
+        }
         let mut capture_mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a valid mode, which is the call's only way to fail.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut capture_mode) };
-        Ok(Entered { capture_mode, on_this_thread: PhantomData })
+        Ok(Entered { is_pushed, capture_mode, on_this_thread: PhantomData })
     }
 
-    /// [`Self::enter`] for a query that no capture forbids. It saves four calls if the context is current already.
+    /// [`Self::enter`] for a query that no capture forbids. It saves two calls if the context is current already.
     pub(super) fn enter_to_ask(&self) -> Result<Option<Entered<'_>>> {
+        (!self.is_current()?).then(|| self.enter()).transpose()
+    }
+
+    fn is_current(&self) -> Result<bool> {
         refuse_inherited()?;
         let mut current = ptr::null_mut();
         // SAFETY: the out-pointer is to a local.
         unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
-        (current != self.0.cu_ctx()).then(|| self.enter()).transpose()
+        Ok(current == self.0.cu_ctx())
     }
 
     /// The attribute's value, or 0 where the driver does not know it or cannot be asked.
@@ -159,9 +166,10 @@ fn keeping_current_context<T>(bound: usize, action: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Proof that a context is current on this thread.
+/// Proof that a context is current on this thread. Nothing may bind another while it lasts.
 #[derive(Debug)]
 pub(crate) struct Entered<'a> {
+    is_pushed: bool,
     capture_mode: sys::CUstreamCaptureMode,
     on_this_thread: PhantomData<*const &'a Context>,
 }
@@ -174,7 +182,9 @@ impl Drop for Entered<'_> {
         // SAFETY: this undoes `enter`, on the same thread, and the pointers are to live values.
         unsafe {
             sys::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
-            sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+            if self.is_pushed {
+                sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+            }
         }
     }
 }
