@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     alloc::{CudaAlloc, pool::Pool},
-    error::Result,
+    error::{Error, Result},
     sys::driver::stream::{Launch, StreamRef},
 };
 
@@ -41,7 +41,13 @@ fn admit(pool: &Pool, timeline: &Timeline, stream: &CudaStream) -> Result<()> {
     if stream.context() == timeline.home().cudarc().context() {
         return Ok(());
     }
-    StreamRef::with(stream, |it| admission::admit(pool, it.context(), "a launch"))
+    StreamRef::with(stream, |it| {
+        let (guest, home) = (it.context().cudarc(), timeline.home().context().cudarc());
+        if timeline.is_beyond_grants && guest.cu_ctx() != home.cu_ctx() {
+            return Err(Error::WrongDevice { stream: guest.ordinal(), memory: home.ordinal() });
+        }
+        admission::admit(pool, it.context(), "a launch")
+    })
 }
 
 /// Kernels on the array's own streams run side by side. One on any other stream comes after them all, and before their
@@ -68,6 +74,12 @@ fn admit_pages<T: AnyBitPattern, A: CudaAlloc>(builder: &mut LaunchArgs<'_>, tab
     order(builder, &table.array.raw.pool, |launch| {
         if launch.stream().context() == table.stream().context() {
             return Ok(());
+        }
+        // A graph would also reach the pages that enter later.
+        if StreamRef::with(launch.stream(), |it| it.is_capturing())? {
+            return Err(Error::Capturing {
+                operation: "a launch with a page table outside its home's context",
+            });
         }
         table.pages().try_for_each(|page| admit(&page.raw.pool, page.timeline(), launch.stream()))
     });

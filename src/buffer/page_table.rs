@@ -10,7 +10,7 @@ use cudarc::driver::CudaStream;
 
 use super::{DeviceVec, Refused, admission, order::Access};
 use crate::{
-    alloc::{CudaAlloc, DeviceArenaAlloc, memory::Backing},
+    alloc::{CudaAlloc, DeviceArenaAlloc, memory::Backing, staging::Transfer},
     error::{Error, Result},
 };
 
@@ -27,7 +27,8 @@ type Change<T, A> = (usize, Option<DeviceVec<T, A>>);
 /// [a buffer's rules](crate::OnDevice#launching). The kernel must not write the array, nor go past a page's length.
 ///
 /// The array never moves, so a [`Graph`](crate::Graph) that takes the table sees the pages that it has at each launch.
-/// Dropping the table does not wait. Its pages are reused only after its last use and its last graph.
+/// The graph must be of the same context as the table's home. Dropping the table waits no more than dropping its buffers
+/// would. Its pages are reused only after its last use and its last graph.
 ///
 /// ```no_run
 /// use cuda_allocator::cudarc::driver::{LaunchConfig, PushKernelArg};
@@ -131,7 +132,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> PageTable<T, A> {
     }
 
     /// Empties `slot`, and gives its page, if it had one. That is an ordinary buffer on the table's home, whose later
-    /// uses and whose reuse follow all the table's uses so far. It does not wait.
+    /// uses and whose reuse follow all the table's uses so far. It does not wait for them.
     ///
     /// # Errors
     /// [`Error::OutOfRange`], [`Error::Capturing`] in any capture, or [`Error::Driver`]. The table stays as it was.
@@ -139,8 +140,8 @@ impl<T: AnyBitPattern, A: CudaAlloc> PageTable<T, A> {
         self.remove_many([slot]).map(|mut pages| pages.pop())
     }
 
-    /// [`remove`](Self::remove) for each slot, with no more uploads than [`insert_many`](Self::insert_many). Gives the
-    /// pages in the order of `slots`, and skips the empty ones.
+    /// [`remove`](Self::remove) for each slot, which may upload and so wait as [`insert_many`](Self::insert_many) does.
+    /// Gives the pages in the order of `slots`, and skips the empty ones.
     ///
     /// # Errors
     /// As for [`remove`](Self::remove). No page is removed.
@@ -183,10 +184,12 @@ impl<T: AnyBitPattern, A: CudaAlloc> PageTable<T, A> {
             }
         }
         changes.iter_mut().for_each(|change| self.swap(change));
-        self.upload(changes).inspect_err(|_| {
+        // SAFETY: the slots have been checked, and the array's write has begun.
+        unsafe { self.upload(changes) }.inspect_err(|_| {
             changes.iter_mut().rev().for_each(|change| self.swap(change));
             // Some windows may have been queued. Only a dead context fails again, and that runs no kernel.
-            let _ = self.upload(changes);
+            // SAFETY: as above.
+            let _ = unsafe { self.upload(changes) };
         })
     }
 
@@ -195,29 +198,34 @@ impl<T: AnyBitPattern, A: CudaAlloc> PageTable<T, A> {
         mem::swap(&mut self.pages[*slot], page);
     }
 
-    fn upload(&mut self, changes: &[Change<T, A>]) -> Result<()> {
-        if self.array.raw.pool.backing() == Backing::Device {
-            let (array, home) = (self.array.raw.address, self.array.timeline().home().get());
-            let word =
-                |&(slot, _): &Change<T, A>| (array + (slot * size_of::<u64>()) as u64, self.addresses[slot]);
-            // SAFETY: `exchange` has checked the slots, and put the home after the array's earlier uses.
-            if let Some(outcome) = unsafe { home.write_words(changes.iter().map(word)) } {
+    /// Queues the writes of the changed slots. It checks nothing more, so only the driver can fail.
+    ///
+    /// # Safety
+    /// The slots are in range, and the home follows the array's earlier uses.
+    unsafe fn upload(&self, changes: &[Change<T, A>]) -> Result<()> {
+        let (pool, home) = (&self.array.raw.pool, self.array.timeline().home().get());
+        let place = |slot| self.array.raw.address + (slot * size_of::<u64>()) as u64;
+        if pool.backing() == Backing::Device {
+            let words = changes.iter().map(|&(slot, _)| (place(slot), self.addresses[slot]));
+            // SAFETY: the words are the array's, which is not managed memory, and the home may write it.
+            if let Some(outcome) = unsafe { home.write_words(words) } {
                 return outcome;
             }
         }
         let mut slots: Vec<_> = changes.iter().map(|&(slot, _)| slot).collect();
         slots.sort_unstable();
         slots.chunk_by(|a, b| a / SLOTS_PER_UPLOAD == b / SLOTS_PER_UPLOAD).try_for_each(|window| {
-            let range = window[0]..=window[window.len() - 1];
-            let addresses = &self.addresses[range.clone()];
-            let mut stretch = self.array.slice_mut(range)?;
-            if addresses.iter().any(|&address| address != 0) {
-                return stretch.upload(addresses);
+            let addresses = &self.addresses[window[0]..=window[window.len() - 1]];
+            let (device, bytes) = (place(window[0]), size_of_val(addresses));
+            // SAFETY: the bytes are the array's, and the home may write it. An upload this small is in the home's order.
+            unsafe {
+                if addresses.iter().all(|&address| address == 0) {
+                    // Zeroing takes one call of the driver, and no staging memory.
+                    return home.zero(device, bytes);
+                }
+                pool.staging()
+                    .upload(Transfer { host: addresses.as_ptr().cast_mut().cast(), device, bytes }, home)
             }
-            // Zeroing takes one call of the driver, and no staging memory.
-            stretch.timeline.begin(Access::Write)?;
-            // SAFETY: the bytes are the view's, and the home follows their earlier uses.
-            unsafe { stretch.timeline.home().get().zero(stretch.section.address, stretch.section.bytes()) }
         })
     }
 }

@@ -67,7 +67,8 @@ impl Graph {
     ///   later, or under the guard of `device_ptr`. Drops are exempt, and so are reads of a buffer that the graph
     ///   only reads.
     ///
-    /// A buffer that is made in `work` is not read before the first launch, nor at all if the capture fails.
+    /// No other thread is queueing work on `stream` as the capture begins, since that could be captured. A buffer that
+    /// is made in `work` is not read before the first launch, nor at all if the capture fails.
     ///
     /// # Errors
     /// Those of `work`, [`Error::Capturing`] if the stream or this thread already captures, or

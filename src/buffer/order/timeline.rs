@@ -44,12 +44,14 @@ pub(crate) struct Timeline {
     home: Home,
     /// A buffer that only its home uses never needs them.
     uses: OnceLock<Arc<Uses>>,
+    /// The memory is another library's, so the pool's peers cannot reach it. Views know that only from here.
+    pub(in crate::buffer) is_beyond_grants: bool,
 }
 
 impl Timeline {
     /// A buffer with no use yet.
     pub(crate) fn new(home: Home) -> Self {
-        Self { home, uses: OnceLock::new() }
+        Self { home, uses: OnceLock::new(), is_beyond_grants: false }
     }
 
     /// A buffer that is made in a capture, whose graph may write its memory at every launch.
@@ -63,7 +65,7 @@ impl Timeline {
 
     /// A second handle to the same uses, good only for [`Self::end`]. It frees other memory together with this buffer's.
     pub(in crate::buffer) fn share(&self) -> Self {
-        Self { home: self.home.clone(), uses: self.uses().clone().into() }
+        Self { uses: self.uses().clone().into(), ..Self::new(self.home.clone()) }
     }
 
     pub(crate) fn home(&self) -> &Home {

@@ -103,7 +103,7 @@ impl Context {
         let mut capture_mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a valid mode, which is the call's only way to fail.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut capture_mode) };
-        Ok(Entered { is_pushed, capture_mode, on_this_thread: PhantomData })
+        Ok(Entered { found_current: (!is_pushed).then_some(self), capture_mode, on_this_thread: PhantomData })
     }
 
     /// [`Self::enter`] for a query that no capture forbids. It saves two calls if the context is current already.
@@ -166,12 +166,13 @@ fn keeping_current_context<T>(bound: usize, action: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Proof that a context is current on this thread. Nothing may bind another while it lasts.
+/// Proof that a context is current on this thread.
 #[derive(Debug)]
 pub(crate) struct Entered<'a> {
-    is_pushed: bool,
+    /// The context, if it was current already and so was not pushed.
+    found_current: Option<&'a Context>,
     capture_mode: sys::CUstreamCaptureMode,
-    on_this_thread: PhantomData<*const &'a Context>,
+    on_this_thread: PhantomData<*const ()>,
 }
 
 impl Drop for Entered<'_> {
@@ -182,8 +183,13 @@ impl Drop for Entered<'_> {
         // SAFETY: this undoes `enter`, on the same thread, and the pointers are to live values.
         unsafe {
             sys::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
-            if self.is_pushed {
-                sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+            match self.found_current {
+                None => _ = sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()),
+                // A call of cudarc's has bound another meanwhile.
+                Some(context) if context.is_current() == Ok(false) => {
+                    _ = sys::cuCtxSetCurrent(context.0.cu_ctx())
+                }
+                Some(_) => {}
             }
         }
     }

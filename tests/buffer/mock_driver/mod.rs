@@ -4,3 +4,4 @@ mod captures;
 mod fork;
 mod launches;
 mod page_table;
+mod threads;

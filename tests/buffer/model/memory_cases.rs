@@ -115,3 +115,12 @@ fn a_hopeless_request_does_not_wait_for_a_dropped_graph() {
         assert!(!gpu().has_finished(&kernel));
     });
 }
+
+#[test]
+fn another_arena_gets_the_memory_that_dropped_graphs_shared() {
+    with_rig(|rig| {
+        let ([first, second], stream) = ([(); 2].map(|()| arena(rig, CARD)), rig.new_stream());
+        drop([(); 2].map(|()| capture(&stream, || zeroed(&first, CARD / 4, &stream).map(drop))));
+        zeroed(&second, CARD / 8 * 7, &stream).unwrap();
+    });
+}

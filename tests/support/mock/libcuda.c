@@ -271,7 +271,10 @@ int cuMemAddressFree(uintptr_t start, size_t len) {
   return SUCCESS;
 }
 
+void before_creation(void);
+
 int cuMemCreate(uintptr_t* handle, size_t len, const struct Properties* properties, uint64_t flags) {
+  before_creation();
   TAKING;
   REFUSE(CREATING, abilities_of(properties));
   assert(len % GRANULE == 0);

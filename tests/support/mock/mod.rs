@@ -77,6 +77,7 @@ pub struct Work {
     pub handles: AtomicUsize,
     pub multiprocessors: AtomicUsize,
     pub stall: AtomicUsize,
+    pub stall_creation: AtomicUsize,
     pub uploads: AtomicUsize,
     pub report: AtomicUsize,
     pub launches: AtomicUsize,

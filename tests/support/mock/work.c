@@ -17,6 +17,7 @@ struct {
   _Atomic size_t handles;          // Streams, events and modules that are alive.
   _Atomic size_t multiprocessors;  // Of the context. With none, the driver refuses to say.
   _Atomic size_t stall;            // While it is not 0, a blocking upload sets it to 2 and does not return.
+  _Atomic size_t stall_creation;   // The same for `cuMemCreate`.
   _Atomic size_t uploads;          // Blocking ones, so far.
   _Atomic size_t report;           // The last word of the latest upload that could be a module's link to a heap.
   _Atomic size_t launches;         // So far.
@@ -27,6 +28,11 @@ struct {
 #define HOOK __attribute__((no_instrument_function, visibility("hidden"))) void
 HOOK __cyg_profile_func_enter(void* function, void* caller) { ++work.entries; }
 HOOK __cyg_profile_func_exit(void* function, void* caller) {}
+
+HOOK before_creation(void) {
+  if (work.stall_creation) work.stall_creation = 2;
+  while (work.stall_creation) usleep(1000);
+}
 
 #define ANSWER(out, value) return *(out) = (value), SUCCESS
 
@@ -138,6 +144,8 @@ int cuGraphInstantiateWithFlags(uintptr_t* executable, uintptr_t graph, uint64_t
 int cuGraphExecDestroy(uintptr_t executable) { return destroy(); }
 
 int cuMemsetD8Async(uintptr_t start, unsigned char value, size_t len, uintptr_t stream) { return SUCCESS; }
+
+int cuMemcpyPeerAsync(void) { return SUCCESS; }
 
 int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t len, uintptr_t stream) {
   return to && from ? SUCCESS : INVALID_VALUE;

@@ -127,7 +127,10 @@ impl Growth {
     /// # Safety
     /// No live block will be used again.
     pub(in crate::alloc::pool) unsafe fn dissolve(self: &Arc<Self>) {
+        // The thread that releases exports may be restoring the reserve, and must not add regions afterwards.
+        let growing = lock(&self.growing);
         self.caches.central().secured = 0;
+        drop(growing);
         // SAFETY: the caller is done with the live blocks.
         let is_gone = unsafe { self.try_dissolve(DROP_PATIENCE, false) };
         self.release_own_pending(Patience::Wait);

@@ -228,6 +228,8 @@ impl Growth {
             |owner: &Self| owner.id == self.id || (!is_at_limit && owner.budget.is(&self.budget));
         for pending in pending::of_all_pools().iter().filter(|it| it.refund != 0 && could_help(&it.owner)) {
             if pending.release(Patience::Wait) {
+                // Its refund may count memory that it shared with graphs that were dropped before it.
+                pending.owner.release_own_pending(Patience::Probe);
                 match retry() {
                     Err(again) => refusal = again,
                     done => return done,

@@ -107,9 +107,10 @@ impl<T: DlpackElement, A: CudaAlloc> OnDevice<Vec<T, A>> {
             Err(error) => return Err(Refused { error, collection: tensor }),
         };
         home.note_call();
-        let storage = Storage::Foreign(Foreign(Some(tensor)));
+        let (storage, mut timeline) = (Storage::Foreign(Foreign(Some(tensor))), Timeline::new(home));
+        timeline.is_beyond_grants = pool.backing() == Backing::Device;
         // SAFETY: the pool suits the memory, the storage keeps the elements, and the caller has ordered their work.
-        Ok(unsafe { Self::in_storage(alloc, storage, address, len, Timeline::new(home)) })
+        Ok(unsafe { Self::in_storage(alloc, storage, address, len, timeline) })
     }
 }
 

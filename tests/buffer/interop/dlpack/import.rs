@@ -5,14 +5,14 @@ use std::sync::Arc;
 use cuda_allocator::{
     CudaAlloc, DeviceArenaAlloc, DlpackTensor, Error, Graph, OnDevice, Refused,
     collections::Vec,
-    cudarc::driver::{CudaSlice, CudaStream, DevicePtr},
+    cudarc::driver::{CudaSlice, CudaStream, DevicePtr, PushKernelArg},
 };
 
 use super::{
     LEN, assert_refused,
     library::{Offer, Received, number_of},
 };
-use crate::support::gpu::{Rig, assert_all, on_device};
+use crate::support::gpu::{GRID, Kernels, Rig, assert_all, on_device};
 
 fn import<A: CudaAlloc>(
     alloc: A,
@@ -232,7 +232,7 @@ fn a_tensor_is_released_with_no_further_call_whichever_thread_drops_it() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn an_arenas_peer_cannot_be_the_home() {
+fn an_arenas_peer_can_neither_be_the_home_nor_launch() {
     let rig = Rig::new();
     let ((_memory, offer), peer) = (ones(&rig), rig.other_device());
     rig.arena.grant_peer_access(&peer).unwrap();
@@ -240,5 +240,10 @@ fn an_arenas_peer_cannot_be_the_home() {
     assert_refused(import(&rig.arena, offer.take().unwrap(), &away), "peer access");
     let mut xs = import(&rig.arena, offer.take().unwrap(), &rig.streams[0]).unwrap();
     assert_refused(xs.move_to(&away), "peer access");
+    let kernels = Kernels::load(&peer);
+    let mut launch = away.launch_builder(kernels.get("add"));
+    // SAFETY: the arguments match the kernel's.
+    assert!(unsafe { launch.arg(&mut xs).arg(&LEN).arg(&1u32).launch(GRID) }.is_err());
+    assert!(matches!(rig.arena.last_error(), Some(Error::WrongDevice { .. })));
     xs.move_to(&rig.streams[1]).unwrap();
 }
