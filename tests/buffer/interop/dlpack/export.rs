@@ -12,7 +12,13 @@ use super::{
     LEN, assert_refused,
     library::{CUDA, Received, UINT, number_of},
 };
-use crate::support::gpu::{Rig, assert_all, on_device, zeroed};
+use crate::{
+    capture::capture,
+    support::{
+        alone::is_alone,
+        gpu::{Rig, assert_all, on_device, zeroed},
+    },
+};
 
 type Buffer<A> = OnDevice<Vec<u32, A>>;
 
@@ -140,8 +146,14 @@ fn the_cpu_can_read_pinned_and_managed_memory_at_once() {
     });
 }
 
+#[derive(Clone, Copy)]
+enum Cpu {
+    GoesOn,
+    MayWait,
+}
+
 /// Calls the deleter while the consumer's read is held up, and then has every stream zero what it can get.
-fn reuse_while_read(rig: &Rig, home: &Arc<CudaStream>, consumer: Arc<CudaStream>, number: isize) {
+fn reuse_while_read(rig: &Rig, home: &Arc<CudaStream>, consumer: Arc<CudaStream>, number: isize, cpu: Cpu) {
     let witness = Witness::new(rig);
     // The pool has room for just one, so each stream must take the memory of the one before.
     let (arena, whole) = (DeviceArenaAlloc::builder(rig.device).limit(4 << 20).build().unwrap(), 1 << 20);
@@ -151,47 +163,71 @@ fn reuse_while_read(rig: &Rig, home: &Arc<CudaStream>, consumer: Arc<CudaStream>
     witness.read(&tensor, &consumer);
     drop((tensor, consumer));
     let takers = [&rig.streams[2], home, &rig.context().default_stream()];
-    let taken = takers.map(|stream| address_of(&zeroed(&arena, whole, stream)));
-    gate.open();
+    let take = || assert_eq!(takers.map(|stream| address_of(&zeroed(&arena, whole, stream))), [address; 3]);
+    match cpu {
+        Cpu::GoesOn => {
+            take();
+            gate.open();
+        }
+        Cpu::MayWait => gate.open_during(take),
+    }
     witness.assert_saw(1);
-    assert_eq!(taken, [address; 3]);
+}
+
+/// For a while after another test's capture through cudarc, the CPU would wait for the context.
+fn in_a_new_process(case: impl FnOnce(&Rig)) {
+    if is_alone(|_| {}) {
+        case(&Rig::new());
+    }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn reuse_follows_the_consumers_stream_and_blocks_nobody() {
-    let rig = Rig::new();
-    for consumer in consumers(&rig) {
-        reuse_while_read(&rig, &rig.streams[0], consumer.clone(), number_of(&consumer));
-    }
+    in_a_new_process(|rig| {
+        for consumer in consumers(rig) {
+            reuse_while_read(rig, &rig.streams[0], consumer.clone(), number_of(&consumer), Cpu::GoesOn);
+        }
+    });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn reuse_follows_a_consumer_that_named_no_stream() {
-    let rig = Rig::new();
-    reuse_while_read(&rig, &rig.streams[0], rig.streams[1].clone(), -1);
+    in_a_new_process(|rig| reuse_while_read(rig, &rig.streams[0], rig.streams[1].clone(), -1, Cpu::GoesOn));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn reuse_follows_the_consumer_just_after_another_librarys_capture() {
+    in_a_new_process(|rig| {
+        let [home, consumer, third] = &rig.streams;
+        capture(third, || {});
+        reuse_while_read(rig, home, consumer.clone(), -1, Cpu::MayWait);
+    });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn reuse_follows_a_stream_that_has_been_destroyed() {
-    let rig = Rig::new();
-    let consumer = rig.context().new_stream().unwrap();
-    let number = number_of(&consumer);
-    reuse_while_read(&rig, &rig.streams[0], consumer, number);
+    in_a_new_process(|rig| {
+        let consumer = rig.context().new_stream().unwrap();
+        let number = number_of(&consumer);
+        reuse_while_read(rig, &rig.streams[0], consumer, number, Cpu::GoesOn);
+    });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn with_the_home_on_a_peer_the_consumer_is_in_the_arenas_context() {
-    let rig = Rig::new();
-    let peer = rig.other_device();
-    let home = peer.context().unwrap().new_stream().unwrap();
-    for consumer in [rig.streams[1].clone(), rig.context().default_stream()] {
-        reuse_while_read(&rig, &home, consumer.clone(), number_of(&consumer));
-    }
-    reuse_while_read(&rig, &home, rig.streams[1].clone(), -1);
+    in_a_new_process(|rig| {
+        let peer = rig.other_device();
+        let home = peer.context().unwrap().new_stream().unwrap();
+        for consumer in [rig.streams[1].clone(), rig.context().default_stream()] {
+            reuse_while_read(rig, &home, consumer.clone(), number_of(&consumer), Cpu::GoesOn);
+        }
+        reuse_while_read(rig, &home, rig.streams[1].clone(), -1, Cpu::GoesOn);
+    });
 }
 
 #[test]

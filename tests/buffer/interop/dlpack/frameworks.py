@@ -186,11 +186,11 @@ def export_is_reused_after_the_frameworks_work(rust: Rust, framework: Framework,
         del array
         assert rust.in_use() == 0
         zeroes = rust.zeroed(LEN)
-    # An export to the default stream moves the buffer there, and the home takes other memory meanwhile.
+    # Below the limit, the home takes other memory rather than wait for another stream.
     is_reused = rust.address(zeroes) == address
     rust.drop(zeroes)
     framework.assert_all(copy, 5)
-    assert is_reused or framework.stream() == 0
+    assert is_reused or framework.stream() != rust.home
 
 
 def import_follows_the_frameworks_work(rust: Rust, framework: Framework, hold: Hold) -> None:
