@@ -11,6 +11,7 @@ use crate::support::{
     MIB,
     gpu::{GRID, Rig, assert_all, on_device, zeroed},
     graphs::graph_of,
+    subject::Subject,
 };
 
 const LEN: usize = 1000;
@@ -103,7 +104,7 @@ fn a_pages_memory_is_reused_only_after_the_tables_last_use() {
     let rig = Rig::new();
     let [home, other, next] = &rig.streams;
     for (user, is_removed) in [(home, true), (other, true), (home, false), (other, false)] {
-        let arena = DeviceArenaAlloc::builder(rig.device).limit(4 * MIB).build().unwrap();
+        let arena = DeviceArenaAlloc::limited(rig.device, 4 * MIB);
         let (page, mut table) = (zeroed(&arena, MIB, home), PageTable::new(&rig.arena, 1, home).unwrap());
         // The CPU has waited for the page's own last use.
         let (address, _) = (page.device_ptr(home).0, page.to_vec().unwrap());
@@ -130,7 +131,7 @@ fn a_graph_sees_the_pages_of_each_launch_and_keeps_those_of_a_dropped_table() {
     let rig = Rig::new();
     let [home, other, next] = &rig.streams;
     for stream in [home, other] {
-        let arena = DeviceArenaAlloc::builder(rig.device).limit(4 * MIB).build().unwrap();
+        let arena = DeviceArenaAlloc::limited(rig.device, 4 * MIB);
         let mut table = PageTable::new(&rig.arena, 2, home).unwrap();
         let mut graph = graph_of(stream, || add(&rig, stream, &mut table, 1));
         let small = on_device(&rig.arena, LEN, 10, next);

@@ -6,13 +6,10 @@ use crate::support::{
     MIB,
     gpu::{Rig, assert_all, zeroed},
     graphs::{graph_of, on_another_thread},
+    subject::Subject,
 };
 
 type Bytes<'a> = DeviceVec<u8, &'a DeviceArenaAlloc>;
-
-fn limited(rig: &Rig, bytes: usize) -> DeviceArenaAlloc {
-    DeviceArenaAlloc::builder(rig.device).limit(bytes).build().unwrap()
-}
 
 #[track_caller]
 fn assert_out_of_memory(error: Error) {
@@ -36,7 +33,7 @@ fn an_arena_gets_the_memory_that_another_dropped_on_an_idle_stream() {
 #[ignore = "needs a GPU"]
 fn a_request_that_no_waiting_memory_could_serve_is_refused_at_once() {
     let rig = Rig::new();
-    let ([busy, asking, _], arena) = (&rig.streams, limited(&rig, 256 * MIB));
+    let ([busy, asking, _], arena) = (&rig.streams, DeviceArenaAlloc::limited(rig.device, 256 * MIB));
     let _live = Bytes::zeroed(&arena, 200 * MIB, asking).unwrap();
     let gate = rig.gate(busy);
     drop(Bytes::zeroed(&arena, 4096, busy).unwrap());
@@ -49,7 +46,7 @@ fn a_request_that_no_waiting_memory_could_serve_is_refused_at_once() {
 #[ignore = "needs a GPU"]
 fn without_waiting_refuses_what_only_a_wait_could_serve() {
     let rig = Rig::new();
-    let (stream, arena) = (&rig.streams[0], limited(&rig, 4 * MIB));
+    let (stream, arena) = (&rig.streams[0], DeviceArenaAlloc::limited(rig.device, 4 * MIB));
     let gate = rig.gate(stream);
     drop(zeroed(&arena, MIB, stream));
     assert_out_of_memory(without_waiting(|| arena.try_zeroed_vec::<u32>(MIB)).unwrap_err());
@@ -61,7 +58,7 @@ fn without_waiting_refuses_what_only_a_wait_could_serve() {
 #[ignore = "needs a GPU"]
 fn memory_that_waits_on_another_threads_capture_gives_an_out_of_memory_error() {
     let rig = Rig::new();
-    let ([capturing, asking, _], arena) = (&rig.streams, limited(&rig, 4 * MIB));
+    let ([capturing, asking, _], arena) = (&rig.streams, DeviceArenaAlloc::limited(rig.device, 4 * MIB));
     let mut counter = zeroed(&rig.arena, 1, capturing);
     let gate = rig.gate(capturing);
     let whole = zeroed(&arena, MIB, capturing);
@@ -81,7 +78,7 @@ fn memory_that_waits_on_another_threads_capture_gives_an_out_of_memory_error() {
 #[ignore = "needs a GPU"]
 fn a_refusal_among_holes_names_the_fragmentation_and_the_largest_hole() {
     let rig = Rig::new();
-    let (stream, arena) = (&rig.streams[0], limited(&rig, 1024 * MIB));
+    let (stream, arena) = (&rig.streams[0], DeviceArenaAlloc::limited(rig.device, 1024 * MIB));
     let all: Vec<_> = (0..1024).map(|_| Bytes::zeroed(&arena, MIB, stream).unwrap()).collect();
     let _every_other: Vec<_> = all.into_iter().step_by(2).collect();
     let error = Bytes::zeroed(&arena, 2 * MIB, stream).unwrap_err();
