@@ -4,9 +4,9 @@
 //! lanes drift apart. That matters only to lanes that exchange data with no barrier between them. Addresses are not
 //! worked out, so the search errs towards finding such an exchange.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
-use super::tokens::{Token, Tokens};
+use super::syntax::{Function, Instruction, functions};
 
 /// Why the lanes of `ptx` may be exchanging data without a barrier, with the line that shows it.
 pub(super) fn reliance(ptx: &str) -> Option<String> {
@@ -14,27 +14,10 @@ pub(super) fn reliance(ptx: &str) -> Option<String> {
     Some(format!("line {} {what}", 1 + ptx[..instruction].matches('\n').count()))
 }
 
-#[derive(Default)]
-struct Instruction<'a> {
-    /// Its offset in the text.
-    start: usize,
-    is_guarded: bool,
-    opcode: &'a str,
-    modifiers: Vec<&'a str>,
-    /// The registers and symbols outside the brackets. A destination comes first.
-    operands: Vec<&'a str>,
-    /// The tokens between the brackets, of which the first is the base.
-    address: Vec<&'a str>,
-}
-
 /// What a pointer was derived from: a symbol, or a kernel's parameter with its offset.
 type Origin<'a> = &'a [&'a str];
 
-impl<'a> Instruction<'a> {
-    fn has(&self, modifier: &str) -> bool {
-        self.modifiers.contains(&modifier)
-    }
-
+impl Instruction<'_> {
     fn is_atomic(&self) -> bool {
         matches!(self.opcode, "atom" | "red")
     }
@@ -71,19 +54,9 @@ impl<'a> Instruction<'a> {
     }
 }
 
-#[derive(Default)]
-struct Function<'a> {
-    is_kernel: bool,
-    /// The words before its body, which include its parameters' names.
-    heading: HashSet<&'a str>,
-    code: Vec<Instruction<'a>>,
-    /// Indices into the code. Inline assembly can repeat a label.
-    labels: HashMap<&'a str, Vec<usize>>,
-}
-
 impl Function<'_> {
     fn reliance(&self) -> Option<(usize, &'static str)> {
-        let sign = self.code.iter().find_map(|it| Some((it.start, it.sign(self.is_kernel)?)));
+        let sign = self.code.iter().find_map(|it| Some((it.span.start, it.sign(self.is_kernel)?)));
         sign.or_else(|| self.exchange())
     }
 
@@ -143,7 +116,7 @@ impl Function<'_> {
             };
             seen[at] = true;
             if !(self.code[index].is_atomic() && next.is_atomic()) && conflicts(at, next) {
-                return Some(next.start);
+                return Some(next.span.start);
             }
             pending.extend(self.targets_of(next));
             if next.is_guarded || !matches!(next.opcode, "bra" | "ret" | "exit") {
@@ -184,74 +157,6 @@ impl Function<'_> {
         let base = |it| Some(it).filter(|it: &&Instruction<'_>| it.is_access())?.address.first();
         self.code.iter().map(|it| base(it).map(|name| of(name, &known)).unwrap_or_default()).collect()
     }
-}
-
-fn is_name(text: &str) -> bool {
-    text.starts_with(|first: char| first.is_ascii_alphanumeric() || matches!(first, '_' | '$' | '%'))
-}
-
-fn functions(ptx: &str) -> Vec<Function<'_>> {
-    let (mut tokens, mut functions) = (Tokens::new(ptx), Vec::new());
-    while let Some(directive) = tokens.find(|token| matches!(token.text, ".entry" | ".func")) {
-        let mut function = Function { is_kernel: directive.text == ".entry", ..Function::default() };
-        let end = tokens.find(|token| {
-            function.heading.insert(token.text);
-            matches!(token.text, "{" | ";")
-        });
-        if end.is_some_and(|end| end.text == "{") {
-            read_body(ptx, &mut tokens, &mut function);
-            functions.push(function);
-        }
-    }
-    functions
-}
-
-/// Reads up to the brace that closes the function.
-fn read_body<'a>(ptx: &str, tokens: &mut Tokens<'a>, function: &mut Function<'a>) {
-    let mut depth = 1;
-    while depth > 0
-        && let Some(first) = tokens.next()
-    {
-        let next = tokens.clone().next().map(|token| token.text);
-        match first.text {
-            "{" => depth += 1,
-            "}" => depth -= 1,
-            // This directive ends with its line, and has no semicolon.
-            ".loc" => {
-                let start = first.span().start;
-                let end = ptx[start..].find('\n').map_or(ptx.len(), |len| start + len);
-                let on_the_line = tokens.clone().take_while(|token| token.span().start < end).count();
-                tokens.take(on_the_line).for_each(drop);
-            }
-            label if next == Some(":") => {
-                function.labels.entry(label).or_default().push(function.code.len());
-                tokens.next();
-            }
-            ";" => {}
-            _ => function.code.push(read_statement(first, tokens)),
-        }
-    }
-}
-
-/// A declaration becomes an instruction that nothing here looks for.
-fn read_statement<'a>(first: Token<'a>, tokens: &mut Tokens<'a>) -> Instruction<'a> {
-    let mut words = tokens.map(|token| token.text).take_while(|&text| text != ";");
-    let is_guarded = first.text == "@";
-    let opcode =
-        if is_guarded { words.by_ref().filter(|text| is_name(text)).nth(1) } else { Some(first.text) };
-    let Some(opcode) = opcode else { return Instruction::default() };
-    let mut instruction = Instruction { start: first.span().start, is_guarded, opcode, ..Default::default() };
-    let mut is_in_brackets = false;
-    for word in words {
-        match word {
-            "[" | "]" => is_in_brackets = word == "[",
-            _ if is_in_brackets => instruction.address.push(word),
-            _ if word.starts_with('.') => instruction.modifiers.push(word),
-            _ if is_name(word) => instruction.operands.push(word),
-            _ => {}
-        }
-    }
-    instruction
 }
 
 #[cfg(test)]

@@ -4,9 +4,10 @@
 //! registers again, and one with tight `__launch_bounds__` does not link at all. Every line of the foreign text
 //! keeps its number, so the driver's log points at the right place.
 
-use std::ops::Range;
-
-use super::tokens::{Token, Tokens};
+use super::{
+    rewrite::Rewrite,
+    tokens::{Token, Tokens},
+};
 
 /// Every name in the heap's calls starts with this.
 const PREFIX: &str = "__cuda_allocator_";
@@ -87,7 +88,7 @@ pub(super) fn calls_the_heap(ptx: &str) -> bool {
 
 /// `ptx` with `calls` after its top, and with its undefined allocation functions pointed at them.
 pub(super) fn merge(ptx: &str, calls: Calls) -> String {
-    let mut merged = Rewrite { source: ptx, copied: 0, text: String::new() };
+    let mut merged = Rewrite::of(ptx);
     let (mut tokens, mut redirected) = (Tokens::new(ptx), Vec::new());
     while let Some(token) = tokens.next() {
         match token.text {
@@ -100,7 +101,7 @@ pub(super) fn merge(ptx: &str, calls: Calls) -> String {
             }
             ".address_size" => {
                 let end = tokens.next().unwrap_or(token).span().end;
-                merged.replace(end..end, &calls.on_one_line());
+                merged.insert(end, &calls.on_one_line());
             }
             ".extern" => {
                 let Some((declared, end)) = declaration(&mut tokens) else { break };
@@ -161,28 +162,4 @@ fn declaration<'a>(tokens: &mut Tokens<'a>) -> Option<(Declared<'a>, usize)> {
         _ => Declared::Other,
     };
     Some((declared, end.span().end))
-}
-
-/// A copy of a text, with spans replaced from its start to its end.
-struct Rewrite<'a> {
-    source: &'a str,
-    copied: usize,
-    text: String,
-}
-
-impl Rewrite<'_> {
-    fn replace(&mut self, span: Range<usize>, with: &str) {
-        self.text.extend([&self.source[self.copied..span.start], with]);
-        self.copied = span.end;
-    }
-
-    /// Leaves only the span's line breaks.
-    fn erase(&mut self, span: Range<usize>) {
-        let breaks = "\n".repeat(self.source[span.clone()].matches('\n').count());
-        self.replace(span, &breaks);
-    }
-
-    fn finish(self) -> String {
-        self.text + &self.source[self.copied..]
-    }
 }

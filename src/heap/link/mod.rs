@@ -2,6 +2,8 @@
 
 mod lockstep;
 mod merge;
+mod rewrite;
+mod syntax;
 #[cfg(test)]
 mod tests;
 mod text;
