@@ -5,13 +5,13 @@
 
 mod bench;
 mod call_sites;
+#[path = "../../tests/support/kernel_crates.rs"]
+mod kernel_crates;
 mod launch;
 mod measures;
 mod population;
 mod runner;
 mod sections;
-#[path = "../../examples/rust_kernels/toolchain.rs"]
-mod toolchain;
 
 use bench::{Bench, HEAP};
 use cuda_allocator::{Device, cudarc::driver::sys::CUlimit};

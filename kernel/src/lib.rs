@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(alloc_error_handler, asm_experimental_arch))]
+#![cfg_attr(target_arch = "nvptx64", feature(allow_internal_unstable), allow(internal_features))]
 #![cfg_attr(unstable_allocator, feature(allocator_api))]
 
 extern crate alloc;
@@ -8,6 +9,7 @@ extern crate alloc;
 mod blocks;
 mod calls;
 mod cells;
+mod entry;
 mod grid;
 mod heap;
 mod key;

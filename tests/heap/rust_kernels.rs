@@ -14,11 +14,11 @@ use cuda_allocator::{
 use crate::{
     benchmark,
     rig::{Buffer, GIB, MIB, Rig, assert_like_new, grid},
-    support::toolchain,
+    support::kernel_crates,
 };
 
 fn link(heap: &KernelHeap) -> Result<Arc<CudaModule>> {
-    static PTX: LazyLock<String> = LazyLock::new(|| toolchain::ptx("tests", "tests/heap/rust", &[]).unwrap());
+    static PTX: LazyLock<String> = LazyLock::new(|| kernel_crates::ptx("tests"));
     heap.link(PTX.as_str().into())
 }
 

@@ -9,11 +9,10 @@ pub mod fork;
 #[macro_use]
 pub mod gpu;
 pub mod graphs;
+pub mod kernel_crates;
 #[cfg(target_os = "linux")]
 pub mod mock;
 pub mod seeded;
 pub mod subject;
-#[path = "../../examples/rust_kernels/toolchain.rs"]
-pub mod toolchain;
 
 pub const MIB: usize = 1 << 20;

@@ -1,4 +1,5 @@
 //! The workloads in Rust. Each thread of `lists` and `maps` writes a sum that the benchmark checks.
+#![cfg(target_arch = "nvptx64")]
 #![no_std]
 #![feature(abi_ptx, stdarch_nvptx)]
 

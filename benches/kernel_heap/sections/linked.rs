@@ -4,14 +4,13 @@ use cuda_allocator::{CompileOptions, compile, cudarc::nvrtc::Ptx};
 
 use crate::{
     bench::{Bench, HEAP, table},
+    kernel_crates,
     launch::{
         Argument::{self, Array, Number, Ours},
         Kernels, Result, median_of,
     },
-    toolchain,
 };
 
-pub const RUST: &str = "benches/kernel_heap/rust";
 /// CUDA's `malloc` would take minutes on many more.
 const FEW: u32 = 20_000;
 pub const MANY: u32 = 10_000_000;
@@ -46,8 +45,8 @@ impl Sums {
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     let context = bench.device.context().ok_or("no context")?;
-    let rust = Ptx::from_src(toolchain::ptx("bench", RUST, &[])?);
-    let rust_on_cuda = Ptx::from_src(toolchain::ptx("bench-cuda-malloc", RUST, &["--no-default-features"])?);
+    let rust = Ptx::from_src(kernel_crates::ptx("bench"));
+    let rust_on_cuda = Ptx::from_src(kernel_crates::ptx("bench-cuda-malloc"));
     let as_ptx = CompileOptions::new().flag("-arch=compute_75");
     let cpp = Ptx::from_binary(as_ptx.image(include_str!("../linked_list.cu"), (7, 5))?);
 

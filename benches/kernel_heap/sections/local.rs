@@ -2,16 +2,16 @@
 
 use cuda_allocator::{CompileOptions, compile_with, cudarc::nvrtc::Ptx};
 
-use super::linked::{MANY, RUST};
+use super::linked::MANY;
 use crate::{
     bench::{Bench, HEAP, table},
+    kernel_crates,
     launch::{Kernels, Result, size_name, with_workloads},
     measures::churn_ms,
-    toolchain,
 };
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let rust = Ptx::from_src(toolchain::ptx("bench", RUST, &[])?);
+    let rust = Ptx::from_src(kernel_crates::ptx("bench"));
     let cpp =
         compile_with(&bench.device, include_str!("../local.cu"), &with_workloads(CompileOptions::new()))?;
     let cpp = Kernels::new(&bench.stream, cpp)?;

@@ -1,7 +1,7 @@
 //! Merging, as text and through the assembler that the driver has too. None of it needs a GPU.
 
-#[path = "../../../examples/rust_kernels/toolchain.rs"]
-mod toolchain;
+#[path = "../../../tests/support/kernel_crates.rs"]
+mod kernel_crates;
 
 use std::{fs, process::Command};
 
@@ -178,16 +178,8 @@ fn every_form_of_new_and_delete_links() {
 #[test]
 #[ignore = "needs rust-src and nvcc"]
 fn rusts_ptx_links() {
-    let bench = "benches/kernel_heap/rust";
-    for (name, folder, options) in [
-        ("example", "examples/rust_kernels/kernels", &[][..]),
-        ("tests", "tests/heap/rust", &[]),
-        ("lists", "tests/containers/list/rust", &[]),
-        ("table", "tests/containers/table/rust", &[]),
-        ("bench", bench, &[]),
-        ("bench-cuda-malloc", bench, &["--no-default-features"]),
-    ] {
-        assert_links(&toolchain::ptx(name, folder, options).unwrap());
+    for (name, ..) in kernel_crates::ALL {
+        assert_links(&kernel_crates::ptx(name));
     }
 }
 

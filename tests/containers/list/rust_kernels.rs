@@ -8,11 +8,10 @@ use super::{
     appending::{exhaust_and_grow, fill_clear_and_refill},
     rig::{MIB, Model, Rig, skewed},
 };
-use crate::support::toolchain;
+use crate::support::kernel_crates;
 
 fn in_rust(rig: &Rig, heap: &KernelHeap) -> Result<Rig> {
-    static PTX: LazyLock<String> =
-        LazyLock::new(|| toolchain::ptx("lists", "tests/containers/list/rust", &[]).unwrap());
+    static PTX: LazyLock<String> = LazyLock::new(|| kernel_crates::ptx("lists"));
     Ok(Rig { module: heap.link(PTX.as_str().into())?, ..rig.clone() })
 }
 

@@ -12,7 +12,7 @@ use cuda_allocator::{
     cudarc::driver::{CudaFunction, CudaModule, CudaStream, LaunchConfig, PushKernelArg},
 };
 
-use crate::support::toolchain;
+use crate::support::kernel_crates;
 
 // As in `kernels.cu`.
 pub const INSERT: u32 = 0;
@@ -90,7 +90,7 @@ impl Rig {
         static MODULE: LazyLock<Arc<CudaModule>> = LazyLock::new(|| {
             // A table needs nothing of the heap, so the module may outlive it.
             let heap = KernelHeap::new(&DeviceArenaAlloc::new(&DEVICE).unwrap(), 1 << 20).unwrap();
-            heap.link(toolchain::ptx("table", "tests/containers/table/rust", &[]).unwrap().into()).unwrap()
+            heap.link(kernel_crates::ptx("table").into()).unwrap()
         });
         Self::with(&MODULE)
     }

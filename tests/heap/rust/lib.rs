@@ -1,4 +1,5 @@
 //! The kernels of `rust_kernels.rs`. Each takes a heap, an array, the array's length and a number.
+#![cfg(target_arch = "nvptx64")]
 #![no_std]
 #![feature(abi_ptx)]
 

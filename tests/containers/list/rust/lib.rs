@@ -1,4 +1,5 @@
 //! The kernels of `rust_kernels.rs`. They take the arguments of their namesakes in `kernels.cu`.
+#![cfg(target_arch = "nvptx64")]
 #![no_std]
 #![feature(abi_ptx)]
 

@@ -1,4 +1,5 @@
 //! The kernels of `kernels.cu` that are tested in Rust too.
+#![cfg(target_arch = "nvptx64")]
 #![no_std]
 #![feature(abi_ptx)]
 

@@ -1,0 +1,3 @@
+fn main() {
+    cuda_allocator_build::kernels();
+}
