@@ -145,7 +145,9 @@ impl Builder {
         let target_dir = self.target_dir.clone().unwrap_or(usual.join(SHARED_FOLDER));
         let target_dir = path::absolute(&target_dir).map_err(Error::at(&target_dir))?;
         // Cargo's own lock ends with cargo, and then another build could replace the files before they are read.
-        let lock_file = fs::create_dir_all(&target_dir).and_then(|()| File::create(target_dir.join(".lock")));
+        fs::create_dir_all(&target_dir).map_err(Error::at(&target_dir))?;
+        let lock_file =
+            File::options().write(true).create(true).truncate(false).open(target_dir.join(".lock"));
         let mut lock = fd_lock::RwLock::new(lock_file.map_err(Error::at(&target_dir))?);
         let _held = lock.write().map_err(Error::at(&target_dir))?;
 

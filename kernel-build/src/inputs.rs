@@ -62,7 +62,9 @@ impl Inputs {
     /// Adds the variables that a build script watches. One that watches nothing depends on its whole package.
     fn add_build_script(&mut self, message: &Message, messages: &[Message]) -> Result<()> {
         let Some(out_dir) = &message.out_dir else { return Ok(()) };
-        let printed = read(&Path::new(out_dir).with_file_name("output"))?;
+        // Cargo has two layouts of its build folder, which keep a script's output in different files.
+        let beside = |file| read(&Path::new(out_dir).with_file_name(file));
+        let printed = beside("output").or_else(|_| beside("run/stdout"))?;
         self.add_variables(&printed, ":rerun-if-env-changed=");
         if !printed.contains(":rerun-if-") {
             let of_package = messages.iter().filter(|other| other.package_id == message.package_id);
