@@ -286,6 +286,16 @@ pub enum Error {
     #[non_exhaustive]
     KernelOutOfMemory { requested: u64, fault: String },
 
+    /// A linked kernel's recursion came near the end of the `reserved` bytes of stack that `link` gave it, and a
+    /// fault then ended the context. As with a null, that counts until the heap is reset or grows.
+    #[error(
+        "a kernel's recursion used up its {reserved} bytes of stack, and {fault} then ended the context; raise the \
+         limit before the launch, as in `context.set_limit(CUlimit::CU_LIMIT_STACK_SIZE, 64 << 10)`, or recurse less \
+         deeply (if the limit is high enough, the fault has another cause)"
+    )]
+    #[non_exhaustive]
+    KernelStackOverflow { reserved: u32, fault: String },
+
     /// A Rust kernel panicked, and trapped.
     #[error("a kernel panicked at {location} ({message}), and its trap has ended the context")]
     #[non_exhaustive]

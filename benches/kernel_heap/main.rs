@@ -1,10 +1,16 @@
 //! The kernel heap: new, aged, and with few threads. Needs a GPU with 30 GiB, and 75 GiB for `searches`.
-//! `linked` and `local` build Rust kernels, for which they need `rust-src`.
+//! `linked`, `crates` and `local` build Rust kernels, for which they need `rust-src`.
 //!
 //! Arguments choose sections, as in `cargo bench --bench kernel_heap -- aged few`. With none, all run.
 
+extern crate alloc;
+
 mod bench;
 mod call_sites;
+#[path = "crates/jobs.rs"]
+mod jobs;
+#[path = "../../examples/rust_kernels/src/json.rs"]
+mod json;
 #[path = "../../tests/support/kernel_crates.rs"]
 mod kernel_crates;
 mod launch;

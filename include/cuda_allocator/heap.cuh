@@ -48,6 +48,10 @@ class Heap {
     u32 page = region_.offset(block) / PAGE_BYTES;
     State state = {load<relaxed>(&region_.page(page)->state)};
     if (state.kind() == FOLLOWER) state = {load<relaxed>(&region_.page(first_page(page, state))->state)};
+    if (state.is_chunks()) {
+      Chunk chunk = Chunk::at(ChunkClass::of_kind(state.kind()), region_.offset(block));
+      return count_ones(cells_of(region_, chunk, region_.offset(block))) << chunk.size.cell_shift();
+    }
     return state.kind() == LARGE ? size_t(state.pages()) * PAGE_BYTES : SizeClass::of_kind(state.kind()).bytes();
   }
 
@@ -66,11 +70,7 @@ class Heap {
   }
 
   CUDA_ALLOCATOR_FN bool resize_in_place(void* block, size_t held, size_t bytes) const {
-    using namespace detail;
-    // No class is a whole number of pages, so the size tells a large block.
-    if (held % PAGE_BYTES) return bytes <= held && (bytes > held / 2 || held == UNIT_BYTES);
-    if (bytes <= PAGE_BYTES / 2) return false;
-    return resize_large(region_, region_.offset(block) / PAGE_BYTES, held / PAGE_BYTES, pages_for(bytes));
+    return detail::resize_in_place(region_, block, held, bytes);
   }
 
   detail::Region region_;

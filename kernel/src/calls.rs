@@ -3,15 +3,17 @@
 //! Every block is aligned to 16 bytes, and its size is rounded up to that. A heap is passed as its three words.
 
 unsafe extern "C" {
-    // On the heap that the module is linked to. Once that has gone, they give null and free nothing.
-    #[link_name = "__cuda_allocator_aligned_malloc"]
-    pub(crate) safe fn aligned_malloc(bytes: usize, alignment: usize) -> *mut u8;
-    #[link_name = "__cuda_allocator_realloc"]
-    pub(crate) fn realloc(block: *mut u8, bytes: usize) -> *mut u8;
-    #[link_name = "__cuda_allocator_free"]
-    pub(crate) fn free(block: *mut u8);
-
+    // On the heap that the module is linked to, through the thread's chunks, whose address `link` adds to each call.
     /// A null counts among the heap's failures unless `counts` is 0.
+    #[link_name = "__cuda_allocator_thread_allocate"]
+    pub(crate) safe fn thread_allocate(bytes: usize, alignment: usize, counts: u32) -> *mut u8;
+    /// Gives 0 if the block must move.
+    #[link_name = "__cuda_allocator_thread_resize_in_place"]
+    pub(crate) fn thread_resize_in_place(block: *mut u8, old_bytes: usize, bytes: usize) -> u32;
+    #[link_name = "__cuda_allocator_thread_free"]
+    pub(crate) fn thread_free(block: *mut u8);
+
+    // The same on a given heap, with no chunks.
     #[link_name = "__cuda_allocator_allocate_in"]
     pub(crate) fn allocate_in(a: u64, b: u64, c: u64, bytes: usize, alignment: usize, counts: u32)
     -> *mut u8;

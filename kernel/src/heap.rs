@@ -92,9 +92,12 @@ unsafe impl Blocks for Heap {
 /// The heap that the module is linked to. As the global allocator, it makes `alloc`'s `Vec`, `Box`, `String`
 /// and `BTreeMap` work in kernels. It is an [`Allocator`](crate::Allocator) too.
 ///
+/// Each thread cuts blocks of up to 4 KiB from chunks of its own, which makes this faster than a [`Heap`]. Such a block
+/// is one of the heap like any other: it may go to another thread, outlive the kernel, and be freed by C++.
+///
 /// ```ignore
-/// #[global_allocator]
-/// static HEAP: cuda_allocator_kernel::GlobalHeap = cuda_allocator_kernel::GlobalHeap;
+/// #[cfg_attr(target_arch = "nvptx64", global_allocator)]
+/// pub static HEAP: cuda_allocator_kernel::GlobalHeap = cuda_allocator_kernel::GlobalHeap;
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GlobalHeap;
@@ -103,24 +106,28 @@ pub struct GlobalHeap;
 unsafe impl Blocks for GlobalHeap {
     #[inline]
     fn take(&self, layout: Layout) -> *mut u8 {
-        calls::aligned_malloc(layout.size(), layout.align())
+        calls::thread_allocate(layout.size(), layout.align(), 1)
     }
 
     #[inline]
     unsafe fn resize(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match aligning_size(new) {
-                Some(bytes) => calls::realloc(block, bytes),
-                None => self.relocate(block, old, new),
-            }
+        // SAFETY: the block is a live one of the linked heap.
+        if unsafe { calls::thread_resize_in_place(block, old.size(), new.size()) } != 0 {
+            return block;
+        }
+        // A block that shrinks can stay where it is if the heap is full.
+        let grows = new.size() > old.size();
+        match calls::thread_allocate(new.size(), new.align(), grows.into()) {
+            moved if moved.is_null() && !grows => block,
+            // SAFETY: the block fits `old`, and the new one fits `new`.
+            moved => unsafe { self.move_block(block, old, moved, new) },
         }
     }
 
     #[inline]
     unsafe fn release(&self, block: *mut u8, _: Layout) {
         // SAFETY: the caller's promise.
-        unsafe { calls::free(block) }
+        unsafe { calls::thread_free(block) }
     }
 }
 

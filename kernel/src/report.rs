@@ -41,6 +41,8 @@ mod panics {
         }
     }
 
+    /// `link` finds it by its call of `begin_panic_report`, and gives the formatting a stack.
+    #[inline(never)]
     #[panic_handler]
     fn on_panic(info: &PanicInfo<'_>) -> ! {
         let (file, line, column) =

@@ -176,7 +176,7 @@ impl KernelHeap {
         self.format(grown, self.region.pages as usize)?;
         (self.region, self.size) = (grown, size);
         self.memory.links().follow(self.memory.context(), grown)?;
-        self.memory.links().forget_null(self.memory.context())
+        self.memory.links().forget_notes(self.memory.context())
     }
 
     /// Frees every block at once, zeroes the counters, and so mends a damaged heap.
@@ -187,7 +187,7 @@ impl KernelHeap {
     pub fn reset(&mut self) -> Result<()> {
         self.memory.wait()?;
         self.format(self.region, 0)?;
-        self.memory.links().forget_null(self.memory.context())
+        self.memory.links().forget_notes(self.memory.context())
     }
 
     /// What the heap holds, and why a `malloc` gave null. It checks all the metadata.

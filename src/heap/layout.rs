@@ -1,6 +1,6 @@
 //! The heap's memory as the header's `detail/layout.cuh` lays it out. Both sides assert the same numbers.
 
-use std::mem::offset_of;
+use std::{mem::offset_of, ops::RangeInclusive};
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::DeviceRepr;
@@ -24,6 +24,13 @@ pub(super) const FOLLOWER_BIAS: usize = PAGE_BYTES / UNIT_BYTES;
 #[cfg(test)]
 pub(super) const OPENING_SLAB: u32 = 1;
 
+/// A chunk's cells, each of which has a bit in one word of its page's `joined`.
+pub(super) const CHUNK_CELLS: usize = 64;
+/// What a taken cell adds to its page's count.
+pub(super) const CELL_WEIGHT: usize = 2;
+
+/// The kinds of the pages of chunks, by class.
+pub(super) const CHUNKS: RangeInclusive<u8> = 251..=253;
 const LARGE: u8 = 254;
 const FOLLOWER: u8 = 255;
 const FULL_PRECISION: u32 = 4;
@@ -106,7 +113,13 @@ pub(super) enum Role {
     First { class: Option<usize>, block_bytes: usize, slots: usize, pages: usize },
     /// A later page of a slab.
     Follower { distance: usize },
+    /// A page of threads' chunks, whose `taken` bits are for cells.
+    Chunks { cell_bytes: usize },
 }
+
+/// The start of a page of chunks: a bit for each cell of a live block that is not its last. A page of larger cells has
+/// fewer words.
+pub(super) type Joined = [u64; PAGE_BYTES / UNIT_BYTES / CHUNK_CELLS];
 
 /// A page's state word. `layout.cuh` draws its fields.
 #[derive(Clone, Copy, Debug)]
@@ -136,6 +149,8 @@ impl State {
             0 => (self.0 == 0).then_some(Role::Unused),
             _ if extent == 0 => None,
             FOLLOWER => Some(Role::Follower { distance: extent }),
+            kind if CHUNKS.contains(&kind) => (extent == 1)
+                .then_some(Role::Chunks { cell_bytes: UNIT_BYTES << (2 * (kind - CHUNKS.start())) }),
             LARGE => {
                 Some(Role::First { class: None, block_bytes: extent * PAGE_BYTES, slots: 1, pages: extent })
             }
@@ -161,7 +176,8 @@ impl State {
 pub(super) struct Page {
     pub(super) state: u64,
     pub(super) taken: [u32; PAGE_BYTES / UNIT_BYTES / 32],
-    padding: [u64; 3],
+    offered: u64,
+    padding: [u64; 2],
 }
 
 impl Page {
@@ -236,6 +252,8 @@ pub(super) struct Counter {
 pub(super) struct Control {
     pub(super) cursors: [Counter; 2],
     pub(super) failures: Counter,
+    /// Threads that hold chunks in the low half, and those that wait for them in the high.
+    pub(super) holders: Counter,
     pub(super) double_frees: Counter,
     pub(super) foreign_pointers: Counter,
     pub(super) damaged_page: Counter,
@@ -254,9 +272,9 @@ const_assert_eq!(size_of::<Group>(), 45056);
 const_assert_eq!(offset_of!(Group, sets), 768);
 const_assert_eq!(offset_of!(Group, lacks_run), 10032);
 const_assert_eq!(offset_of!(Group, pages), 10176);
-const_assert_eq!(size_of::<Control>(), 1792);
+const_assert_eq!(size_of::<Control>(), 1920);
 const_assert_eq!(offset_of!(Control, failures), 256);
-const_assert_eq!(offset_of!(Control, opening), 768);
+const_assert_eq!(offset_of!(Control, opening), 896);
 
 #[cfg(test)]
 mod tests {

@@ -1,5 +1,7 @@
 //! The kernel heap, through the public API.
 
+extern crate alloc;
+
 #[macro_use]
 #[path = "../support/mod.rs"]
 mod support;
@@ -26,5 +28,6 @@ mod rows;
 mod rust_kernels;
 mod soak;
 mod stress;
+mod threads;
 mod timed;
 mod unchanged;

@@ -8,9 +8,12 @@ use cuda_allocator_build::Builder;
 /// Each build's name, its folder in the checkout, and all its features. `.ci/bundle` builds every one ahead.
 pub const ALL: &[(&str, &str, &[&str])] = &[
     ("tests", "tests/heap/rust", &[]),
+    ("threads", "tests/heap/threads/kernels", &[]),
+    ("threads-recursive", "tests/heap/threads/kernels", &["recursion"]),
     ("lists", "tests/containers/list/rust", &[]),
     ("table", "tests/containers/table/rust", &[]),
     ("bench", "benches/kernel_heap/rust", &["ours"]),
+    ("crates", "benches/kernel_heap/crates", &[]),
     ("bench-cuda-malloc", "benches/kernel_heap/rust", &[]),
 ];
 

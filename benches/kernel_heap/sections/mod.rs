@@ -2,6 +2,7 @@
 
 mod aged;
 mod costs;
+mod crates;
 mod few_threads;
 mod linked;
 mod local;
@@ -15,12 +16,13 @@ pub type Section = (&'static str, fn(&mut Bench) -> Result<()>);
 /// The sections that run CUDA's `malloc`.
 pub const WITH_CUDA_MALLOC: [&str; 2] = ["headline", "linked"];
 
-pub const SECTIONS: [Section; 10] = [
+pub const SECTIONS: [Section; 11] = [
     ("headline", new_heap::headline),
     ("sizes", new_heap::sizes),
     ("fills", new_heap::fills),
     ("registers", new_heap::registers),
     ("linked", linked::run),
+    ("crates", crates::run),
     ("local", local::run),
     ("aged", aged::run),
     ("few", few_threads::run),

@@ -75,6 +75,14 @@ CUDA_ALLOCATOR_FN void increase(u32* word, u32 amount) {
   asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(word), "r"(amount) : "memory");
 }
 
+// A plain load of a word in which only bits that the caller ignores can be changing. The others were last written before
+// it in causality order, so PTX's memory model gives their value, and ptxas adds no `YIELD` for it.
+CUDA_ALLOCATOR_FN u64 load_settled(const u64* word) {
+  u64 value;
+  asm volatile("ld.global.b64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
 #if CUDA_ALLOCATOR_ONE_WAY_FENCES
 CUDA_ALLOCATOR_FN void release_fence() { asm volatile("fence.release.gpu;" ::: "memory"); }
 CUDA_ALLOCATOR_FN void acquire_deferred() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
@@ -129,6 +137,7 @@ inline void clear_fenced(u32* word, u32 bits) { fetch_and<fenced>(word, ~bits); 
 inline void clear_bits(u64* word, u64 bits) { fetch_and<relaxed>(word, ~bits); }
 inline void set_bits(u64* word, u64 bits) { fetch_or<relaxed>(word, bits); }
 inline void increase(u32* word, u32 amount) { fetch_add<relaxed>(word, amount); }
+inline u64 load_settled(const u64* word) { return load<relaxed>(word); }
 inline void release_fence() {}
 inline void acquire_deferred() {}
 #endif

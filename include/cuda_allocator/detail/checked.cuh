@@ -1,7 +1,7 @@
 // The checked mode: a pointer is compared with the metadata before it is trusted.
 #pragma once
 
-#include "cuda_allocator/detail/slab.cuh"
+#include "cuda_allocator/detail/chunk_release.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -31,7 +31,15 @@ CUDA_ALLOCATOR_FN bool check(Region region, const void* block, bool frees) {
   // As a visitor, this thread keeps the page from closing while it looks.
   State state = {fetch_add<acquire>(&region.page(page)->state, u64(1))};
   bool live = false, inside_block = false;
-  if (state.kind() != UNUSED && state.kind() != FOLLOWER) {
+  u32 freed = 0;
+  if (state.is_chunks()) {
+    Chunk chunk = Chunk::at(ChunkClass::of_kind(state.kind()), offset);
+    u64 taken = load<relaxed>(chunk.taken(region)) | u64(load<relaxed>(chunk.taken(region) + 1)) << 32;
+    live = chunk.starts_block(offset, taken, load<relaxed>(chunk.joined(region)));
+    inside_block = !live && (taken | ~chunk.usable_cells()) >> chunk.cell_at(offset) & 1;
+    // Of two frees at once, only one finds the bits set.
+    if (live && frees) live = (freed = vacate_block(region, chunk.size, offset));
+  } else if (state.kind() != UNUSED && state.kind() != FOLLOWER) {
     bool large = state.kind() == LARGE;
     u32 units = large ? PAGE_UNITS : SizeClass::of_kind(state.kind()).units, slot = unit / units;
     inside_block = unit % units || slot >= (large ? 1 : state.slots());
@@ -39,13 +47,14 @@ CUDA_ALLOCATOR_FN bool check(Region region, const void* block, bool frees) {
       u32* word = &region.page(page)->taken[slot / WORD_SLOTS];
       u32 bit = 1u << slot % WORD_SLOTS;
       live = (frees ? fetch_and<release>(word, ~bit) : load<relaxed>(word)) & bit;
+      freed = live && frees;
     }
   } else {
     // Either free memory, or a later page of a large block.
     inside_block = !(load<relaxed>(FreeRuns{region}.word(page / 64)) & PageSet::bit(page));
   }
   if (!live) fetch_add<relaxed>(&(inside_block ? control->foreign_pointers : control->double_frees).value, u64(1));
-  u32 left = live && frees ? 2 : 1;
+  u32 left = 1 + freed;
   release_fence();
   State after = {fetch_add<fenced_and_deferred>(&region.page(page)->state, -u64(left)) - left};
   if (is_unsettled_by_free(after, left)) settle_out_of_line(region, page, after, left);

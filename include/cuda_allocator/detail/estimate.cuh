@@ -58,16 +58,21 @@ CUDA_ALLOCATOR_FN bool looks_free(Region region, u32 page) {
   return (free_pages >> page % GROUP_PAGES & 1) | is_sparse;
 }
 
-// How many bytes all promises together may have now. A count of the free pages would slow every call of the heap, so
-// the `peers` look at one page in each of a few equal stretches.
+// A count of the free pages would slow every call of the heap, so lanes look at a page in each of a few equal stretches.
+constexpr u32 SAMPLE_COUNT = 32;
+
+CUDA_ALLOCATOR_FN u32 sampled_page(Region region, u32 sample) {
+  // The offset varies, so that a regular pattern of blocks does not mislead it.
+  u32 offset = u32(u64(scramble(scramble(sample))) * region.pages >> 32);
+  return (sample * region.pages + offset) / SAMPLE_COUNT;
+}
+
+// How many bytes all promises together may have now.
 CUDA_ALLOCATOR_FN u64 promisable_bytes(Region region, u32 lanes, u32 peers) {
-  constexpr u32 SAMPLE_COUNT = 32;
   u32 free_samples = 0;
 #pragma unroll 2
   for (u32 sample = rank_in(peers); sample < SAMPLE_COUNT; sample += count_ones(peers)) {
-    // The offset varies, so that a regular pattern of blocks does not mislead it.
-    u32 offset = u32(u64(scramble(scramble(sample))) * region.pages >> 32);
-    free_samples += looks_free(region, (sample * region.pages + offset) / SAMPLE_COUNT);
+    free_samples += looks_free(region, sampled_page(region, sample));
   }
   u32 spare_samples = saturating_sub(sum_among(lanes, peers, free_samples), SAMPLE_COUNT / 2);
   return u64(smaller(spare_samples, SAMPLE_COUNT / 4) * region.pages) * (PAGE_BYTES / SAMPLE_COUNT);

@@ -23,6 +23,8 @@ constexpr u32 NO_PAGE = ~0u;
 // A page's kind. Kinds 1 to CLASSES are the first page of a slab of that size class.
 constexpr u32 UNUSED = 0;  // free, or a later page of a large block
 constexpr u32 CLASSES = 192;
+constexpr u32 CHUNKS = 251;  // a page of chunks of the first class; the other classes follow
+constexpr u32 CHUNK_CLASSES = 3;
 constexpr u32 LARGE = 254;     // the first page of a large block
 constexpr u32 FOLLOWER = 255;  // a later page of a slab
 
@@ -42,12 +44,12 @@ constexpr u32 RUN_RANKS = 18;
 //   +----------+---------+----------+-------------+-------+---------+--------+----------+
 //   |  ticket  | IS_KEPT | IS_YOUNG | IS_UNLISTED |   0   |  slots  |  kind  |  count   |   a slab
 //   +----------+---------+----------+-------------+-------+---------+--------+----------+
-//   |  ticket  |                        pages                       |  kind  |  count   |   a large block, or a follower
+//   |  ticket  |                        pages                       |  kind  |  count   |   any other kind
 //   +----------+----------------------------------------------------+--------+----------+
 //
 //   count        live blocks + slots reserved + visitors, which are threads that will take back what they added
 //   ticket       slots reserved so far, wrapping: the slot that is most likely to be free
-//   pages        a large block's length, or a follower's distance from its slab
+//   pages        a large block's length, a follower's distance from its slab, or 1 for a page of chunks
 //   IS_YOUNG     the slab was opened for a multiprocessor's home row, and has not been full yet
 //   IS_KEPT      the young slab has been empty and stayed open, so it is in the kept set
 //   IS_UNLISTED  the slab was opened for another row, which may never come back, so an early free lists it as drained
@@ -68,6 +70,7 @@ struct State {
   CUDA_ALLOCATOR_FN u32 pages() const { return u32(bits >> EXTENT_SHIFT) & (MOST_PAGES - 1); }
   CUDA_ALLOCATOR_FN u32 ticket() const { return u32(bits >> TICKET_SHIFT); }
   CUDA_ALLOCATOR_FN bool is_slab() const { return kind() - 1 < CLASSES; }
+  CUDA_ALLOCATOR_FN bool is_chunks() const { return kind() - CHUNKS < CHUNK_CLASSES; }
 
   // `extent` is the slots or the pages.
   static CUDA_ALLOCATOR_FN u64 shape(u32 kind, u32 extent) {
@@ -84,6 +87,7 @@ CUDA_ALLOCATOR_FN u64 follower_state(u32 distance) { return State::shape(FOLLOWE
 struct alignas(32) Page {
   u64 state;
   u32 taken[PAGE_UNITS / WORD_SLOTS];  // a bit for each live block; a large block is slot 0
+  u64 offered;                         // in a page of chunks, a bit for each that is worth taking
 };
 
 // The metadata of GROUP_PAGES pages. Group i also houses row i of the hints, word i of each level of each
@@ -104,7 +108,9 @@ struct alignas(128) Counter {
 
 struct Control {
   Counter cursors[2];  // by End
-  Counter failures, double_frees, foreign_pointers;
+  Counter failures;
+  Counter holders;  // threads that hold chunks in the low half, and those that wait for them in the high
+  Counter double_frees, foreign_pointers;
   Counter damaged_page;  // one more than a page in which a thread waited in vain for a slot, or 0
   u32 opening[CLASSES];  // threads that may hold pages for a slab that no set lists yet
   Counter evictions;     // of kept slabs: those under way in the low half, and those finished in the high
@@ -147,12 +153,12 @@ struct Region {
 static_assert(sizeof(Region) == 24 && alignof(Region) == 8);
 static_assert(sizeof(Page) == 544);
 static_assert(sizeof(Group) == 45056);
-static_assert(sizeof(Control) == 1792);
+static_assert(sizeof(Control) == 1920);
 #if !defined(__CUDACC_RTC__)  // NVRTC has no offsetof
 static_assert(__builtin_offsetof(Region, pages) == 8 && __builtin_offsetof(Region, precision) == 20);
 static_assert(__builtin_offsetof(Group, sets) == SETS_OFFSET && __builtin_offsetof(Group, pages) == PAGES_OFFSET);
 static_assert(__builtin_offsetof(Group, lacks_run) == LACKS_RUN_OFFSET);
-static_assert(__builtin_offsetof(Control, failures) == 256 && __builtin_offsetof(Control, opening) == 768);
+static_assert(__builtin_offsetof(Control, failures) == 256 && __builtin_offsetof(Control, opening) == 896);
 #endif
 
 }  // namespace detail

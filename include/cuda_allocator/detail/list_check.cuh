@@ -4,6 +4,7 @@
 // another, so whatever other threads write meanwhile, every address that is read or given lies in the heap.
 #pragma once
 
+#include "cuda_allocator/detail/chunk_layout.cuh"
 #include "cuda_allocator/detail/list_layout.cuh"
 #include "cuda_allocator/detail/size_class.cuh"
 
@@ -25,6 +26,12 @@ CUDA_ALLOCATOR_FN u64 live_block_bytes(Region region, const void* block) {
   if (offset >= heap_bytes || offset % UNIT_BYTES) return 0;
   u32 page = offset / PAGE_BYTES;
   State state = {read_once(&region.page(page)->state)};
+  if (state.is_chunks()) {
+    Chunk chunk = Chunk::at(ChunkClass::of_kind(state.kind()), offset);
+    u64 taken = read_once(chunk.taken(region)) | u64(read_once(chunk.taken(region) + 1)) << 32;
+    u64 joined = read_once(chunk.joined(region)), cells = block_cells(joined, chunk.cell_at(offset));
+    return chunk.starts_block(offset, taken, joined) ? count_ones(cells) << chunk.size.cell_shift() : 0;
+  }
   if (state.kind() == FOLLOWER) {
     if (state.pages() > page) return 0;
     page -= state.pages();

@@ -10,7 +10,7 @@
 // each level of calls costs every kernel about eight registers. A debug build inlines nothing.
 #if !defined(__CUDACC__)
 #define CUDA_ALLOCATOR_FN inline
-#define CUDA_ALLOCATOR_OUTLINED inline
+#define CUDA_ALLOCATOR_OUTLINED static inline
 #else
 #if defined(__CUDACC_DEBUG__)
 #define CUDA_ALLOCATOR_FN __device__ inline

@@ -2,7 +2,7 @@
 // also says what the page is.
 #pragma once
 
-#include "cuda_allocator/detail/slab.cuh"
+#include "cuda_allocator/detail/chunk_release.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -50,10 +50,12 @@ CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
   // The page may have closed and opened again by now. Until the bit is cleared nobody else can own it.
   u32 slot = quotient(unit, SizeClass::of_kind(packed & 0xff).units), word = slot / WORD_SLOTS;
   u32 crowded = ballot(lanes, freed >= LANES_WORTH_MERGING);
-  u32 bits = merge_bits(lanes, crowded, peers, word, 1u << slot % WORD_SLOTS);
+  bool is_in_chunk = (packed & 0xff) - CHUNKS < CHUNK_CLASSES;
+  u32 bits = merge_bits(lanes, crowded, peers, word, u32(!is_in_chunk) << slot % WORD_SLOTS);
   if (bits) clear_fenced(&region.page(page)->taken[word], bits);
   State after = {before.bits - freed};
-  if (lane() == leader && is_unsettled_by_free(after, freed)) settle_out_of_line(region, page, after, freed);
+  if (is_in_chunk) finish_free_in_chunk(region, ChunkClass::of_kind(packed & 0xff), page, unit);
+  else if (lane() == leader && is_unsettled_by_free(after, freed)) settle_out_of_line(region, page, after, freed);
 }
 
 }  // namespace detail

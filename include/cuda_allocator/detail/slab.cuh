@@ -26,14 +26,14 @@ CUDA_ALLOCATOR_FN void open_slab(Region region, u32 page, u32 pages, State state
   fetch_add<fenced_and_deferred>(&region.page(page)->state, state.bits);
 }
 
-// Returns the pages of an empty slab or large block. False if a thread has entered since, which then has
-// the same duty when it leaves.
+// Returns the pages of an empty slab, large block or page of chunks. False if a thread has entered since, which then
+// has the same duty when it leaves.
 template <Cursors cursors>
 CUDA_ALLOCATOR_FN bool close(Region region, u32 page, State empty, u32 left) {
   if (!replace<acquire>(&region.page(page)->state, empty.bits, u64(0))) return false;
   u32 pages = empty.pages();
   u64 listed = 0;
-  if (empty.kind() != LARGE) {
+  if (empty.is_slab()) {
     PageSet::with_room(region, empty.kind()).forget(page);
     if (left < empty.slots()) listed = PageSet::drained(region, empty.kind()).start_removal(page);
     pages = SizeClass::of_kind(empty.kind()).slab_pages();
@@ -112,7 +112,7 @@ CUDA_ALLOCATOR_FN void settle(Region region, u32 page, State after, u32 left) {
     // A slab whose blocks are all freed at once is often empty by now. Whoever emptied it closes or lists it.
     if (State{load<relaxed>(state)}.count() == 0) return;
   }
-  if (after.kind() == LARGE) return;
+  if (!after.is_slab()) return;
   acquire_deferred();
   if (is_kept) PageSet::kept(region).insert(page);
   list(region, page, after, left);

@@ -48,7 +48,7 @@ CUDA_ALLOCATOR_FN u32 match_address(u32 lanes, u64 key) { return __match_any_syn
 CUDA_ALLOCATOR_FN u32 shuffle(u32 lanes, u32 value, u32 from) { return __shfl_sync(lanes, value, from); }
 // Also orders the lanes' memory accesses, so one lane's acquire or release serves them all.
 CUDA_ALLOCATOR_FN void converge(u32 lanes) { __syncwarp(lanes); }
-CUDA_ALLOCATOR_FN void pause() { __nanosleep(PAUSE_NANOSECONDS); }
+CUDA_ALLOCATOR_FN void pause(u32 nanoseconds = PAUSE_NANOSECONDS) { __nanosleep(nanoseconds); }
 CUDA_ALLOCATOR_FN void before_atomic() {}
 
 CUDA_ALLOCATOR_FN u32 union_of(u32 lanes, u32 bits) {
@@ -75,7 +75,7 @@ inline u32 match(u32, u32) { return 1; }
 inline u32 match_address(u32, u64) { return 1; }
 inline u32 shuffle(u32, u32 value, u32) { return value; }
 inline void converge(u32) {}
-inline void pause() { std::this_thread::yield(); }
+inline void pause(u32 = 0) { std::this_thread::yield(); }
 inline void before_atomic() {}
 inline u32 union_of(u32, u32 bits) { return bits; }
 #endif

@@ -110,17 +110,18 @@ extern "C" fn fill(to: *mut u8, from: *const u8, bytes: usize) {
     }
 }
 
-#[unsafe(export_name = "__cuda_allocator_aligned_malloc")]
-extern "C" fn aligned_malloc(bytes: usize, alignment: usize) -> *mut u8 {
-    allocate_in(1, 2, 3, bytes, alignment, 1)
+#[unsafe(export_name = "__cuda_allocator_thread_allocate")]
+extern "C" fn thread_allocate(bytes: usize, alignment: usize, counts: u32) -> *mut u8 {
+    allocate_in(1, 2, 3, bytes, alignment, counts)
 }
 
-#[unsafe(export_name = "__cuda_allocator_realloc")]
-extern "C" fn realloc(block: *mut u8, bytes: usize) -> *mut u8 {
-    realloc_in(1, 2, 3, block, bytes)
+#[unsafe(export_name = "__cuda_allocator_thread_resize_in_place")]
+extern "C" fn thread_resize_in_place(block: *mut u8, old_bytes: usize, bytes: usize) -> u32 {
+    assert!(old_bytes <= size_of(block));
+    (size_of(block) / 2..=size_of(block)).contains(&bytes).into()
 }
 
-#[unsafe(export_name = "__cuda_allocator_free")]
-extern "C" fn free(block: *mut u8) {
+#[unsafe(export_name = "__cuda_allocator_thread_free")]
+extern "C" fn thread_free(block: *mut u8) {
     free_in(1, 2, 3, block);
 }

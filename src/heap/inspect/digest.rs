@@ -22,6 +22,8 @@ pub(in crate::heap) struct Digest {
     pub(in crate::heap) taken: [u16; GROUP_PAGES],
     /// One more than the highest of those bits, or 0.
     pub(in crate::heap) taken_end: [u16; GROUP_PAGES],
+    /// In a page of chunks, how many cells are joined to the next.
+    pub(in crate::heap) joined: [u16; GROUP_PAGES],
     /// [`MARKED_FREE`] and the flags after it.
     pub(in crate::heap) facts: [u8; GROUP_PAGES],
     /// A bit for each rank of free runs that the group is said to lack.
@@ -30,14 +32,17 @@ pub(in crate::heap) struct Digest {
     pub(in crate::heap) opening_hints: u32,
 }
 
-static_assertions::const_assert_eq!(size_of::<Digest>(), 840);
+static_assertions::const_assert_eq!(size_of::<Digest>(), 968);
 
 /// What the kernel makes of `groups`, which are in the order of their indices. A GPU test holds it to this.
 #[cfg(test)]
-pub(in crate::heap) fn model(groups: &[crate::heap::layout::Group]) -> Vec<Digest> {
+pub(in crate::heap) fn model(
+    groups: &[crate::heap::layout::Group],
+    joined_at: impl Fn(usize) -> crate::heap::layout::Joined,
+) -> Vec<Digest> {
     use std::array::from_fn;
 
-    use crate::heap::layout::{CLASSES, FREE_SET, KEPT_SET, OPENING_SLAB, SET_LEVELS, State};
+    use crate::heap::layout::{CHUNKS, CLASSES, FREE_SET, KEPT_SET, OPENING_SLAB, SET_LEVELS, State};
 
     let has = |set: usize, level: usize, page: usize| {
         let index = page >> (6 * level);
@@ -56,11 +61,17 @@ pub(in crate::heap) fn model(groups: &[crate::heap::layout::Group]) -> Vec<Diges
             let last = pages[within].taken.iter().enumerate().rfind(|(_, bits)| **bits != 0);
             last.map_or(0, |(word, bits)| word as u16 * 32 + bits.ilog2() as u16 + 1)
         };
+        let joined = |within: usize| {
+            let kind = State(pages[within].state).kind();
+            let words = if CHUNKS.contains(&kind) { 64 >> (2 * (kind - CHUNKS.start())) } else { 0 };
+            joined_at(index * GROUP_PAGES + within)[..words].iter().map(|bits| bits.count_ones() as u16).sum()
+        };
         let ranks = groups[index / 64].lacks_run.iter().enumerate();
         Digest {
             states: from_fn(|within| pages[within].state),
             taken: from_fn(|within| pages[within].taken.iter().map(|bits| bits.count_ones() as u16).sum()),
             taken_end: from_fn(taken_end),
+            joined: from_fn(joined),
             facts: from_fn(facts),
             lacks_run: ranks.map(|(rank, word)| ((word >> (index % 64) & 1) as u32) << rank).sum(),
             opening_hints: groups[index].hints.iter().filter(|&&hint| hint == OPENING_SLAB).count() as u32,

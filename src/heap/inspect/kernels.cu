@@ -2,7 +2,7 @@
 // makes of this file. They only condense and copy: every rule about a sound heap is in `census/`.
 //
 // They take nothing of the protocol from the header, so that edits to it leave the PTX alone.
-#include <cuda_allocator/detail/layout.cuh>
+#include <cuda_allocator/detail/chunk_layout.cuh>
 
 #include "../../containers/list/gather.cuh"
 
@@ -11,10 +11,10 @@ using namespace cuda_allocator::detail;
 // Facts about a page, a bit each. To be in a set is to be found by a search of it, through every summary.
 enum Fact : u8 { MARKED_FREE = 1, IN_CLASS_SET = 2, IN_KEPT_SET = 4 };
 
-// A group's metadata in a fiftieth of its size. `digest.rs` mirrors it and explains the fields.
+// A group's metadata in a fortieth of its size. `digest.rs` mirrors it and explains the fields.
 struct Digest {
   u64 states[GROUP_PAGES];
-  unsigned short taken[GROUP_PAGES], taken_end[GROUP_PAGES];
+  unsigned short taken[GROUP_PAGES], taken_end[GROUP_PAGES], joined[GROUP_PAGES];
   u8 facts[GROUP_PAGES];
   u32 lacks_run, opening_hints;
 };
@@ -25,7 +25,7 @@ struct Piece {
   u64 start;
 };
 
-static_assert(sizeof(Digest) == 840 && sizeof(Piece) == 16);
+static_assert(sizeof(Digest) == 968 && sizeof(Piece) == 16);
 
 extern "C" {
 // The kernels' input and output. As a variable it needs no allocation, nor a free, which would wait for the device.
@@ -42,8 +42,8 @@ static __device__ bool is_in(const Group* group_0, u32 set, u32 index) {
 }
 
 // Block i writes the digest of group `first + i`, with a thread for each page. Nothing that it reads can lead
-// it outside the metadata.
-extern "C" __global__ void digest(const Group* __restrict__ group_0, u64 first) {
+// it outside the heap.
+extern "C" __global__ void digest(const Group* __restrict__ group_0, u64 first, u64 pages) {
   const u32 HINT_OPENING = 1;
   const u32 index = u32(first) + blockIdx.x, within = threadIdx.x, page = index * GROUP_PAGES + within;
   const Group& group = *(group_0 - index);
@@ -62,6 +62,15 @@ extern "C" __global__ void digest(const Group* __restrict__ group_0, u64 first) 
   out.taken_end[within] = taken_end;
 
   const u32 kind = record.state >> State::KIND_SHIFT & 0xff;
+  u32 joined = 0;
+  if (kind - CHUNKS < CHUNK_CLASSES && page < pages) {
+    const char* base = reinterpret_cast<const char*>(group_0 + 1) + sizeof(Control);
+    const u64* words = reinterpret_cast<const u64*>(base + u64(page) * PAGE_BYTES);
+#pragma unroll 4
+    for (u32 word = 0; word < ChunkClass::of_kind(kind).page_chunks(); word++) joined += __popcll(words[word]);
+  }
+  out.joined[within] = joined;
+
   u32 facts = group.sets[0][FREE_SET] >> within & 1 ? MARKED_FREE : 0;
   if (kind - 1 < CLASSES && is_in(group_0, kind, page)) facts |= IN_CLASS_SET;
   if (is_in(group_0, KEPT_SET, page)) facts |= IN_KEPT_SET;

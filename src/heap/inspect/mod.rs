@@ -12,7 +12,7 @@ use bytemuck::AnyBitPattern;
 
 use super::{
     inspect::{census::Census, digest::Digest},
-    layout::{Control, GROUP_PAGES, Page, Region},
+    layout::{Control, GROUP_PAGES, Joined, Page, Region},
 };
 use crate::{
     error::{Error, Result},
@@ -117,12 +117,29 @@ impl<'a> Inspector<'a> {
     /// # Panics
     /// If the heap does not have one of them.
     pub(super) fn records(&self, pages: &[usize]) -> Result<Vec<Page>> {
+        // SAFETY: each of the heap's pages has a record there.
+        unsafe { self.one_for_each(pages, Region::record_address) }
+    }
+
+    /// The starts of `pages`, as [`Self::records`] gives their records.
+    pub(super) fn joined(&self, pages: &[usize]) -> Result<Vec<Joined>> {
+        // SAFETY: a page is longer than that.
+        unsafe { self.one_for_each(pages, Region::page_address) }
+    }
+
+    /// # Safety
+    /// For each page that the heap has, a `T` at `address` lies in the heap's memory.
+    unsafe fn one_for_each<T: AnyBitPattern>(
+        &self,
+        pages: &[usize],
+        address: fn(&Region, usize) -> u64,
+    ) -> Result<Vec<T>> {
         assert!(pages.iter().all(|&page| page < self.region.pages as usize));
         let mut pieces = try_vec(pages.len())?;
-        let record =
-            |&page: &usize| Piece { address: self.region.record_address(page), len: size_of::<Page>() };
-        pieces.extend(pages.iter().map(record));
-        // SAFETY: each piece is one record of the heap's metadata.
+        pieces.extend(
+            pages.iter().map(|&page| Piece { address: address(self.region, page), len: size_of::<T>() }),
+        );
+        // SAFETY: the heap has these pages, and there is a piece for each element.
         unsafe { self.gather(&pieces, pages.len()) }
     }
 
@@ -140,7 +157,7 @@ impl<'a> Inspector<'a> {
             let _scratch = self.lock_scratch();
             // SAFETY: the heap has these groups, and the scratch and the vector have room for their digests.
             self.finish(unsafe {
-                let arguments = [self.region.group_address(0), first as u64];
+                let arguments = [self.region.group_address(0), first as u64, self.region.pages.into()];
                 let to = digests.as_mut_ptr().add(first).cast();
                 digest
                     .launch(self.stream, count as u32, GROUP_PAGES as u32, arguments)
@@ -246,7 +263,11 @@ mod tests {
     use super::*;
     use crate::{
         alloc::DeviceArenaAlloc,
-        heap::{KernelHeap, inspect::digest::model, layout::Group},
+        heap::{
+            KernelHeap,
+            inspect::digest::model,
+            layout::{CHUNKS, Group, State},
+        },
         sys::device::Device,
     };
 
@@ -279,7 +300,15 @@ mod tests {
             }
             overwrite(&inspector, inspector.region.group_address(index), bytemuck::bytes_of(group))?;
         }
-        let (digests, expected) = (inspector.digests()?, model(&groups));
+        let is_chunks =
+            |&page: &usize| CHUNKS.contains(&State(groups[page / 64].pages[page % 64].state).kind());
+        let chunks: Vec<_> = (0..inspector.region.pages as usize).filter(is_chunks).collect();
+        let joined: Joined = std::array::from_fn(|_| random.u64(..));
+        for &page in &chunks {
+            overwrite(&inspector, inspector.region.page_address(page), cast_slice(&joined))?;
+        }
+        let joined_at = |page| chunks.binary_search(&page).map_or([0; 64], |_| joined);
+        let (digests, expected) = (inspector.digests()?, model(&groups, joined_at));
         assert_eq!(digests.len(), expected.len());
         digests.iter().zip(&expected).for_each(|(digest, expected)| assert_eq!(digest, expected));
         assert!(matches!(heap.stats(), Err(Error::HeapDamaged { .. })));

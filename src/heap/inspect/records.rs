@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 
 use crate::{
     error::{Error, Result},
-    heap::layout::{PAGE_BYTES, Page, Region, Role, State},
+    heap::layout::{CHUNK_CELLS, Joined, PAGE_BYTES, Page, Region, Role, State},
 };
 
 /// Copies of some pages' records. Kernels can write anything there, so nothing is trusted.
@@ -15,20 +15,28 @@ pub(in crate::heap) struct Records<'a> {
     /// Where each page's record is in `records`.
     places: HashMap<usize, usize>,
     records: Vec<Page>,
+    /// Of the pages of chunks among them.
+    joined: HashMap<usize, Joined>,
 }
 
 impl<'a> Records<'a> {
     /// The records that [`Self::live_block_size`] needs for `addresses`. `fetch` gives those of a list
-    /// of pages, and is asked only for pages that the heap has, each once.
+    /// of pages, and is asked only for pages that the heap has, each once. `fetch_joined` is its like.
     pub(in crate::heap) fn for_addresses(
         region: &'a Region,
         addresses: impl IntoIterator<Item = u64>,
         fetch: impl Fn(&[usize]) -> Result<Vec<Page>>,
+        fetch_joined: impl FnOnce(&[usize]) -> Result<Vec<Joined>>,
     ) -> Result<Self> {
-        let mut this = Self { region, places: HashMap::new(), records: Vec::new() };
+        let mut this = Self { region, places: HashMap::new(), records: Vec::new(), joined: HashMap::new() };
         let offsets = addresses.into_iter().filter_map(|address| region.offset_of(address));
         let pages = this.place(offsets.map(|offset| offset / PAGE_BYTES));
         this.records = fetch(&pages)?;
+        let has_chunks =
+            |(_, record): &(_, &Page)| matches!(State(record.state).role(), Some(Role::Chunks { .. }));
+        let chunks: Vec<_> =
+            pages.iter().copied().zip(&this.records).filter(has_chunks).map(|it| it.0).collect();
+        this.joined.extend(chunks.iter().copied().zip(fetch_joined(&chunks)?));
         let slabs: Vec<_> = pages
             .into_iter()
             .zip(&this.records)
@@ -58,6 +66,15 @@ impl<'a> Records<'a> {
             let offset = self.region.offset_of(address)?;
             let mut page = offset / PAGE_BYTES;
             let mut record = self.record(page)?;
+            if let Some(Role::Chunks { cell_bytes }) = State(record.state).role() {
+                let cell = offset % PAGE_BYTES / cell_bytes;
+                let (joined, within) = (self.joined.get(&page)?[cell / CHUNK_CELLS], cell % CHUNK_CELLS);
+                let live = offset.is_multiple_of(cell_bytes)
+                    && record.is_taken(cell)
+                    && joined << 1 >> within & 1 == 0;
+                let cells = ((joined >> within).trailing_ones() as usize + 1).min(CHUNK_CELLS - within);
+                return live.then_some(cells * cell_bytes);
+            }
             if let Some(slab) = slab_ahead(page, record) {
                 (page, record) = (slab, self.record(slab)?);
             }
@@ -109,7 +126,9 @@ mod tests {
             fetched.borrow_mut().extend(pages);
             Ok(pages.iter().map(|&page| heap[page]).collect())
         };
-        let records = Records::for_addresses(&region, addresses.iter().copied(), fetch).unwrap();
+        // In each chunk, cells 2 to 4 would be one block, and cells 62 and 63 one that claims to go on.
+        let joined = |pages: &[usize]| Ok(vec![[0b11 << 62 | 0b1100; 64]; pages.len()]);
+        let records = Records::for_addresses(&region, addresses.iter().copied(), fetch, joined).unwrap();
         (addresses.iter().map(|&address| records.live_block_size(address).ok()).collect(), fetched.take())
     }
 
@@ -124,6 +143,17 @@ mod tests {
     }
 
     #[test]
+    fn a_block_in_a_chunk_is_its_run_of_cells() {
+        let mut heap = sample();
+        for (kind, cell) in [(251, 16), (252, 64), (253, 256)] {
+            heap[2] = Page::with_blocks(Some(kind), 1, &[66, 67, 68, 69, 126, 127]);
+            let offsets = [66 * cell, 69 * cell, 126 * cell, 67 * cell, 68 * cell, 70 * cell, 66 * cell + 8];
+            let found = sizes(&heap, &offsets.map(|offset| BASE + 2 * PAGE + offset as u64)).0;
+            assert_eq!(found, [Some(3 * cell), Some(cell), Some(2 * cell), None, None, None, None]);
+        }
+    }
+
+    #[test]
     fn only_the_pages_of_the_blocks_and_their_slabs_are_fetched() {
         let addresses = [BASE + 9 * PAGE, BASE + 6 * PAGE + 4096, BASE + 9 * PAGE + 48, BASE + 5 * PAGE, 0];
         assert_eq!(sizes(&sample(), &addresses).1, [9, 6, 5, 4]);
@@ -135,7 +165,7 @@ mod tests {
         #[test]
         fn garbage_never_panics_or_leads_outside_the_heap(
             page in 0..10usize,
-            kind in prop_oneof![0..=255u8, 254..=255u8],
+            kind in prop_oneof![0..=255u8, 251..=255u8],
             extent in prop_oneof![0..20u64, 0..1u64 << 23],
             slot in 0..3usize,
         ) {

@@ -107,8 +107,17 @@ fn start_of_block<T>(records: &Records<'_>, address: u64, count: usize) -> Resul
 }
 
 impl Inspector<'_> {
+    fn records_for(&self, addresses: impl IntoIterator<Item = u64>) -> Result<Records<'_>> {
+        Records::for_addresses(
+            self.region(),
+            addresses,
+            |pages| self.records(pages),
+            |pages| self.joined(pages),
+        )
+    }
+
     pub(in crate::heap) fn read<T: AnyBitPattern>(&self, address: u64, len: usize) -> Result<Vec<T>> {
-        let records = Records::for_addresses(self.region(), [address], |pages| self.records(pages))?;
+        let records = self.records_for([address])?;
         let piece = start_of_block::<T>(&records, address, len)?;
         // SAFETY: the piece is within the heap's pages, and is all of the result.
         unsafe { self.gather(&[piece], len) }
@@ -119,7 +128,7 @@ impl Inspector<'_> {
         vectors: &[KernelVector<T>],
     ) -> Result<Jagged<T>> {
         let addresses = vectors.iter().filter(|vector| !vector.is_empty()).map(KernelVector::address);
-        let records = Records::for_addresses(self.region(), addresses, |pages| self.records(pages))?;
+        let records = self.records_for(addresses)?;
         let (mut offsets, mut pieces) = (try_vec(vectors.len() + 1)?, try_vec(vectors.len())?);
         let mut total = 0usize;
         for vector in vectors {

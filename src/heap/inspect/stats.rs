@@ -17,8 +17,8 @@ use crate::{
 pub struct HeapStats {
     /// In live blocks, each at its usable size.
     pub in_use: u64,
-    /// In free pages, which serve any size, and in free slots, which serve only their class. A slab that
-    /// stayed open when it emptied counts as a free page.
+    /// In free pages, which serve any size, in free slots, which serve only their class, and in free cells of
+    /// chunks, which serve only Rust's `GlobalHeap`. A slab that stayed open when it emptied counts as a free page.
     pub free: u64,
     /// The largest block that `malloc` can give now.
     pub largest_free: u64,
@@ -30,7 +30,10 @@ pub struct HeapStats {
     pub double_frees: u64,
     /// How often a kernel in checked mode passed a pointer that was not a block of this heap.
     pub foreign_pointers: u64,
-    /// The size classes that have live blocks, smallest first. The rest of `in_use` is blocks of whole pages.
+    /// The part of `in_use` that Rust kernels cut from their threads' chunks.
+    pub in_chunks: u64,
+    /// The size classes that have live blocks, smallest first. What neither they nor chunks have of `in_use` is
+    /// blocks of whole pages.
     pub classes: Vec<ClassStats>,
 }
 
@@ -51,6 +54,9 @@ impl fmt::Display for HeapStats {
         let Self { in_use, free, largest_free, blocks, failures, double_frees, foreign_pointers, .. } = self;
         write!(out, "{in_use} B in {blocks} blocks, {free} B free, largest free block {largest_free} B, ")?;
         write!(out, "{failures} failures, {double_frees} double frees, {foreign_pointers} foreign pointers")?;
+        if self.in_chunks > 0 {
+            write!(out, "\n{:>10} B in chunks", self.in_chunks)?;
+        }
         self.classes.iter().try_for_each(|ClassStats { block_size, blocks, free_slots }| {
             write!(out, "\n{block_size:>10} B: {blocks} live, {free_slots} free")
         })
@@ -72,12 +78,17 @@ impl Census {
         let class =
             |kind: usize| ClassStats { block_size: class_bytes(kind) as u64, ..ClassStats::default() };
         let mut classes: Vec<_> = (1..=CLASSES).map(class).collect();
-        let mut next_page = 0;
+        let (mut next_page, mut free_cells) = (0, 0);
         self.check(|span| {
             add_free((span.page - next_page) * PAGE_BYTES, 1);
-            add_free(span.block_bytes, span.slots - span.live);
+            if span.is_chunks {
+                stats.in_chunks += (span.live * span.block_bytes) as u64;
+                free_cells += (span.slots - span.live) * span.block_bytes;
+            } else {
+                add_free(span.block_bytes, span.slots - span.live);
+            }
             stats.in_use += (span.live * span.block_bytes) as u64;
-            stats.blocks += span.live as u64;
+            stats.blocks += span.blocks as u64;
             if let Some(kind) = span.class {
                 classes[kind - 1].blocks += span.live as u64;
                 classes[kind - 1].free_slots += (span.slots - span.live) as u64;
@@ -86,7 +97,7 @@ impl Census {
         })?;
         add_free((self.region.pages as usize - next_page) * PAGE_BYTES, 1);
         classes.retain(|class| class.blocks > 0);
-        Ok(HeapStats { classes, ..stats })
+        Ok(HeapStats { classes, free: stats.free + free_cells as u64, ..stats })
     }
 
     /// `fetch` gives the records of a list of the heap's pages. Only slabs with free slots need theirs.

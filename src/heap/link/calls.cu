@@ -1,6 +1,7 @@
 // The heap's calls, as functions that `KernelHeap::link` adds to any PTX. `.ci/ptx` turns this into the PTX that
 // the crate embeds. `merge.rs` says which foreign names lead here, and the kernel crate declares those that it calls.
 #include <cuda_allocator.cuh>
+#include <cuda_allocator/detail/thread_heap.cuh>
 
 using cuda_allocator::Heap;
 using namespace cuda_allocator::detail;
@@ -11,7 +12,8 @@ struct Report {
 
   u64 null_bytes;  // of an early request that got null, or 0
   u64 bytes;
-  u32 cause, line, column, unused;
+  u32 cause, line, column;
+  u32 stack_bytes;               // what was reserved for a thread that then came near its end, or 0
   char message[256], file[256];  // padded with zeros
 };
 
@@ -21,12 +23,23 @@ struct Link {
   Report* report;
 };
 
+// What the module has told the host of. The host zeroes it together with `null_bytes` and `stack_bytes`.
+struct Noted {
+  u32 null, stack;
+};
+
+// In a thread's local memory. `threads.rs` writes it.
+struct StackWatch {
+  u32 floor;    // the address below which the stack is low
+  u32 reserve;  // the bytes that the kernel is sure to have, or 0 if the stack has moved for a panic
+};
+
 static_assert(sizeof(Report) == 544 && sizeof(Link) == 32);
 
 extern "C" {
 __constant__ Link __cuda_allocator_link;
 __device__ u32 __cuda_allocator_reporting;
-__device__ u32 __cuda_allocator_null_noted;  // the host zeroes it together with `null_bytes`
+__device__ Noted __cuda_allocator_noted;
 }
 
 // Nothing here calls most of them, so the compiler must be told to keep them.
@@ -48,12 +61,12 @@ static CUDA_ALLOCATOR_FN Heap heap_of(u64 a, u64 b, u64 c) {
 // Tells the host of a null from the linked heap, before the caller can fault on it. Warps that get here at once each
 // write, so that none waits for another, and all later ones find the flag set.
 static CUDA_ALLOCATOR_FN void note_null(u64 base, size_t bytes) {
-  if (base != __cuda_allocator_link.heap[0] || load<relaxed>(&__cuda_allocator_null_noted)) return;
+  if (base != __cuda_allocator_link.heap[0] || load<relaxed>(&__cuda_allocator_noted.null)) return;
   u32 lanes = active_lanes();
   if (rank_in(lanes) == 0) {
     *static_cast<volatile u64*>(&__cuda_allocator_link.report->null_bytes) = bytes ? bytes : 1;
     __threadfence_system();
-    *static_cast<volatile u32*>(&__cuda_allocator_null_noted) = 1;
+    *static_cast<volatile u32*>(&__cuda_allocator_noted.null) = 1;
   }
   converge(lanes);
 }
@@ -97,10 +110,6 @@ CALL void* __cuda_allocator_malloc(size_t bytes) {
   return linked(0) ? __cuda_allocator_allocate_in(linked(0), linked(1), linked(2), bytes, 1, true) : nullptr;
 }
 
-CALL void* __cuda_allocator_realloc(void* block, size_t bytes) {
-  return linked(0) ? __cuda_allocator_realloc_in(linked(0), linked(1), linked(2), block, bytes) : nullptr;
-}
-
 CALL void __cuda_allocator_free(void* block) {
   if (linked(0)) __cuda_allocator_free_in(linked(0), linked(1), linked(2), block);
 }
@@ -113,6 +122,40 @@ CALL void* __cuda_allocator_aligned_malloc_ignoring_1(size_t bytes, size_t align
 }
 CALL void __cuda_allocator_free_ignoring_1(void* block, u64) { __cuda_allocator_free(block); }
 CALL void __cuda_allocator_free_ignoring_2(void* block, u64, u64) { __cuda_allocator_free(block); }
+
+// Rust's `GlobalHeap`. The last parameter is the address of the thread's chunks in local memory, which `threads.rs` adds.
+
+struct LinkedCalls {
+  static CUDA_ALLOCATOR_FN Region region() { return region_of(linked(0), linked(1), linked(2)); }
+  static CUDA_ALLOCATOR_FN Heap heap() { return heap_of(linked(0), linked(1), linked(2)); }
+  static CUDA_ALLOCATOR_FN void* allocate(size_t bytes, size_t alignment) {
+    return __cuda_allocator_allocate_in(linked(0), linked(1), linked(2), bytes, alignment, false);
+  }
+  CUDA_ALLOCATOR_OUTLINED void count_null(size_t bytes) {
+    tally(region().control()->failures);
+    note_null(linked(0), bytes);
+  }
+  static CUDA_ALLOCATOR_FN void free(void* block) { __cuda_allocator_free_in(linked(0), linked(1), linked(2), block); }
+  CUDA_ALLOCATOR_OUTLINED bool resize_in_place(void* block, size_t bytes) {
+    return cuda_allocator::detail::resize_in_place(region(), block, heap().usable_size(block), bytes);
+  }
+};
+
+static CUDA_ALLOCATOR_FN ThreadHeap<LinkedCalls> heap_of_thread(u32 chunks) {
+  return ThreadHeap<LinkedCalls>(*static_cast<ThreadChunks*>(__cvta_local_to_generic(chunks)));
+}
+
+CALL void* __cuda_allocator_thread_allocate(size_t bytes, size_t alignment, u32 counts, u32 chunks) {
+  return heap_of_thread(chunks).allocate(bytes, alignment, counts);
+}
+
+CALL u32 __cuda_allocator_thread_resize_in_place(void* block, size_t old_bytes, size_t bytes, u32 chunks) {
+  return heap_of_thread(chunks).resize_in_place(block, old_bytes, bytes);
+}
+
+CALL void __cuda_allocator_thread_free(void* block, u32 chunks) { heap_of_thread(chunks).free(block); }
+
+CALL void __cuda_allocator_thread_end(u32 chunks) { heap_of_thread(chunks).release(); }
 
 // What Rust's collections need besides.
 
@@ -164,6 +207,18 @@ CALL void __cuda_allocator_end_report() {
   __threadfence_system();
   atomicExch(&__cuda_allocator_reporting, done);
   __trap();
+}
+
+// Only the hardware knows where the stack ends, since the host may have raised the limit. So the thread goes on, and the
+// host blames the stack for any fault that follows.
+CALL void __cuda_allocator_note_low_stack(u32 address) {
+  StackWatch& watch = *static_cast<StackWatch*>(__cvta_local_to_generic(address));
+  if (!watch.reserve) __trap();
+  watch.floor = 0;
+  if (load<relaxed>(&__cuda_allocator_noted.stack)) return;
+  *static_cast<volatile u32*>(&__cuda_allocator_link.report->stack_bytes) = watch.reserve;
+  __threadfence_system();
+  *static_cast<volatile u32*>(&__cuda_allocator_noted.stack) = 1;
 }
 
 CALL void __cuda_allocator_report_exhaustion(size_t bytes) {

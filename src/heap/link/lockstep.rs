@@ -56,7 +56,7 @@ impl Instruction<'_> {
 
 impl Function<'_> {
     fn reliance(&self) -> Option<(usize, &'static str)> {
-        let sign = self.code.iter().find_map(|it| Some((it.span.start, it.sign(self.is_kernel)?)));
+        let sign = self.code.iter().find_map(|it| Some((it.span.start, it.sign(self.heading.is_kernel)?)));
         sign.or_else(|| self.exchange())
     }
 
@@ -137,9 +137,9 @@ impl Function<'_> {
         let (mut known, mut has_changed) = (HashMap::new(), true);
         while std::mem::take(&mut has_changed) {
             for it in self.code.iter().filter(|it| !it.operands.is_empty() && !it.has(".local")) {
-                let is_parameter = it.address.first().is_some_and(|name| self.heading.contains(name));
+                let is_parameter = it.address.first().is_some_and(|name| self.heading.words.contains(name));
                 let (destinations, sources) = match it.opcode {
-                    "ld" if self.is_kernel && is_parameter => (&it.operands[..], &[][..]),
+                    "ld" if self.heading.is_kernel && is_parameter => (&it.operands[..], &[][..]),
                     "mov" | "cvta" | "add" | "sub" | "selp" | "and" | "or" => it.operands.split_at(1),
                     // The factors are indices.
                     "mad" => (&it.operands[..1], &it.operands[it.operands.len() - 1..]),

@@ -50,7 +50,7 @@ impl Calls {
 }
 
 /// The call that stands in for an undefined function, without its prefix.
-fn replacement(name: &str) -> Option<&str> {
+pub(super) fn replacement(name: &str) -> Option<&str> {
     // Most compilers turn `new` and `delete` into `malloc` and `free`. clang can leave their mangled names.
     let operator = |names: [&str; 2]| names.into_iter().find_map(|start| name.strip_prefix(start));
     let parameters = (operator(["_Znwm", "_Znam"]), operator(["_ZdlPv", "_ZdaPv"]));

@@ -1,12 +1,18 @@
 //! Gives a heap to PTX that was not compiled with the header.
 
+mod call_graph;
+mod digraph;
 mod lockstep;
 mod merge;
 mod rewrite;
+mod stack;
 mod syntax;
 #[cfg(test)]
 mod tests;
 mod text;
+#[cfg(test)]
+mod thread_tests;
+mod threads;
 mod tokens;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
@@ -14,7 +20,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use bytemuck::{Pod, Zeroable};
 use cudarc::{driver::CudaModule, nvrtc::Ptx};
 use merge::{Calls, calls_the_heap, merge, runs_in_lockstep};
-use tokens::defined_by;
+use threads::{Threaded, thread};
 
 use super::layout::Region;
 use crate::{
@@ -22,22 +28,17 @@ use crate::{
     sys::{
         device::Device,
         driver,
-        driver::{Context, jit, linear, report::Mailbox},
+        driver::{Context, Feature, jit, linear, report::Mailbox},
         lock,
     },
 };
-
-/// The driver sizes a kernel's stack without the functions that may recurse or are called through pointers, as
-/// Rust's panics, formatting and sorts are. Those get only what the kernel leaves of the context's limit, which
-/// is nothing if it has a large array. With this much, most kernels stay under the default limit of 1 KiB.
-const UNCOUNTED_STACK_BYTES: usize = 768;
 
 /// In the driver's log.
 const OUT_OF_CONSTANT_MEMORY: &str = "too much global constant data";
 
 const LINK_VARIABLE: &str = "__cuda_allocator_link";
-/// A `u32` that is not zero once the module has reported a null, after which it reports no more.
-const NULL_NOTED_VARIABLE: &str = "__cuda_allocator_null_noted";
+/// Eight bytes that say whether the module has told of a null and of a low stack, each of which it does once.
+const NOTED_VARIABLE: &str = "__cuda_allocator_noted";
 
 /// [`LINK_VARIABLE`], as in `calls.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -54,7 +55,7 @@ struct Linked {
     module: Weak<CudaModule>,
     /// The addresses of its two variables.
     link: u64,
-    null_noted: u64,
+    noted: u64,
 }
 
 impl Linked {
@@ -62,8 +63,8 @@ impl Linked {
         self.upload(context, bytemuck::bytes_of(&link), self.link)
     }
 
-    fn note_the_next_null(&self, context: &Context) -> Result<()> {
-        self.upload(context, bytemuck::bytes_of(&0u32), self.null_noted)
+    fn note_again(&self, context: &Context) -> Result<()> {
+        self.upload(context, bytemuck::bytes_of(&0u64), self.noted)
     }
 
     /// Sets one of its variables, and waits for the default stream. A module that has gone needs nothing.
@@ -101,24 +102,23 @@ impl Links {
                 jit::load(context, &text)
             };
         }
-        let module = match jit::load(context, &merge(&text, calls)) {
+        let Threaded { ptx: threaded, reserves } = thread(&text, most_stack_for_recursion(context)?);
+        let module = match jit::load(context, &merge(&threaded, calls)) {
             Err(Error::Link { log }) if log.contains(OUT_OF_CONSTANT_MEMORY) => {
-                jit::load(context, &merge(&text, calls.without_constant_memory()))
+                jit::load(context, &merge(&threaded, calls.without_constant_memory()))
             }
             loaded => loaded,
         }?;
-        if defined_by(&text, ".func").next().is_some() {
-            jit::reserve_stack(context, &module, defined_by(&text, ".entry"), UNCOUNTED_STACK_BYTES)?;
-        }
+        jit::reserve_stack(context, &module, &reserves)?;
         let link = jit::variable(context, &module, LINK_VARIABLE, size_of::<Link>())?;
-        let null_noted = jit::variable(context, &module, NULL_NOTED_VARIABLE, size_of::<u32>())?;
+        let noted = jit::variable(context, &module, NOTED_VARIABLE, size_of::<u64>())?;
 
         let mut modules = self.modules()?;
         if self.mailbox.get().is_none() {
             let mailbox = Mailbox::new(context)?;
             self.mailbox.get_or_init(|| mailbox);
         }
-        let linked = Linked { module: Arc::downgrade(&module), link, null_noted };
+        let linked = Linked { module: Arc::downgrade(&module), link, noted };
         linked.write(context, self.link_to(heap))?;
         modules.retain(|linked| linked.module.strong_count() > 0);
         modules.push(linked);
@@ -135,12 +135,12 @@ impl Links {
         self.modules().is_ok_and(|modules| modules.iter().any(|linked| linked.module.strong_count() > 0))
     }
 
-    /// Keeps a null so far from being blamed for a later fault. No kernel of theirs may be running.
-    pub(super) fn forget_null(&self, context: &Context) -> Result<()> {
-        if !self.mailbox.get().is_some_and(Mailbox::take_null) {
+    /// Keeps a null or a low stack so far from being blamed for a later fault. No kernel of theirs may be running.
+    pub(super) fn forget_notes(&self, context: &Context) -> Result<()> {
+        if !self.mailbox.get().is_some_and(Mailbox::take_notes) {
             return Ok(());
         }
-        self.modules()?.iter().try_for_each(|linked| linked.note_the_next_null(context))
+        self.modules()?.iter().try_for_each(|linked| linked.note_again(context))
     }
 
     fn link_to(&self, heap: Region) -> Link {
@@ -152,6 +152,15 @@ impl Links {
         driver::refuse_inherited()?;
         Ok(lock(&self.modules))
     }
+}
+
+/// The driver reserves a stack for every thread that can be resident. Recursion may take a thirty-second of the card
+/// that way, and a quarter of what is free. Whole KiB keep the text the same for the driver's cache.
+fn most_stack_for_recursion(context: &Context) -> Result<usize> {
+    let (free, total) = context.memory()?;
+    let threads =
+        context.feature(Feature::Multiprocessors) * context.feature(Feature::ThreadsPerMultiprocessor);
+    Ok(((total / 32).min(free / 4) / threads.max(1) as usize) & !1023)
 }
 
 fn lockstep_refusal(reason: &str) -> Error {

@@ -25,37 +25,171 @@ impl Instruction<'_> {
     pub(super) fn has(&self, modifier: &str) -> bool {
         self.modifiers.contains(&modifier)
     }
+
+    /// Its guard as it is written, such as `@!%p1`, or nothing.
+    pub(super) fn guard<'a>(&self, ptx: &'a str) -> &'a str {
+        let predicate = self.tokens(ptx).find(|token| is_name(token.text)).filter(|_| self.is_guarded);
+        predicate.map_or("", |predicate| &ptx[self.span.start..predicate.span().end])
+    }
+
+    pub(super) fn as_call<'a>(&self, ptx: &'a str) -> Option<Call<'a>> {
+        if self.opcode != "call" {
+            return None;
+        }
+        let mut tokens = self.tokens(ptx);
+        tokens.find(|token| token.text == "call");
+        let (has_result, target) = read_name(&mut tokens)?;
+        let arguments = read_list(&mut tokens, target);
+        Some(Call {
+            start: self.span.start,
+            guard: self.guard(ptx),
+            has_result,
+            target: target.text,
+            arguments,
+        })
+    }
+
+    /// The parameters, if it declares the signature of a call through a pointer.
+    pub(super) fn as_prototype(&self, ptx: &str) -> Option<List> {
+        let mut tokens = (self.opcode == ".callprototype").then(|| self.tokens(ptx))?;
+        let (_, name) = read_name(&mut tokens)?;
+        Some(read_list(&mut tokens, name))
+    }
+
+    /// The size of the variable, if it declares one in the state space.
+    pub(super) fn bytes_declared_in(&self, space: &str) -> Option<usize> {
+        let bits = |modifier: &&str| modifier[1..].strip_prefix(['b', 'u', 's', 'f'])?.parse::<usize>().ok();
+        let element = self.modifiers.iter().filter(|_| self.opcode == space).find_map(bits)? / 8;
+        let lanes =
+            [(".v2", 2), (".v4", 4)].into_iter().filter(|(vector, _)| self.has(vector)).map(|it| it.1);
+        let lengths = self.address.iter().filter_map(|length| length.parse().ok());
+        Some(lengths.chain(lanes).fold(element, usize::saturating_mul))
+    }
+
+    fn tokens<'a>(&self, ptx: &'a str) -> Tokens<'a> {
+        Tokens::within(ptx, self.span.clone())
+    }
+}
+
+/// Parameters or arguments.
+#[derive(Clone, Copy, Default)]
+pub(super) struct List {
+    pub(super) len: usize,
+    /// An empty one can be left out, brackets and all.
+    pub(super) is_written: bool,
+    /// Whether it ends with an array of any length.
+    pub(super) is_variadic: bool,
+    /// Where its closing bracket is, or where it would go.
+    pub(super) end: usize,
+}
+
+pub(super) struct Call<'a> {
+    pub(super) start: usize,
+    pub(super) guard: &'a str,
+    pub(super) has_result: bool,
+    /// A function, or a register with a pointer to one.
+    pub(super) target: &'a str,
+    pub(super) arguments: List,
+}
+
+/// What comes before a function's body, or is all of its declaration.
+#[derive(Default)]
+pub(super) struct Heading<'a> {
+    pub(super) name: &'a str,
+    pub(super) is_kernel: bool,
+    pub(super) is_extern: bool,
+    pub(super) has_result: bool,
+    pub(super) parameters: List,
+    /// They include its parameters' names.
+    pub(super) words: HashSet<&'a str>,
 }
 
 /// A function or a kernel that has a body.
 #[derive(Default)]
 pub(super) struct Function<'a> {
-    pub(super) is_kernel: bool,
-    /// The words before its body, which include its parameters' names.
-    pub(super) heading: HashSet<&'a str>,
+    pub(super) heading: Heading<'a>,
+    /// The offset after its opening brace.
+    pub(super) body: usize,
     pub(super) code: Vec<Instruction<'a>>,
     /// Indices into the code. Inline assembly can repeat a label.
     pub(super) labels: HashMap<&'a str, Vec<usize>>,
+}
+
+#[derive(Default)]
+pub(super) struct Module<'a> {
+    pub(super) functions: Vec<Function<'a>>,
+    pub(super) declarations: Vec<Heading<'a>>,
+}
+
+impl<'a> Module<'a> {
+    pub(super) fn read(ptx: &'a str) -> Self {
+        let (mut tokens, mut module, mut before) = (Tokens::new(ptx), Self::default(), "");
+        while let Some(directive) = tokens.next() {
+            let is_extern = std::mem::replace(&mut before, directive.text) == ".extern";
+            if !matches!(directive.text, ".entry" | ".func") {
+                continue;
+            }
+            let Some(end) = tokens.clone().find(|token| matches!(token.text, "{" | ";")) else { break };
+            let mut words = Tokens::within(ptx, directive.span().end..end.span().start);
+            let all_words = words.clone().map(|token| token.text).collect();
+            let (has_result, name) = read_name(&mut words).unwrap_or((false, directive));
+            let heading = Heading {
+                name: name.text,
+                is_kernel: directive.text == ".entry",
+                is_extern,
+                has_result,
+                parameters: read_list(&mut words, name),
+                words: all_words,
+            };
+            tokens.find(|token| *token == end);
+            if end.text == "{" {
+                let mut function = Function { heading, body: end.span().end, ..Function::default() };
+                read_body(ptx, &mut tokens, &mut function);
+                module.functions.push(function);
+            } else {
+                module.declarations.push(heading);
+            }
+        }
+        module
+    }
+}
+
+pub(super) fn functions(ptx: &str) -> Vec<Function<'_>> {
+    Module::read(ptx).functions
 }
 
 fn is_name(text: &str) -> bool {
     text.starts_with(|first: char| first.is_ascii_alphanumeric() || matches!(first, '_' | '$' | '%'))
 }
 
-pub(super) fn functions(ptx: &str) -> Vec<Function<'_>> {
-    let (mut tokens, mut functions) = (Tokens::new(ptx), Vec::new());
-    while let Some(directive) = tokens.find(|token| matches!(token.text, ".entry" | ".func")) {
-        let mut function = Function { is_kernel: directive.text == ".entry", ..Function::default() };
-        let end = tokens.find(|token| {
-            function.heading.insert(token.text);
-            matches!(token.text, "{" | ";")
-        });
-        if end.is_some_and(|end| end.text == "{") {
-            read_body(ptx, &mut tokens, &mut function);
-            functions.push(function);
-        }
+/// Whether a function has a result, and its name, which is the first outside the brackets of that and of attributes.
+fn read_name<'a>(tokens: &mut Tokens<'a>) -> Option<(bool, Token<'a>)> {
+    let (mut has_result, mut depth, mut before) = (false, 0isize, "");
+    let name = tokens.find(|token| {
+        has_result |= token.text == "(" && depth == 0 && before != ".attribute";
+        depth += isize::from(token.text == "(") - isize::from(token.text == ")");
+        before = token.text;
+        depth == 0 && is_name(token.text)
+    })?;
+    Some((has_result, name))
+}
+
+/// Reads the list that may follow `name`.
+fn read_list(tokens: &mut Tokens<'_>, name: Token<'_>) -> List {
+    let mut list = List { end: name.span().end, ..List::default() };
+    if tokens.find(|token| token.text != ",").is_none_or(|token| token.text != "(") {
+        return list;
     }
-    functions
+    let mut before = "(";
+    for token in tokens {
+        if token.text == ")" {
+            return List { is_written: true, end: token.span().start, ..list };
+        }
+        list.len += usize::from(matches!(before, "(" | ","));
+        list.is_variadic |= (before, token.text) == ("[", "]");
+        before = token.text;
+    }
+    list
 }
 
 /// Reads up to the brace that closes the function.

@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use super::{
     lockstep::reliance,
     merge::{Calls, merge},
-    tokens::defined_by,
+    threads::thread,
 };
 
 const TOP: &str = ".version 7.0\n.target sm_75\n.address_size 64\n";
@@ -34,12 +34,6 @@ fn only_uses_of_an_undefined_function_are_renamed() {
     );
     let own = ".visible .func free(.param .b64 block) { ret; } call free, (p);";
     assert_eq!(rewritten(own), own);
-}
-
-#[test]
-fn kernels_are_found_by_their_directive() {
-    let ptx = ".visible .entry first(\n) // .entry not\n.extern .entry other; .entry\tsecond{";
-    assert!(defined_by(ptx, ".entry").eq(["first", "second"]));
 }
 
 #[test]
@@ -93,7 +87,8 @@ fn output_of(command: &str, input: &str) -> Result<Vec<u8>, String> {
 fn assert_links(ptx: &str) {
     for (calls, ptxas) in [(Calls::PORTABLE, "ptxas -arch=sm_80"), (Calls::FROM_HOPPER, "ptxas -arch=sm_90")]
     {
-        let cubin = output_of(ptxas, &merge(ptx, calls)).unwrap_or_else(|log| panic!("{ptxas}: {log}"));
+        let cubin = output_of(ptxas, &merge(&thread(ptx, 16 << 10).ptx, calls))
+            .unwrap_or_else(|log| panic!("{ptxas}: {log}"));
         let has_symbol = |name: &str| cubin.split(|&byte| byte == 0).any(|symbol| symbol == name.as_bytes());
         assert!(has_symbol(super::LINK_VARIABLE));
         assert!(!["malloc", "free", "__cuda_syscall_aligned_malloc"].into_iter().any(has_symbol));

@@ -26,6 +26,11 @@ impl<'a> Tokens<'a> {
     pub(super) fn new(ptx: &'a str) -> Self {
         Self { ptx, at: 0 }
     }
+
+    /// The tokens of a part, with their places in the whole.
+    pub(super) fn within(ptx: &'a str, part: Range<usize>) -> Self {
+        Self { ptx: &ptx[..part.end], at: part.start }
+    }
 }
 
 impl<'a> Iterator for Tokens<'a> {
@@ -43,16 +48,6 @@ impl<'a> Iterator for Tokens<'a> {
             }
         }
     }
-}
-
-/// The word after each `wanted` directive that is not `.extern`. For `.entry` that is a kernel's name.
-pub(super) fn defined_by<'a>(ptx: &'a str, wanted: &'static str) -> impl Iterator<Item = &'a str> {
-    let mut before = ["", ""];
-    Tokens::new(ptx).map(|token| token.text).filter(move |&word| {
-        let [linkage, directive] = before;
-        before = [directive, word];
-        directive == wanted && linkage != ".extern"
-    })
 }
 
 /// The length of the space, comment or string that `text` starts with.

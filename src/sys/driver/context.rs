@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Feature {
     Multiprocessors,
+    ThreadsPerMultiprocessor,
     Integrated,
     ComputeMajor,
     ComputeMinor,
@@ -29,6 +30,7 @@ impl Feature {
         use sys::CUdevice_attribute::*;
         match self {
             Self::Multiprocessors => CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+            Self::ThreadsPerMultiprocessor => CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR,
             Self::Integrated => CU_DEVICE_ATTRIBUTE_INTEGRATED,
             Self::ComputeMajor => CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
             Self::ComputeMinor => CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,

@@ -59,20 +59,24 @@ fn log_of(ptx: &CStr) -> String {
     String::from_utf8_lossy(log.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }
 
-/// Raises the context's limit on a thread's stack to `beyond` bytes more than any of `kernels` is known to need.
+/// Raises the context's limit on a thread's stack, so that each kernel has its bytes beyond what it is known to need.
 /// The driver may wait for the device to do that.
-pub(crate) fn reserve_stack<'a>(
+pub(crate) fn reserve_stack(
     context: &Context,
     module: &Arc<CudaModule>,
-    mut kernels: impl Iterator<Item = &'a str>,
-    beyond: usize,
+    kernels: &[(&str, usize)],
 ) -> Result<()> {
     // Another thread could otherwise lower what this one has raised.
     static RAISING: Mutex<()> = Mutex::new(());
     let (_entered, stack) = (context.enter()?, sys::CUlimit::CU_LIMIT_STACK_SIZE);
-    let known = kernels
-        .try_fold(0, |most, name| module.load_function(name)?.local_size_bytes().map(|it| it.max(most)));
-    let wanted = known.map_err(|error| describe("cuFuncGetAttribute", error))? as usize + beyond;
+    let mut wanted = 0;
+    for &(name, beyond) in kernels {
+        let known = module.load_function(name).and_then(|kernel| kernel.local_size_bytes());
+        wanted = wanted.max(known.map_err(|error| describe("cuFuncGetAttribute", error))? as usize + beyond);
+    }
+    if wanted == 0 {
+        return Ok(());
+    }
     let (_raising, mut limit) = (lock(&RAISING), 0);
     // SAFETY: a context is current, and the out-pointer is to a local.
     unsafe {

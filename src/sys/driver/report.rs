@@ -28,7 +28,7 @@ struct Report {
     cause: u32,
     line: u32,
     column: u32,
-    unused: u32,
+    stack_bytes: u32,
     message: [u8; 256],
     file: [u8; 256],
 }
@@ -36,25 +36,34 @@ struct Report {
 static_assertions::const_assert_eq!(size_of::<Report>(), 544);
 
 impl Report {
-    /// Whether a kernel wrote it just before a trap. A null alone may have been handled.
+    /// Whether a kernel wrote it just before a trap. A null or a low stack alone may have done no harm.
     fn is_of_a_trap(&self) -> bool {
         matches!(self.cause, EXHAUSTION | PANIC)
     }
 
     fn is_empty(&self) -> bool {
-        !self.is_of_a_trap() && self.null_bytes == 0
+        !self.is_of_a_trap() && self.null_bytes == 0 && self.stack_bytes == 0
     }
 
-    fn error(&self, fault: &str) -> Error {
+    fn error(&self, status: u32, fault: &str) -> Option<Error> {
         let text = |padded: &[u8]| String::from_utf8_lossy(padded).trim_end_matches('\0').to_owned();
-        match self.cause {
+        // An overflow is a bad address, and never a trap.
+        let may_be_overflow =
+            self.stack_bytes > 0 && status != sys::CUresult::CUDA_ERROR_LAUNCH_FAILED as u32;
+        Some(match self.cause {
             PANIC => Error::KernelPanicked {
                 location: format!("{}:{}:{}", text(&self.file), self.line, self.column),
                 message: text(&self.message),
             },
             EXHAUSTION => Error::KernelOutOfMemory { requested: self.bytes, fault: fault.into() },
-            _ => Error::KernelOutOfMemory { requested: self.null_bytes, fault: fault.into() },
-        }
+            _ if may_be_overflow => {
+                Error::KernelStackOverflow { reserved: self.stack_bytes, fault: fault.into() }
+            }
+            _ if self.null_bytes > 0 => {
+                Error::KernelOutOfMemory { requested: self.null_bytes, fault: fault.into() }
+            }
+            _ => return None,
+        })
     }
 }
 
@@ -154,7 +163,7 @@ pub(super) fn cause_of(status: u32, name: &str) -> Option<Error> {
         let is_from_elsewhere = current.is_null() || !has_ended(current);
         reports.iter().find(|(context, _)| is_from_elsewhere && has_ended(context.cudarc().cu_ctx()))
     });
-    found.map(|(_, report)| report.error(name))
+    found.and_then(|(_, report)| report.error(status, name))
 }
 
 /// Room for one report, which the GPU can write.
@@ -182,16 +191,18 @@ impl Mailbox {
         self.device_address
     }
 
-    /// Forgets that a kernel got null, and says whether one had. No kernel of its modules may be running.
-    pub(crate) fn take_null(&self) -> bool {
+    /// Forgets that a kernel got null or ran low on stack, and says whether one had. No kernel of its modules may be running.
+    pub(crate) fn take_notes(&self) -> bool {
         // The lock keeps readers away.
         let Some(_entries) = entries() else { return false };
-        // SAFETY: the field lies in our buffer and is aligned. It is volatile because a device writes it.
+        // SAFETY: the fields lie in our buffer and are aligned. They are volatile because a device writes them.
         unsafe {
             let null_bytes = self.buffer.as_ptr().add(offset_of!(Report, null_bytes)).cast::<u64>();
-            let had_null = null_bytes.read_volatile() != 0;
+            let stack_bytes = self.buffer.as_ptr().add(offset_of!(Report, stack_bytes)).cast::<u32>();
+            let had_notes = null_bytes.read_volatile() != 0 || stack_bytes.read_volatile() != 0;
             null_bytes.write_volatile(0);
-            had_null
+            stack_bytes.write_volatile(0);
+            had_notes
         }
     }
 }
@@ -225,9 +236,13 @@ mod tests {
         report.file[..6].copy_from_slice(b"lib.rs");
         assert!(report.is_empty() && Report { cause: 9, ..report }.is_empty());
         report.null_bytes = 40;
-        let text = |cause, report| Report { cause, ..report }.error("FAULT").to_string();
+        let text = |cause, report| Report { cause, ..report }.error(0, "FAULT").unwrap().to_string();
         assert!(text(0, report).contains("40 bytes") && text(0, report).contains("FAULT"));
         assert!(text(EXHAUSTION, report).contains("96 bytes"));
+        let deep = Report { stack_bytes: 4096, ..report };
+        assert!(text(0, deep).contains("4096 bytes of stack") && text(EXHAUSTION, deep).contains("96 bytes"));
+        let trap = sys::CUresult::CUDA_ERROR_LAUNCH_FAILED as u32;
+        assert_eq!(Report { null_bytes: 0, ..deep }.error(trap, "FAULT"), None);
         report.message = [0xff; 256];
         report.message[..4].copy_from_slice(b"oops");
         assert!(text(PANIC, report).contains("lib.rs:12:5 (oops\u{fffd}"));

@@ -12,6 +12,7 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = &sources!(
     "coroutine.h",
     "heap_cases.cpp",
+    "heap_chunks.cpp",
     "heap_copies.cpp",
     "heap_crowded.cpp",
     "heap_damage.cpp",
@@ -79,6 +80,9 @@ tests! {
     local_regions: "heap_local.cpp", [SANITIZED], [];
     local_regions_in_checked_mode: "heap_local.cpp", [CHECKED], [];
     local_regions_under_a_seeded_scheduler: "heap_local_warps.cpp", [], ["0", "200"];
+    chunks_under_a_seeded_scheduler: "heap_chunks.cpp", [], ["0", "150"];
+    chunks_in_checked_mode: "heap_chunks.cpp", [CHECKED], ["150", "40"];
+    chunks_under_thread_sanitizer: "heap_chunks.cpp", ["-fsanitize=thread", "-DLANES_ARE_THREADS"], ["0", "12"];
     kept_slabs: "heap_kept_slabs.cpp", [], [];
     reuse_of_slabs: "heap_reuse.cpp", [], [];
     damaged_metadata: "heap_damage.cpp", [], [];

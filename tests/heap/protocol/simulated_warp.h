@@ -192,7 +192,7 @@ inline void before_atomic() {
   yield();
 }
 
-inline void pause() { before_atomic(); }
+inline void pause(u32 = 0) { before_atomic(); }
 
 }  // namespace detail
 }  // namespace cuda_allocator

@@ -86,6 +86,10 @@ class TestHeap {
         page++;
         continue;
       }
+      if (state.is_chunks()) {
+        live += validate_chunks(page++, state);
+        continue;
+      }
       bool large = state.kind() == LARGE;
       REQUIRE(large || (state.kind() >= 1 && state.kind() <= CLASSES));
       SizeClass size = SizeClass::of_kind(state.kind());
@@ -123,6 +127,7 @@ class TestHeap {
         REQUIRE(!lacks || longest < rank_length(rank));
       }
     }
+    REQUIRE(region.control()->holders.value == 0);
     REQUIRE(u32(region.control()->evictions.value) == 0 && region.control()->damaged_page.value == 0);
     return live;
   }
@@ -130,6 +135,21 @@ class TestHeap {
   Region region;
 
  private:
+  u32 validate_chunks(u32 page, State state) const {
+    ChunkClass size = ChunkClass::of_kind(state.kind());
+    u32 cells = 0, blocks = 0;
+    for (u32 index = 0; index < size.page_chunks(); index++) {
+      Chunk chunk = Chunk::in_page(size, page, index);
+      u64 bits = chunk.taken(region)[0] | u64(chunk.taken(region)[1]) << 32, joined = *chunk.joined(region);
+      REQUIRE(!(bits & ~chunk.usable_cells()) && !(joined & ~joints_of(bits)));
+      cells += count_ones(bits), blocks += count_ones(bits & ~joined);
+    }
+    REQUIRE(cells > 0 && state.count() == CELL_WEIGHT * cells && cells == taken(page, PAGE_UNITS) &&
+            state.pages() == 1);
+    REQUIRE(!region.page(page)->offered || in_set(offering(region, size).id, page));
+    return blocks;
+  }
+
   bool in_set(u32 set, u32 index, u32 level = 0) const {
     return *region.set_word(set, level, index / 64) >> index % 64 & 1;
   }

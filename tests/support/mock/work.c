@@ -164,7 +164,7 @@ int cuModuleUnload(uintptr_t module) { return destroy(); }
 
 int cuModuleGetGlobal_v2(uintptr_t* start, size_t* len, uintptr_t module, const char* name) {
   *start = 0;
-  if (strcmp(name, "__cuda_allocator_null_noted") == 0) ANSWER(len, sizeof(unsigned));
+  if (strcmp(name, "__cuda_allocator_noted") == 0) ANSWER(len, 2 * sizeof(unsigned));
   ANSWER(len, strcmp(name, "scratch") == 0 ? SCRATCH_BYTES : LINK_BYTES);
 }
 

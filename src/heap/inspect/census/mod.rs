@@ -8,7 +8,9 @@ use std::iter::successors;
 use super::digest::{Digest, IN_CLASS_SET, IN_KEPT_SET, MARKED_FREE};
 use crate::{
     error::{Error, Result},
-    heap::layout::{Control, FOLLOWER_BIAS, GROUP_PAGES, RUN_LENGTHS, Region, Role, State},
+    heap::layout::{
+        CELL_WEIGHT, Control, FOLLOWER_BIAS, GROUP_PAGES, PAGE_BYTES, RUN_LENGTHS, Region, Role, State,
+    },
 };
 
 #[cfg(test)]
@@ -33,7 +35,7 @@ pub(in crate::heap) fn check_reports(control: &Control) -> Result<()> {
     }
 }
 
-/// A slab or a large block.
+/// A slab, a large block, or a page of chunks, whose slots are its cells.
 pub(in crate::heap) struct Span {
     pub(in crate::heap) page: usize,
     pub(in crate::heap) pages: usize,
@@ -41,6 +43,9 @@ pub(in crate::heap) struct Span {
     pub(in crate::heap) block_bytes: usize,
     pub(in crate::heap) slots: usize,
     pub(in crate::heap) live: usize,
+    /// Fewer than the live slots where a block has several cells.
+    pub(in crate::heap) blocks: usize,
+    pub(in crate::heap) is_chunks: bool,
 }
 
 /// One page's part of a [`Digest`].
@@ -48,6 +53,7 @@ struct PageDigest {
     state: State,
     taken: usize,
     taken_end: usize,
+    joined: usize,
     facts: u8,
 }
 
@@ -75,6 +81,9 @@ impl Census {
         }
         if self.control.evictions.value as u32 != 0 {
             return Err(damaged(0, "a thread never finished taking back a kept slab"));
+        }
+        if self.control.holders.value != 0 {
+            return Err(damaged(0, "a thread never returned its chunks"));
         }
         let (mut page, end) = (0, self.region.pages as usize);
         while page < end {
@@ -108,6 +117,7 @@ impl Census {
             state: State(digest.states[within]),
             taken: digest.taken[within].into(),
             taken_end: digest.taken_end[within].into(),
+            joined: digest.joined[within].into(),
             facts: digest.facts[within],
         }
     }
@@ -120,7 +130,9 @@ impl Census {
             Some(Role::Unused) if first.taken != 0 => Err(damaged(page, "it is unused, but has taken slots")),
             Some(Role::Unused) if first.is(MARKED_FREE) => Ok(None),
             Some(Role::First { class, block_bytes, slots, pages }) => {
-                let span = Span { page, pages, class, block_bytes, slots, live: first.state.count() };
+                let live = first.state.count();
+                let span =
+                    Span { page, pages, class, block_bytes, slots, live, blocks: live, is_chunks: false };
                 check_first_page(&span, &first).map_err(|fault| damaged(page, fault))?;
                 if pages > self.region.pages as usize - page {
                     return Err(damaged(page, "it runs past the heap's end"));
@@ -129,6 +141,17 @@ impl Census {
                     let later = self.page(page + distance);
                     check_later_page(&span, distance, &later)
                         .map_err(|fault| damaged(page + distance, fault))?;
+                }
+                Ok(Some(span))
+            }
+            Some(Role::Chunks { cell_bytes: block_bytes }) => {
+                let (slots, live) = (PAGE_BYTES / block_bytes, first.state.count() / CELL_WEIGHT);
+                let blocks = live.saturating_sub(first.joined);
+                let span =
+                    Span { page, pages: 1, class: None, block_bytes, slots, live, blocks, is_chunks: true };
+                check_first_page(&span, &first).map_err(|fault| damaged(page, fault))?;
+                if blocks == 0 || !first.state.count().is_multiple_of(CELL_WEIGHT) {
+                    return Err(damaged(page, "its cells do not add up to blocks"));
                 }
                 Ok(Some(span))
             }

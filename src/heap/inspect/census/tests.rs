@@ -60,7 +60,11 @@ impl Sample {
     }
 
     fn census(&self) -> Census {
-        Census { region: Region::new(1 << 40, PAGES, 1), control: self.control, digests: model(&self.groups) }
+        Census {
+            region: Region::new(1 << 40, PAGES, 1),
+            control: self.control,
+            digests: model(&self.groups, |_| [0; 64]),
+        }
     }
 
     fn stats(&self) -> Result<HeapStats> {

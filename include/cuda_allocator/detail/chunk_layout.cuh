@@ -1,0 +1,94 @@
+// Pages of chunks, from which the threads of Rust kernels cut small blocks of mixed sizes. A chunk is 64 cells, and a
+// block is a run of cells within one. The crate's `layout.rs` mirrors this.
+//
+//   +--------+----------------+-------------------------+-----+
+//   | joined |    chunk 0     |         chunk 1         | ... |
+//   +--------+----------------+-------------------------+-----+
+//
+// The page's record has a `taken` bit for each cell that is in a live block, or that a thread holds for its next ones.
+// The page starts with a `joined` bit for each cell that is in a live block, but is not its last.
+#pragma once
+
+#include "cuda_allocator/detail/layout.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+constexpr u32 CHUNK_CELLS = 64;
+
+// A block has at most this many cells, so that the end of a chunk wastes little.
+constexpr u32 MOST_BLOCK_CELLS = 16;
+
+// What a taken cell adds to its page's count. `free` takes one off before it knows the page's kind, and the other keeps
+// the page open until it has read the block's length.
+constexpr u32 CELL_WEIGHT = 2;
+
+// The classes have cells of 16, 64 and 256 bytes.
+struct ChunkClass {
+  static constexpr u32 LARGEST_BYTES = MOST_BLOCK_CELLS * UNIT_BYTES << 2 * (CHUNK_CLASSES - 1);
+
+  u32 index;
+
+  static CUDA_ALLOCATOR_FN ChunkClass of_kind(u32 kind) { return {kind - CHUNKS}; }
+
+  // For 0 to LARGEST_BYTES bytes.
+  static CUDA_ALLOCATOR_FN ChunkClass of_bytes(u32 bytes) {
+    return {u32(bytes > LARGEST_BYTES / 16) + (bytes > LARGEST_BYTES / 4)};
+  }
+
+  CUDA_ALLOCATOR_FN u32 kind() const { return CHUNKS + index; }
+  CUDA_ALLOCATOR_FN u32 cell_shift() const { return 4 + 2 * index; }
+  CUDA_ALLOCATOR_FN u32 chunk_bytes() const { return CHUNK_CELLS << cell_shift(); }
+  CUDA_ALLOCATOR_FN u32 page_chunks() const { return PAGE_UNITS / CHUNK_CELLS >> 2 * index; }
+  CUDA_ALLOCATOR_FN u32 cells_for(u32 bytes) const { return (saturating_sub(bytes, 1) >> cell_shift()) + 1; }
+};
+
+// A chunk, by its distance from the heap's first page in units of the smallest chunk.
+struct Chunk {
+  static constexpr u32 SHIFT = 10;
+
+  ChunkClass size;
+  u32 id;
+
+  static CUDA_ALLOCATOR_FN Chunk at(ChunkClass size, u64 offset) {
+    return {size, u32(offset >> SHIFT) & ~0u << 2 * size.index};
+  }
+  static CUDA_ALLOCATOR_FN Chunk in_page(ChunkClass size, u32 page, u32 index) {
+    return {size, page * (PAGE_BYTES >> SHIFT) + (index << 2 * size.index)};
+  }
+
+  CUDA_ALLOCATOR_FN u32 page() const { return id / (PAGE_BYTES >> SHIFT); }
+  CUDA_ALLOCATOR_FN u32 index() const { return id % (PAGE_BYTES >> SHIFT) >> 2 * size.index; }
+  CUDA_ALLOCATOR_FN u32 cell_at(u64 offset) const { return (u32(offset) >> size.cell_shift()) % CHUNK_CELLS; }
+  CUDA_ALLOCATOR_FN char* address(Region region, u32 cell) const {
+    return region.base + (u64(id) << SHIFT) + (cell << size.cell_shift());
+  }
+
+  // Two words, since the page's last users as a slab may still be clearing words of that size.
+  CUDA_ALLOCATOR_FN u32* taken(Region region) const { return &region.page(page())->taken[2 * index()]; }
+  CUDA_ALLOCATOR_FN u64* joined(Region region) const {
+    return reinterpret_cast<u64*>(region.address(page(), 0)) + index();
+  }
+
+  // All but those in which the `joined` bits lie.
+  CUDA_ALLOCATOR_FN u64 usable_cells() const {
+    return index() ? ~0ull : ~0ull << size.cells_for(size.page_chunks() * sizeof(u64));
+  }
+
+  // Whether a live block starts at `offset`, which is in this chunk. A cell that a thread holds looks like one.
+  CUDA_ALLOCATOR_FN bool starts_block(u64 offset, u64 taken, u64 joined) const {
+    return offset % (1u << size.cell_shift()) == 0 && (taken & ~(joined << 1)) >> cell_at(offset) & 1;
+  }
+};
+
+// The cells of the block that starts at cell `first`.
+CUDA_ALLOCATOR_FN u64 block_cells(u64 joined, u32 first) {
+  u64 onwards = ~0ull << first, lasts = ~joined & onwards;
+  return (lasts ^ (lasts - 1)) & onwards;
+}
+
+// The `joined` bits of a block with these cells.
+CUDA_ALLOCATOR_FN u64 joints_of(u64 cells) { return cells & cells >> 1; }
+
+}  // namespace detail
+}  // namespace cuda_allocator

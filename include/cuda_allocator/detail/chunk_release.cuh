@@ -1,0 +1,71 @@
+// Returning cells to a page of chunks. Any thread may, in either language.
+//
+//   A cell belongs to the thread whose atomic set its `taken` bit.
+//   When no thread is in the heap: count == CELL_WEIGHT * taken cells, and only the cells of blocks are joined.
+//
+// A chunk with room is `offered` in its page's record, and a page with an offer is in its class's set. Both are advice.
+#pragma once
+
+#include "cuda_allocator/detail/chunk_layout.cuh"
+#include "cuda_allocator/detail/slab.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+// The pages that offer a chunk. Medium classes have even kinds only, so this borrows the set of an odd one.
+CUDA_ALLOCATOR_FN PageSet offering(Region region, ChunkClass size) {
+  return PageSet::with_room(region, CLASSES - 1 - 2 * size.index);
+}
+
+// The caller is counted in the page.
+CUDA_ALLOCATOR_FN void offer(Region region, Chunk chunk) {
+  if (fetch_or<relaxed>(&region.page(chunk.page())->offered, 1ull << chunk.index())) return;
+  offering(region, chunk.size).insert(chunk.page());
+}
+
+// Takes a page out of the set, and puts it back if it has an offer by now.
+CUDA_ALLOCATOR_FN void withdraw(Region region, ChunkClass size, u32 page) {
+  if (!offering(region, size).remove(page) || !load<acquire>(&region.page(page)->offered)) return;
+  if (State{load<relaxed>(&region.page(page)->state)}.kind() == size.kind()) offering(region, size).insert(page);
+}
+
+// Takes `amount` off the count of a page of chunks, after a `release_fence`, and closes the page if that empties it.
+CUDA_ALLOCATOR_FN void leave_chunks(Region region, ChunkClass size, u32 page, u32 amount) {
+  State after = {fetch_add<fenced_and_deferred>(&region.page(page)->state, -u64(amount)) - amount};
+  if (after.count() || !replace<acquire>(&region.page(page)->state, after.bits, u64(0))) return;
+  withdraw(region, size, page);
+  release_fence();
+  Buddy::free<Cursors::follow>(region, page, 1);
+}
+
+// Clears the `taken` bits of `cells`, after a `release_fence`, and gives how many were set. The chunk is offered if
+// it then has `worthwhile` free cells in a row. The caller is counted in the page.
+CUDA_ALLOCATOR_FN u32 vacate(Region region, Chunk chunk, u64 cells, u32 worthwhile) {
+  u32* words = chunk.taken(region);
+  u64 before = fetch_and<fenced>(words, ~u32(cells));
+  before |= u64(fetch_and<fenced>(words + 1, ~u32(cells >> 32))) << 32;
+  if (run_starts((~before | cells) & chunk.usable_cells(), worthwhile)) offer(region, chunk);
+  return count_ones(before & cells);
+}
+
+// The cells of the live block at `offset`.
+CUDA_ALLOCATOR_FN u64 cells_of(Region region, Chunk chunk, u64 offset) {
+  return block_cells(load<relaxed>(chunk.joined(region)), chunk.cell_at(offset));
+}
+
+// Frees the block at `offset`, and gives how much the caller must take off the page's count for it.
+CUDA_ALLOCATOR_FN u32 vacate_block(Region region, ChunkClass size, u64 offset) {
+  Chunk chunk = Chunk::at(size, offset);
+  u64 cells = cells_of(region, chunk, offset);
+  if (joints_of(cells)) clear_bits(chunk.joined(region), cells);
+  release_fence();
+  return CELL_WEIGHT * vacate(region, chunk, cells, MOST_BLOCK_CELLS);
+}
+
+// The rest of a `free` that has taken one off the count of what proved to be a page of chunks.
+CUDA_ALLOCATOR_OUTLINED void finish_free_in_chunk(Region region, ChunkClass size, u32 page, u32 unit) {
+  leave_chunks(region, size, page, vacate_block(region, size, u64(page) * PAGE_BYTES + unit * UNIT_BYTES) - 1);
+}
+
+}  // namespace detail
+}  // namespace cuda_allocator

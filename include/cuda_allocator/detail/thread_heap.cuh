@@ -1,0 +1,296 @@
+// The heap as one thread of a Rust kernel sees it: the chunks that it holds, and behind them the shared heap.
+//
+// Within its chunks a thread reads no atomic's result. That is what makes them fast: ptxas starts each function that
+// does with a `YIELD`, after which the lanes of the warp that did not call it go on alone, and may never be rejoined.
+// So a thread also takes its share of chunks at its first request, when its warp is likely to be whole.
+#pragma once
+
+#include "cuda_allocator/detail/chunk_claim.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+constexpr u32 MOST_HELD = 8;
+
+// It lies in the kernel's local memory. `link/threads.rs` has its size, and zeroes it up to `request`.
+struct alignas(16) ThreadChunks {
+  u8 held[CHUNK_CLASSES];
+  bool is_holder;             // it is counted in the heap's `holders`
+  u8 skips[CHUNK_CLASSES];    // requests that go to the heap before it asks for a chunk again
+  bool has_begun;             // it has asked for its share
+  u8 longest[CHUNK_CLASSES];  // the most cells that it has lacked room for
+  bool has_waited;
+  u32 unused;
+  // A request on its slow path. In registers, it would add to those of every kernel.
+  struct {
+    size_t bytes, alignment;
+    u64 failures;  // the heap's, when the wait began
+    u32 step, share;
+  } request;
+  u32 ids[CHUNK_CLASSES][MOST_HELD];
+  u64 free[CHUNK_CLASSES][MOST_HELD];
+};
+
+static_assert(sizeof(ThreadChunks) == 336);
+
+// Each class takes whole pages, which a smaller heap would miss.
+constexpr u32 LEAST_PAGES_FOR_CHUNKS = 256;
+
+// A thread's share of a fifth of the heap. A kernel that allocates has too many registers for more than half of a
+// multiprocessor's warps.
+CUDA_ALLOCATOR_FN u32 chunk_share(Region region) {
+  if (region.pages < LEAST_PAGES_FOR_CHUNKS) return 0;
+  u32 warps = smaller(resident_warps(region), region.multiprocessors * MULTIPROCESSOR_WARPS / 2);
+  return smaller(region.pages * (PAGE_BYTES / 5 / WARP_LANES) / larger(warps, 1u), PAGE_BYTES);
+}
+
+// `Calls` has the heap as `region()`, and these of its calls, which are not inlined: `allocate`, which counts no null,
+// `count_null`, `free` and `resize_in_place`.
+template <class Calls>
+class ThreadHeap {
+ public:
+  CUDA_ALLOCATOR_FN explicit ThreadHeap(ThreadChunks& own) : own_(own) {}
+
+  // A null is one of the heap's failures if it `counts`.
+  CUDA_ALLOCATOR_FN void* allocate(size_t bytes, size_t alignment, bool counts) {
+    u32 lanes = active_lanes();
+    void* block = suits_cells(bytes, alignment) ? take_cells(own_, bytes) : nullptr;
+    if (!block) {
+      own_.request.bytes = bytes, own_.request.alignment = alignment;
+      block = allocate_slowly(own_);
+    }
+    if (ballot(lanes, !block)) {
+      // The lanes that were served wait here for the others, which must not wait for their chunks.
+      release();
+      if (!block) block = allocate_in_full_heap(own_);
+      if (!block && counts) Calls::count_null(own_.request.bytes);
+    }
+    converge(lanes);
+    return block;
+  }
+
+  // Whether a block that was asked for with `old_bytes` now serves for `bytes`.
+  CUDA_ALLOCATOR_FN bool resize_in_place(void* block, size_t old_bytes, size_t bytes) {
+    u32 lanes = active_lanes();
+    Held held = find(block);
+    // No slot is twice what was asked for.
+    bool outgrows_slot = old_bytes <= PAGE_BYTES / 2 && bytes >= 2 * larger<size_t>(old_bytes, UNIT_BYTES);
+    bool stays = held.free ? resize_cells(held, bytes) : !outgrows_slot && Calls::resize_in_place(block, bytes);
+    converge(lanes);
+    return stays;
+  }
+
+  CUDA_ALLOCATOR_FN void free(void* block) {
+    u32 lanes = active_lanes();
+    if (Held held = find(block); held.free) {
+      u64 cells = held.cells();
+      if (joints_of(cells)) clear_bits(held.chunk.joined(Calls::region()), cells);
+      *held.free |= cells;
+    } else {
+      Calls::free(block);
+    }
+    converge(lanes);
+  }
+
+  // Returns the free cells. A thread does so at its end. Its live blocks stay where they are.
+  CUDA_ALLOCATOR_FN void release() {
+    if (own_.is_holder) release_all(own_);
+  }
+
+ private:
+  static constexpr u64 ONE_HOLDER = 1, ONE_WAITER = 1ull << 32;
+
+  // A place in a chunk that this thread holds, unless `free` is null.
+  struct Held {
+    u64* free;
+    Chunk chunk;
+    u32 first;
+
+    CUDA_ALLOCATOR_FN u64 cells() const { return block_cells(load_settled(chunk.joined(Calls::region())), first); }
+  };
+
+  CUDA_ALLOCATOR_FN Held find(const void* block) const {
+    u64 offset = Calls::region().offset(block);
+#pragma unroll
+    for (u32 index = 0; index < CHUNK_CLASSES; index++) {
+      Chunk chunk = Chunk::at({index}, offset);
+#pragma unroll 1
+      for (u32 at = 0, held = own_.held[index]; at < held; at++) {
+        if (own_.ids[index][at] == chunk.id) return {&own_.free[index][at], chunk, chunk.cell_at(offset)};
+      }
+    }
+    return {};
+  }
+
+  // The lowest place that fits, so that blocks which outlive the thread lie close together. Null if there is none.
+  static CUDA_ALLOCATOR_FN void* take_cells(ThreadChunks& own, u32 bytes) {
+    ChunkClass size = ChunkClass::of_bytes(bytes);
+    u32 count = size.cells_for(bytes);
+#pragma unroll 1
+    for (u32 at = 0, held = own.held[size.index]; at < held; at++) {
+      u64 free = own.free[size.index][at], places = run_starts(free, count);
+      if (!places) continue;
+      Chunk chunk = {size, own.ids[size.index][at]};
+      u64 cells = low_bits<u64>(count) << lowest(places);
+      own.free[size.index][at] = free & ~cells;
+      if (count > 1) set_bits(chunk.joined(Calls::region()), joints_of(cells));
+      return chunk.address(Calls::region(), lowest(places));
+    }
+    return nullptr;
+  }
+
+  static CUDA_ALLOCATOR_FN bool suits_cells(size_t bytes, size_t alignment) {
+    return bytes <= ChunkClass::LARGEST_BYTES && alignment <= UNIT_BYTES;
+  }
+
+  static CUDA_ALLOCATOR_FN bool resize_cells(Held held, size_t bytes) {
+    ChunkClass size = held.chunk.size;
+    if (bytes > ChunkClass::LARGEST_BYTES || ChunkClass::of_bytes(bytes).index != size.index) return false;
+    u32 count = size.cells_for(bytes);
+    u64 before = held.cells(), room = *held.free | before;
+    if (low_bits<u64>(count) & ~(room >> held.first)) return false;
+    u64 after = low_bits<u64>(count) << held.first;
+    *held.free = room & ~after;
+    if (after > before) set_bits(held.chunk.joined(Calls::region()), joints_of(after));
+    if (after < before) clear_bits(held.chunk.joined(Calls::region()), before & ~joints_of(after));
+    return true;
+  }
+
+  // The slow paths.
+
+  static CUDA_ALLOCATOR_FN u64* holders() { return &Calls::region().control()->holders.value; }
+
+  static CUDA_ALLOCATOR_FN bool suits_cells(ThreadChunks& own) {
+    return suits_cells(own.request.bytes, own.request.alignment);
+  }
+
+  // For a request that suits cells.
+  static CUDA_ALLOCATOR_FN ChunkClass class_of(ThreadChunks& own) { return ChunkClass::of_bytes(own.request.bytes); }
+
+  CUDA_ALLOCATOR_OUTLINED void* allocate_slowly(ThreadChunks& own) {
+    u32 lanes = active_lanes();
+    bool asks = asks_for_chunks(own);
+    if ((asks || own.is_holder) && load<relaxed>(holders()) >= ONE_WAITER) ThreadHeap(own).release(), asks = false;
+    if (asks && !own.has_begun) take_share(own);
+    converge(lanes);
+    void* block = asks ? take_cells_anywhere<true>(own) : nullptr;
+    converge(lanes);
+    return block ? block : Calls::allocate(own.request.bytes, own.request.alignment);
+  }
+
+  static CUDA_ALLOCATOR_FN bool asks_for_chunks(ThreadChunks& own) {
+    own.request.share = chunk_share(Calls::region());
+    if (!suits_cells(own) || own.has_waited || class_of(own).chunk_bytes() > own.request.share) return false;
+    u8& skips = own.skips[class_of(own).index];
+    return !skips || !skips--;
+  }
+
+  // Chunks in the order of their use to most programs, as far as the share goes.
+  static CUDA_ALLOCATOR_FN void take_share(ThreadChunks& own) {
+    constexpr u32 CLASSES_IN_OCTAL = 02100010, STEPS = 7;
+    own.has_begun = true;
+#pragma unroll 1
+    for (own.request.step = 0; own.request.step < STEPS; own.request.step++) {
+      ChunkClass size = {CLASSES_IN_OCTAL >> 3 * own.request.step & 7};
+      if (size.chunk_bytes() > own.request.share) continue;
+      own.request.share -= size.chunk_bytes();
+      if (!add_chunk(own, size, true)) return;
+    }
+  }
+
+  // It takes further chunks while none has room. One that was offered may lack a long enough run.
+  template <bool may_open>
+  static CUDA_ALLOCATOR_FN void* take_cells_anywhere(ThreadChunks& own) {
+    constexpr u32 MOST_CHUNKS = 3, SKIPS_AFTER_REFUSAL = 64;
+    u8& longest = own.longest[class_of(own).index];
+    longest = larger<u32>(longest, class_of(own).cells_for(own.request.bytes));
+#pragma unroll 1
+    for (u32 added = 0;; added++) {
+      if (void* block = take_cells(own, own.request.bytes)) return block;
+      if (added == MOST_CHUNKS || !add_chunk(own, class_of(own), may_open)) break;
+    }
+    own.skips[class_of(own).index] = SKIPS_AFTER_REFUSAL;
+    return nullptr;
+  }
+
+  // If the thread has no place for another, the new chunk replaces the fullest.
+  CUDA_ALLOCATOR_OUTLINED bool add_chunk(ThreadChunks& own, ChunkClass size, bool may_open) {
+    constexpr u32 PICKS = 3, PICKS_IN_A_FULL_HEAP = 64;
+    u32 nearby = own.held[size.index] ? Chunk{size, own.ids[size.index][own.held[size.index] - 1]}.page() : NO_PAGE;
+    Claim claim = claim_chunk(Calls::region(), size, nearby, may_open ? PICKS : PICKS_IN_A_FULL_HEAP, may_open);
+    if (claim.id == NO_CHUNK) return false;
+    if (!own.is_holder) fetch_add<relaxed>(holders(), ONE_HOLDER);
+    own.is_holder = true;
+    u32 held = own.held[size.index], at = held;
+    if (held == MOST_HELD) {
+      at = 0;
+#pragma unroll 1
+      for (u32 other = 1; other < held; other++) {
+        if (count_ones(own.free[size.index][other]) < count_ones(own.free[size.index][at])) at = other;
+      }
+      release_fence();
+      give_back(own, size, at);
+    }
+    own.held[size.index] = larger(held, at + 1);
+    own.ids[size.index][at] = claim.id, own.free[size.index][at] = claim.cells;
+    return true;
+  }
+
+  // After a `release_fence`. Other threads are likely to ask for what this one did, so that decides the offer.
+  static CUDA_ALLOCATOR_FN void give_back(ThreadChunks& own, ChunkClass size, u32 at) {
+    Region region = Calls::region();
+    Chunk chunk = {size, own.ids[size.index][at]};
+    u32 cells = vacate(region, chunk, own.free[size.index][at], larger<u32>(own.longest[size.index], 1));
+    leave_chunks(region, size, chunk.page(), CELL_WEIGHT * cells + HOLDER_WEIGHT);
+  }
+
+  CUDA_ALLOCATOR_OUTLINED void release_all(ThreadChunks& own) {
+    release_fence();
+#pragma unroll 1
+    for (u32 index = 0; index < CHUNK_CLASSES; index++) {
+#pragma unroll 1
+      while (own.held[index]) give_back(own, {index}, --own.held[index]);
+    }
+    own.is_holder = false;
+    fetch_add<fenced>(holders(), -ONE_HOLDER);
+  }
+
+  // The room may be in chunks, so this thread tries those that are offered. Once in its life it also waits for the threads
+  // that hold others, which give them up at their next slow path or at their end. They may be waiting for this one, so
+  // it stops after a tenth of a second, or when some request has failed for good.
+  CUDA_ALLOCATOR_OUTLINED void* allocate_in_full_heap(ThreadChunks& own) {
+    constexpr u32 MOST_RETRIES = 16;
+    u32 pages = Calls::region().pages;
+    if (pages < LEAST_PAGES_FOR_CHUNKS || own.request.bytes > u64(pages) * PAGE_BYTES) return nullptr;
+    own.request.step = own.has_waited ? 0 : MOST_RETRIES;
+    own.request.failures = failures();
+    own.has_waited = true;
+    fetch_add<relaxed>(holders(), ONE_WAITER);
+#pragma unroll 1
+    for (;; own.request.step--) {
+      if (!is_worth_waiting(own)) own.request.step = 0;
+      void* block = suits_cells(own) ? take_cells_anywhere<false>(own) : nullptr;
+      ThreadHeap(own).release();
+      if (!block) block = Calls::allocate(own.request.bytes, own.request.alignment);
+      if (block || !own.request.step) return fetch_add<relaxed>(holders(), -ONE_WAITER), block;
+      await_holders(own);
+    }
+  }
+
+  static CUDA_ALLOCATOR_FN u64 failures() { return load<relaxed>(&Calls::region().control()->failures.value); }
+
+  static CUDA_ALLOCATOR_FN bool is_worth_waiting(ThreadChunks& own) {
+    return u32(load<acquire>(holders())) && failures() == own.request.failures;
+  }
+
+  static CUDA_ALLOCATOR_FN void await_holders(ThreadChunks& own) {
+    constexpr u32 LOOKS = 64, NANOSECONDS_BETWEEN = 100'000;
+#pragma unroll 1
+    for (u32 look = 0; look < LOOKS && is_worth_waiting(own); look++) pause(NANOSECONDS_BETWEEN);
+  }
+
+  ThreadChunks& own_;
+};
+
+}  // namespace detail
+}  // namespace cuda_allocator

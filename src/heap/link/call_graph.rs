@@ -1,0 +1,116 @@
+//! Which of a module's functions may call which.
+
+use std::collections::HashMap;
+
+use super::{
+    digraph::Digraph,
+    merge::replacement,
+    syntax::{Call, Function, Heading},
+    tokens::Tokens,
+};
+
+/// The first nodes are the functions that have a body, in their order. Next comes each of the heap's calls that is
+/// declared, and then a node for each signature, which leads to all the functions that a pointer of it can name.
+pub(super) struct CallGraph<'a> {
+    pub(super) edges: Digraph,
+    /// For each function, its calls with their nodes. A function of the driver's, such as `vprintf`, has none.
+    pub(super) calls: Vec<Vec<(Call<'a>, Option<usize>)>>,
+    /// Without their prefix.
+    heap_calls: Vec<&'a str>,
+    pub(super) is_address_taken: Vec<bool>,
+    /// For each function, the indices of the instructions at which a thread ends without a trap.
+    pub(super) ends: Vec<Vec<usize>>,
+}
+
+impl<'a> CallGraph<'a> {
+    pub(super) fn of(ptx: &'a str, functions: &[Function<'a>], declarations: &[Heading<'a>]) -> Self {
+        let mut named: Vec<_> = functions.iter().map(|function| &function.heading).collect();
+        let externs = || declarations.iter().filter(|heading| heading.is_extern);
+        let (headings, heap_calls): (Vec<_>, Vec<_>) =
+            externs().filter_map(|heading| Some((heading, replacement(heading.name)?))).unzip();
+        named.extend(headings);
+        let mut nodes: HashMap<_, _> = externs().map(|heading| (heading.name, None)).collect();
+        nodes.extend(named.iter().enumerate().map(|(node, heading)| (heading.name, Some(node))));
+
+        let mut signatures = HashMap::new();
+        let mut node_of = |call: &Call<'a>| {
+            let next = named.len() + signatures.len();
+            let by_pointer =
+                || Some(*signatures.entry((call.has_result, call.arguments.len)).or_insert(next));
+            nodes.get(call.target).copied().unwrap_or_else(by_pointer)
+        };
+        let mut calls = Vec::new();
+        for function in functions {
+            let sites = function.code.iter().filter_map(|instruction| instruction.as_call(ptx));
+            calls.push(
+                sites.map(|call| (node_of(&call), call)).map(|(node, call)| (call, node)).collect::<Vec<_>>(),
+            );
+        }
+
+        // A name that stands anywhere but in a heading or as a call's target is an address.
+        let mut other_uses = vec![0isize; named.len() + signatures.len()];
+        let headings = functions.iter().map(|function| &function.heading).chain(declarations);
+        let accounted = headings.map(|it| it.name).chain(calls.iter().flatten().map(|(call, _)| call.target));
+        for (name, change) in
+            Tokens::new(ptx).map(|token| (token.text, 1)).chain(accounted.map(|name| (name, -1)))
+        {
+            if let Some(&Some(node)) = nodes.get(name) {
+                other_uses[node] += change;
+            }
+        }
+        let is_kernel = |node: usize| named.get(node).is_some_and(|heading| heading.is_kernel);
+        let is_address_taken: Vec<_> =
+            other_uses.iter().enumerate().map(|(node, &uses)| uses > 0 && !is_kernel(node)).collect();
+
+        let mut edges: Vec<Vec<_>> =
+            calls.iter().map(|it| it.iter().filter_map(|call| call.1).collect()).collect();
+        edges.resize(is_address_taken.len(), Vec::new());
+        for (node, heading) in named.iter().enumerate().filter(|&(node, _)| is_address_taken[node]) {
+            if let Some(&signature) = signatures.get(&(heading.has_result, heading.parameters.len)) {
+                edges[signature].push(node);
+            }
+        }
+        // A thread releases its chunks at its end.
+        let ends: Vec<_> = functions.iter().map(ends_of).collect();
+        let release =
+            heap_calls.iter().position(|name| takes_chunks(name)).map(|index| functions.len() + index);
+        for node in (0..functions.len()).filter(|&node| !is_kernel(node) && !ends[node].is_empty()) {
+            edges[node].extend(release);
+        }
+        Self { edges: Digraph(edges), calls, heap_calls, is_address_taken, ends }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.edges.0.len()
+    }
+
+    /// The node's name without its prefix, if it is one of the heap's calls.
+    pub(super) fn heap_call(&self, node: usize) -> Option<&'a str> {
+        self.heap_calls.get(node.checked_sub(self.calls.len())?).copied()
+    }
+
+    pub(super) fn is_pointer(&self, node: usize) -> bool {
+        node >= self.calls.len() + self.heap_calls.len()
+    }
+}
+
+/// Whether one of the heap's calls is given the thread's chunks.
+pub(super) fn takes_chunks(heap_call: &str) -> bool {
+    heap_call.starts_with("thread_")
+}
+
+/// LLVM also writes `exit` where no thread can get, and there it stands beside a `trap`.
+fn ends_of(function: &Function<'_>) -> Vec<usize> {
+    let traps =
+        |index: usize| function.code.get(index).is_some_and(|it| it.opcode == "trap" && !it.is_guarded);
+    let is_target = |index: usize| function.labels.values().flatten().any(|&target| target == index);
+    let ends = |&index: &usize| match function.code[index].opcode {
+        "ret" => function.heading.is_kernel,
+        "exit" => {
+            let follows_trap = traps(index.wrapping_sub(1)) && !is_target(index);
+            !follows_trap && (!traps(index + 1) || is_target(index + 1))
+        }
+        _ => false,
+    };
+    (0..function.code.len()).filter(ends).collect()
+}

@@ -1,0 +1,101 @@
+//! Threads' state and stacks, as text. `tests.rs` assembles what compilers make, and the GPU tests run it.
+
+use proptest::prelude::*;
+
+use super::threads::thread;
+
+const TOP: &str = ".version 7.3 .target sm_75 .address_size 64
+    .extern .func __cuda_allocator_thread_free(.param .b64 block);
+    .extern .func (.param .b64 room) __cuda_allocator_begin_panic_report(.param .b64 file);
+    .extern .func (.param .b32 count) vprintf(.param .b64 format);";
+const PANICS: &str = ".func show(.param .b64 it) { ret; } .global .u64 table[1] = {show};
+    .func handler { call (r), __cuda_allocator_begin_panic_report, (p); P: .callprototype ()_ (.param .b64 _);
+                    call %rd1, (p), P; trap; }
+    .func out_of_bounds() { call handler; exit; trap; exit; }";
+const ARRAY: &str = ".local .align 4 .b8 depot[32768];";
+
+/// Each kernel's reserve, with at most 8 KiB for recursion.
+fn reserves(code: &str) -> Vec<(String, usize)> {
+    let ptx = format!("{TOP}{code}");
+    thread(&ptx, 8 << 10).reserves.into_iter().map(|(name, bytes)| (name.into(), bytes)).collect()
+}
+
+fn threaded(code: &str) -> String {
+    thread(&format!("{TOP}{code}"), 8 << 10).ptx.split_off(TOP.len())
+}
+
+#[test]
+fn plain_calls_are_left_to_the_driver() {
+    let code =
+        format!(".func f() {{ {ARRAY} ret; }} .entry k() {{ {ARRAY} call f; call (r), vprintf, (p); ret; }}");
+    assert_eq!((reserves(&code), threaded(&code)), (vec![], code));
+}
+
+#[test]
+fn a_kernel_that_can_only_panic_gets_room_and_no_reserve() {
+    let code = format!(
+        "{PANICS} .entry k() {{ {ARRAY} call __cuda_allocator_thread_free, (p); @!%p call out_of_bounds; ret; }}"
+    );
+    assert_eq!(reserves(&code), []);
+    assert_eq!(threaded(&code).matches("@!%p stackrestore").count(), 1);
+}
+
+#[test]
+fn only_kernels_that_recurse_or_use_pointers_get_a_reserve() {
+    let found = reserves(&format!(
+        "{PANICS} .func small() {{ .local .b32 a[10]; call small; ret; }}
+         .func ping() {{ .local .v4 .b32 a[100]; call pong; ret; }} .func pong() {{ call ping; ret; }}
+         .entry array() {{ {ARRAY} ret; }} .entry shallow() {{ call small; ret; }} .entry deep() {{ call pong; ret; }}
+         .entry pointer() {{ call %rd1, (p), P; ret; }} .entry by_name() {{ call show, (p); ret; }}"
+    ));
+    let (names, bytes): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+    assert_eq!(names, ["shallow", "deep", "pointer", "by_name"]);
+    assert!(bytes[0] > 32 * 40 && bytes[0] < 8 << 10, "{bytes:?}");
+    assert!(bytes[1] > (8 << 10) + 1600 && bytes[1] < 12 << 10, "{bytes:?}");
+}
+
+#[test]
+fn every_function_and_call_gets_the_address_but_those_of_the_driver() {
+    let ptx = threaded(
+        ".func (.param .b32 r) none; .func empty() { ret; }
+         .func (.param .b32 r) none { call.uni __cuda_allocator_thread_free, (p); ret; }
+         .entry k() { call (r), none; call empty, (); call (r), vprintf, (p); P: .callprototype _ (); call %rd1, P; ret; }",
+    );
+    let ptx = ptx.replace("%__cuda_allocator_thread", "T");
+    for expected in [
+        "r) none (.reg .b32 T);",
+        "r) none (.reg .b32 T) {",
+        "empty(.reg .b32 T) {",
+        "thread_free, (p, T);",
+        "call (r), none, (T); call empty, (T); call (r), vprintf, (p);",
+        ".callprototype _ (.reg .b32 _); call %rd1, (T), P;",
+        "k() .maxnreg 128 {",
+    ] {
+        assert!(ptx.contains(expected), "{expected} in {ptx}");
+    }
+}
+
+#[test]
+fn chunks_are_released_wherever_a_thread_can_end() {
+    let ends = |body: &str| {
+        let code = format!(
+            ".func f() {{ {body} }} .entry k() .maxntid 32 {{ call __cuda_allocator_thread_free, (p); call f; ret; }}"
+        );
+        assert!(!threaded(&code).contains("maxnreg"));
+        threaded(&code).matches("thread_end").count()
+    };
+    assert_eq!([ends("ret;"), ends("exit; trap; exit;")], [1, 1]);
+    assert_eq!([ends("@%p exit; ret;"), ends("exit; exit; trap; exit;"), ends("trap; L: exit;")], [2, 2, 2]);
+}
+
+proptest! {
+    #![proptest_config(crate::seeded::seeded(2000))]
+
+    #[test]
+    fn any_text_keeps_its_lines(
+        text in r"((\.func|\.entry|\.extern|\.local|\.b8|\.callprototype|call|ret|exit|f|g|__cuda_allocator_thread_free|9|%p|[\n@:;,(){}\[\]é]) ){0,50}"
+    ) {
+        let ptx = format!("{TOP} .func f() {{ call f; {text}");
+        prop_assert_eq!(thread(&ptx, 1024).ptx.matches('\n').count(), ptx.matches('\n').count());
+    }
+}

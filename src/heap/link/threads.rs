@@ -1,0 +1,133 @@
+//! Gives each thread of a module some state of its own: its chunks, and the depth at which its stack runs low.
+//!
+//! PTX has no variables of a thread that outlive a call. So each kernel keeps the state in its frame, and every function
+//! gets its address as a further parameter. That holds for any grid, and wherever the GPU moves a warp.
+//!
+//! ```text
+//!   | room for a panic | StackWatch | ThreadChunks |
+//!                                   ^ the address
+//! ```
+
+use super::{
+    call_graph::{CallGraph, takes_chunks},
+    rewrite::Rewrite,
+    stack::Stacks,
+    syntax::{List, Module},
+};
+
+const ADDRESS: &str = "%__cuda_allocator_thread";
+/// As in `calls.cu`, with its padding.
+const WATCH_BYTES: usize = 16;
+/// As in `thread_heap.cuh`.
+const CHUNKS_BYTES: usize = 336;
+/// Their start, in which zeros say that a thread holds nothing.
+const ZEROED_BYTES: usize = 16;
+
+/// The driver would give a kernel the registers of its own work and of the heap's slow paths together, and then half as
+/// many warps fit. With a cap it spills around those rare calls instead. This one leaves room for blocks of 512 threads.
+const REGISTER_CAP: &str = ".maxnreg 128 ";
+/// With one of these, a kernel has made its own choice.
+const REGISTER_DIRECTIVES: [&str; 3] = [".maxnreg", ".maxntid", ".reqntid"];
+
+/// A module whose threads have their state.
+pub(super) struct Threaded<'a> {
+    pub(super) ptx: String,
+    /// The kernels that need more stack than the driver gives them, and how many bytes more.
+    pub(super) reserves: Vec<(&'a str, usize)>,
+}
+
+/// A kernel gets at most `most_for_recursion` bytes of stack for that.
+pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
+    let Module { functions, declarations } = Module::read(ptx);
+    let graph = CallGraph::of(ptx, &functions, &declarations);
+    let stacks = Stacks::of(&functions, &graph);
+    let gets_chunks = |node: usize| graph.heap_call(node).is_some_and(takes_chunks);
+    let uses_chunks = graph.edges.leading_to(gets_chunks);
+    let reserve = |kernel: usize| stacks.reserve(kernel, most_for_recursion);
+    let kernels = functions.iter().enumerate().filter(|(_, function)| function.heading.is_kernel);
+    let reserves = kernels.map(|(node, kernel)| (kernel.heading.name, reserve(node)));
+    let reserves = reserves.filter(|&(_, bytes)| bytes > 0).collect();
+
+    // Nothing can follow a variadic function's last parameter.
+    let is_variadic = functions.iter().any(|function| function.heading.parameters.is_variadic);
+    if !uses_chunks[..functions.len()].contains(&true) && (is_variadic || !stacks.recurses.contains(&true)) {
+        return Threaded { ptx: ptx.into(), reserves };
+    }
+    let mut edits = Rewrite::of(ptx);
+    let parameter = format!(".reg .b32 {ADDRESS}");
+    for heading in declarations.iter().filter(|heading| !heading.is_extern && !heading.is_kernel) {
+        append(&mut edits, heading.parameters, "", &parameter);
+    }
+    for (node, function) in functions.iter().enumerate() {
+        if function.heading.is_kernel {
+            let room = if stacks.has_room[node] { stacks.room_bytes } else { 0 };
+            let chunks = if uses_chunks[node] { CHUNKS_BYTES } else { ZEROED_BYTES };
+            if uses_chunks[node] && !REGISTER_DIRECTIVES.iter().any(|it| function.heading.words.contains(it))
+            {
+                edits.insert(function.body - 1, REGISTER_CAP);
+            }
+            edits.insert(function.body, &start(room, chunks, reserve(node), stacks.margin));
+        } else {
+            append(&mut edits, function.heading.parameters, "", &parameter);
+        }
+        if stacks.recurses[node] {
+            edits.insert(function.body, &watch());
+        }
+        for (call, callee) in &graph.calls[node] {
+            let Some(callee) = *callee else { continue };
+            if stacks.moves_at(node, callee) {
+                edits.insert(call.start, &move_stack(call.guard, stacks.room_bytes - stacks.room_margin));
+            }
+            if graph.heap_call(callee).is_none() || gets_chunks(callee) {
+                append(&mut edits, call.arguments, ",", ADDRESS);
+            }
+        }
+        for prototype in function.code.iter().filter_map(|instruction| instruction.as_prototype(ptx)) {
+            append(&mut edits, prototype, "", ".reg .b32 _");
+        }
+        for end in graph.ends[node].iter().filter(|_| uses_chunks[node]).map(|&index| &function.code[index]) {
+            let guard = end.guard(ptx);
+            edits.insert(end.span.start, &format!("{guard} call __cuda_allocator_thread_end, ({ADDRESS});"));
+        }
+    }
+    Threaded { ptx: edits.finish(), reserves }
+}
+
+/// `separator` comes before a list that was left out.
+fn append(edits: &mut Rewrite<'_>, list: List, separator: &str, item: &str) {
+    let text = match list {
+        List { is_written: false, .. } => format!("{separator} ({item})"),
+        List { len: 0, .. } => item.into(),
+        _ => format!(", {item}"),
+    };
+    edits.insert(list.end, &text);
+}
+
+/// The start of a kernel. The watch's floor lies a `margin` above the end of the kernel's `reserve`.
+fn start(room: usize, chunks: usize, reserve: usize, margin: usize) -> String {
+    let (offset, depth) = (room + WATCH_BYTES, reserve.saturating_sub(margin));
+    format!(
+        ".local .align 16 .b8 __cuda_allocator_state[{}]; .reg .b32 {ADDRESS}; \
+         {{ .reg .b32 %floor; mov.u32 {ADDRESS}, __cuda_allocator_state; add.u32 {ADDRESS}, {ADDRESS}, {offset}; \
+         st.local.v4.b32 [{ADDRESS}], {{0, 0, 0, 0}}; stacksave.u32 %floor; sub.u32 %floor, %floor, {depth}; \
+         st.local.v2.b32 [{ADDRESS}+-{WATCH_BYTES}], {{%floor, {reserve}}}; }}",
+        offset + chunks
+    )
+}
+
+/// The start of a function that may recurse.
+fn watch() -> String {
+    format!(
+        "{{ .reg .b32 %top, %floor, %watch; .reg .pred %is_low; stacksave.u32 %top; \
+         sub.u32 %watch, {ADDRESS}, {WATCH_BYTES}; ld.local.b32 %floor, [%watch]; setp.lt.u32 %is_low, %top, %floor; \
+         @%is_low call __cuda_allocator_note_low_stack, (%watch); }}"
+    )
+}
+
+/// Starts a new stack at the top of the room. A reserve of zero tells the watch that nothing lies below its floor.
+fn move_stack(guard: &str, depth: usize) -> String {
+    format!(
+        "{{ .reg .b32 %top, %floor; sub.u32 %top, {ADDRESS}, {WATCH_BYTES}; sub.u32 %floor, %top, {depth}; \
+         {guard} st.local.v2.b32 [%top], {{%floor, 0}}; {guard} stackrestore.u32 %top; }}"
+    )
+}

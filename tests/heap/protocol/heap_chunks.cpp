@@ -1,0 +1,240 @@
+// Threads' chunks under the seeded scheduler, beside threads that use the plain heap. With LANES_ARE_THREADS,
+// ThreadSanitizer checks that a cell's last owner happens before its next. Usage: heap_chunks FIRST_SEED SEEDS
+#define CUDA_ALLOCATOR_WARP <watched_warp.h>
+#include <atomic>
+#include <cuda_allocator/detail/list_check.cuh>
+#include <cuda_allocator/detail/thread_heap.cuh>
+
+#include "seeds.h"
+
+#if defined(LANES_ARE_THREADS)
+constexpr bool IS_WATCHED = true;
+#else
+constexpr bool IS_WATCHED = false;
+#endif
+
+static TestHeap* linked;
+
+struct Calls {
+  static Region region() { return linked->region; }
+  static void* allocate(size_t bytes, size_t alignment) { return allocate_aligned(region(), alignment, bytes); }
+  static void count_null(size_t) { tally(region().control()->failures); }
+  static void free(void* block) { linked->heap().free(block); }
+  static bool resize_in_place(void* block, size_t bytes) {
+    return cuda_allocator::detail::resize_in_place(region(), block, linked->heap().usable_size(block), bytes);
+  }
+};
+
+// A thread of a Rust kernel, from its start to its end. The rest of its state starts as garbage, as on a GPU.
+struct Thread {
+  ThreadChunks chunks;
+  ThreadHeap<Calls> heap{chunks};
+
+  Thread() { std::memset(&chunks, 0xee, sizeof chunks), std::memset(&chunks, 0, 16); }
+  ~Thread() { heap.release(); }
+};
+
+// A block starts with its size and a tag, from which a word in each of its cells follows.
+static void* stamp(void* block, size_t bytes) {
+  if (!block) return nullptr;
+  u64 tag = u64(simulation::dice()) << 32;
+  watch_accesses(true);
+  for (size_t at = 0; at < bytes; at += at < 4096 ? UNIT_BYTES : 1024)
+    static_cast<u64*>(block)[at / 8] = tag + bytes + at;
+  watch_accesses(false);
+  return block;
+}
+
+// Gives the size.
+static size_t verify(const void* block, size_t limit = ~size_t(0)) {
+  watch_accesses(true);
+  const u64* words = static_cast<const u64*>(block);
+  size_t bytes = u32(words[0]);
+  for (size_t at = 0; at < smaller(bytes, limit); at += at < 4096 ? UNIT_BYTES : 1024)
+    REQUIRE(words[at / 8] == words[0] + at);
+  watch_accesses(false);
+  return bytes;
+}
+
+// As the kernel crate does it.
+static void* resize(Thread& thread, void* block, size_t bytes) {
+  size_t old_bytes = verify(block);
+  if (thread.heap.resize_in_place(block, old_bytes, bytes)) return verify(block, bytes), stamp(block, bytes);
+  void* moved = stamp(thread.heap.allocate(bytes, 1, false), bytes);
+  if (moved) verify(block), thread.heap.free(block);
+  return moved ? moved : block;
+}
+
+static u32 chunk_pages(const TestHeap& test) {
+  u32 pages = 0;
+  for (u32 page = 0; page < test.region.pages; page++) pages += State{test.region.page(page)->state}.is_chunks();
+  return pages;
+}
+
+static void require_like_new(TestHeap& test) {
+  REQUIRE(test.validate() == 0 && chunk_pages(test) == 0);
+  REQUIRE(test.region.control()->double_frees.value + test.region.control()->foreign_pointers.value == 0);
+  void* everything = test.heap().malloc(test.bytes());
+  REQUIRE(everything);
+  test.heap().free(everything);
+}
+
+// Blocks change hands between threads, languages and launches. In some heaps a large block comes and goes, so that pages
+// change their kind and requests fail.
+static void churn(u32 seed) {
+  std::mt19937 random(seed);
+  TestHeap test(256 << random() % 5, random() % 5);
+  linked = &test;
+  u32 warps = 2 + random() % 4, width = random() % 2 ? 1 + random() % 3 : 1 + random() % 32;
+  u32 octaves = 1 + random() % 10, slots = 1 + random() % (random() % 2 ? 4 : 60), cpp_warps = random() % 3;
+  bool is_tight = random() % 3 == 0;
+  std::vector<std::atomic<void*>> mailboxes(1 + random() % 8);
+  std::vector<std::vector<void*>> kept(warps * 32, std::vector<void*>(slots));
+  void* hoard = nullptr;
+  for (u32 launch = 0; launch < 3; launch++) {
+    simulation::run(seed * 3 + launch, warps, width, [&](u32 id) {
+      Thread thread;
+      Heap heap = test.heap();
+      bool is_cpp = (id / 32 + launch) % 4 < cpp_warps;
+      for (u32 step = 0, steps = 6 + 400 / width; step < steps; step++) {
+        if (is_tight && id == 0 && step % 16 == 5) {
+          heap.free(hoard);
+          hoard = hoard ? nullptr : heap.malloc(size_t(test.longest_free_run()) * PAGE_BYTES);
+        }
+        void*& block = kept[id][simulation::dice() % slots];
+        size_t low = 16 << simulation::dice() % octaves, bytes = (low / 2 + simulation::dice() % low) & ~7;
+        u32 choice = simulation::dice() % 8;
+        if (!block) {
+          size_t alignment = size_t(1) << (choice ? choice % 5 : 7);
+          block = stamp(is_cpp ? heap.malloc(bytes) : thread.heap.allocate(bytes, alignment, true), bytes);
+          REQUIRE(u64(block) % (is_cpp ? UNIT_BYTES : larger<size_t>(alignment, UNIT_BYTES)) == 0);
+        } else if (choice < 2 && !is_cpp) {
+          block = resize(thread, block, bytes);
+        } else if (choice < 2) {
+          if (void* resized = heap.realloc(block, bytes)) verify(resized, bytes), block = stamp(resized, bytes);
+        } else if (choice < 4) {
+          block = mailboxes[simulation::dice() % mailboxes.size()].exchange(block, std::memory_order_acq_rel);
+        } else {
+          size_t asked = verify(block);
+          REQUIRE(choice > 4 || heap.usable_size(block) >= asked);
+          is_cpp ? heap.free(block) : thread.heap.free(block);
+          block = nullptr;
+        }
+      }
+    });
+    std::vector<void*> live(mailboxes.begin(), mailboxes.end());
+    for (auto& blocks : kept) live.insert(live.end(), blocks.begin(), blocks.end());
+    live.erase(std::remove(live.begin(), live.end(), nullptr), live.end());
+    REQUIRE(test.validate() == live.size() + (hoard != nullptr));
+    for (void* block : live) {
+      size_t usable = test.heap().usable_size(block);
+      REQUIRE(usable >= verify(block) && live_block_bytes(test.region, block) == usable);
+      REQUIRE(usable == UNIT_BYTES || !live_block_bytes(test.region, static_cast<char*>(block) + UNIT_BYTES));
+    }
+  }
+  simulation::run(seed, warps, width, [&](u32 id) {
+    for (void* block : kept[id]) test.heap().free(block);
+  });
+  for (auto& mailbox : mailboxes) test.heap().free(mailbox);
+  test.heap().free(hoard);
+  require_like_new(test);
+}
+
+// Threads that come one after another fill the same chunks with what they leave.
+static void survivors_share_chunks(u32 seed) {
+  constexpr u32 LAUNCHES = 60, WARPS = 2, BYTES = 64;
+  TestHeap test(2048, FULL_PRECISION);
+  linked = &test;
+  for (u32 launch = 0; launch < LAUNCHES; launch++) {
+    simulation::run(seed + launch, WARPS, 32, [&](u32) {
+      Thread thread;
+      void* before = thread.heap.allocate(1 + simulation::dice() % 2000, 1, true);
+      REQUIRE(before && thread.heap.allocate(BYTES, 1, true));
+      thread.heap.free(before);
+    });
+  }
+  REQUIRE(test.validate() == LAUNCHES * WARPS * 32);
+  REQUIRE(chunk_pages(test) > 0 && chunk_pages(test) * PAGE_BYTES <= 4 * BYTES * test.validate());
+}
+
+// A request for all of the heap is served, though its own thread and others have taken chunks.
+static void chunks_make_way(u32 seed) {
+  std::mt19937 random(seed);
+  TestHeap test(1024, FULL_PRECISION);
+  linked = &test;
+  u32 warps = 1 + random() % 3, width = 1 + random() % 4, ready = 0;
+  simulation::run(
+      seed, warps, width,
+      [&](u32 id) {
+        Thread thread;
+        thread.heap.free(thread.heap.allocate(100, 1, true));
+        REQUIRE(thread.chunks.is_holder);
+        for (ready++; ready < warps * width;) cuda_allocator::detail::pause();
+        for (u32 turns = id ? 20 : 0; turns; turns--) cuda_allocator::detail::pause();
+        if (id == 0) REQUIRE(thread.heap.allocate(test.bytes(), 1, true));
+      },
+      [] { return simulation::dice() % 4; });
+  REQUIRE(test.validate() == 1 && test.failures() == 0);
+}
+
+// Chunks take a quarter of the heap at most, and blocks of one size fill it nearly as well as without them.
+static void one_size_fills_the_heap(size_t bytes) {
+  TestHeap test(1024, FULL_PRECISION);
+  linked = &test;
+  size_t blocks = 0;
+  for (bool is_full = false; !is_full;) {
+    Thread thread;
+    for (u32 turn = 0; turn < 37 && !is_full; turn++) blocks += !(is_full = !thread.heap.allocate(bytes, 1, true));
+  }
+  REQUIRE(test.validate() == blocks && test.failures() == 1 && chunk_pages(test) <= test.region.pages / 4 + 32);
+  REQUIRE(blocks >= 0.94 * test.region.pages * test.class_of(bytes).slab_slots());
+}
+
+// A thread that holds a chunk but none of its cells must not take the page's next blocks for its own.
+static void a_held_page_keeps_its_kind() {
+  TestHeap test(256, FULL_PRECISION);
+  linked = &test;
+  Thread thread;
+  std::vector<void*> blocks;
+  u64* free = thread.chunks.free[0];
+  do blocks.push_back(thread.heap.allocate(16, 1, true));
+  while (std::any_of(free, free + thread.chunks.held[0], [](u64 cells) { return cells; }));
+  for (void* block : blocks) test.heap().free(block);
+  REQUIRE(test.state_of(blocks[0]).is_chunks());
+  thread.heap.release();
+  require_like_new(test);
+}
+
+static void misuse_is_counted() {
+  TestHeap test(1024, FULL_PRECISION);
+  linked = &test;
+  char *first, *second;
+  {
+    Thread thread;
+    first = static_cast<char*>(thread.heap.allocate(300, 1, true));
+    second = static_cast<char*>(thread.heap.allocate(300, 1, true));
+  }
+  char* page = test.region.address(test.page_of(first), 0);
+  for (char* wrong : {first + 16, first + 64, page}) test.heap().free(wrong);
+  test.heap().free(first), test.heap().free(first);
+  REQUIRE(test.region.control()->foreign_pointers.value == 3 && test.region.control()->double_frees.value == 1);
+  REQUIRE(test.validate() == 1 && test.heap().usable_size(second) == 320 && !test.heap().usable_size(first));
+}
+
+static void run_fixed_cases(u32 seed) {
+  for (size_t bytes : {48, 208, 272, 600, 832, 1040, 3300, 4096}) {
+    std::fprintf(stderr, "\rblocks of %zu ", bytes);
+    one_size_fills_the_heap(bytes);
+  }
+  a_held_page_keeps_its_kind();
+  if (CHECKED) misuse_is_counted();
+  survivors_share_chunks(seed);
+}
+
+int main(int argc, char** argv) {
+  Seeds seeds(argc, argv);
+  watch_accesses(false);
+  if (!IS_WATCHED) run_fixed_cases(seeds.first);
+  seeds.each([](u32 seed) { churn(seed), chunks_make_way(seed); });
+  watch_accesses(true);
+}
