@@ -103,8 +103,9 @@ impl KernelHeap {
     /// [`Error::KernelOutOfMemory`]. So does `?` on an error of cudarc's.
     ///
     /// The driver compiles the PTX, which takes seconds until its cache has it. This call waits for the default
-    /// stream, and the driver may wait for running kernels. It raises the context's `CU_LIMIT_STACK_SIZE`, if that
-    /// leaves a kernel under 768 bytes for recursion and for calls through pointers.
+    /// stream, and the driver may wait for running kernels. If a kernel recurses or calls through pointers, this
+    /// raises the context's `CU_LIMIT_STACK_SIZE` for about 32 levels, or for as many as fit in a thirty-second of the
+    /// card's memory. A fault beyond that gives [`Error::KernelStackOverflow`].
     ///
     /// ```no_run
     /// # use cuda_allocator::{KernelHeap, Result, cudarc::nvrtc::Ptx};

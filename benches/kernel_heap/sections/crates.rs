@@ -14,12 +14,15 @@ use crate::{
 };
 
 const DOCUMENTS: usize = 1_000_000;
+const THREAD_BYTES: usize = 32 << 10;
 const HEAPS: [usize; 3] = [HEAP, 2 << 30, 512 << 20];
 
 #[derive(Clone, Copy)]
 enum Grid {
     /// The default `LaunchPlan`.
     Resident,
+    /// The same, with no more threads than this heap has `THREAD_BYTES` for.
+    Within(usize),
     ThreadForEachItem,
 }
 
@@ -36,10 +39,10 @@ impl Job<'_> {
 
     /// The median milliseconds, and the last launch's results.
     fn run(&self, bench: &Bench, kernel: &CudaFunction, grid: Grid, repeats: u32) -> Result<(f32, Vec<u64>)> {
+        let plan = LaunchPlan::for_kernel(&bench.device, kernel);
         let config = match grid {
-            Grid::Resident => {
-                LaunchPlan::for_kernel(&bench.device, kernel).build(self.items as u64)?.config()
-            }
+            Grid::Resident => plan.build(self.items as u64)?.config(),
+            Grid::Within(heap) => plan.heap_budget(heap, THREAD_BYTES).build(self.items as u64)?.config(),
             Grid::ThreadForEachItem => LaunchConfig {
                 grid_dim: (self.items.div_ceil(256) as u32, 1, 1),
                 block_dim: (256, 1, 1),
@@ -67,11 +70,12 @@ impl Job<'_> {
                 format!("`{}`, {} | {cpu:.0} | {}", self.kernel, self.items, size_name(bytes as u64));
             bench.row(&labels, bytes, |_, heap| {
                 let kernel = self.link(heap)?;
-                let [resident, each] = [Grid::Resident, Grid::ThreadForEachItem].map(|grid| -> Result<f32> {
+                let grids = [Grid::Resident, Grid::Within(bytes), Grid::ThreadForEachItem];
+                let [resident, within, each] = grids.map(|grid| -> Result<f32> {
                     let (time, results) = self.run(bench, &kernel, grid, 3)?;
                     if results == expected { Ok(time) } else { Err("a checksum is wrong".into()) }
                 });
-                Ok(format!("{:.1} | {:.1} | {}", resident?, each?, kernel.num_regs()?))
+                Ok(format!("{:.1} | {:.1} | {:.1} | {}", resident?, within?, each?, kernel.num_regs()?))
             });
         }
     }
@@ -92,7 +96,15 @@ fn on_the_cpu(items: usize, job: impl Fn(u64) -> u64 + Sync) -> (f64, Vec<u64>) 
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     let cpu = format!("{} CPU threads", thread::available_parallelism()?);
-    table(&["Job, items", &cpu, "Heap", "Default plan", "A thread for each item", "Registers"]);
+    table(&[
+        "Job, items",
+        &cpu,
+        "Heap",
+        "Default plan",
+        "With `heap_budget`",
+        "A thread for each item",
+        "Registers",
+    ]);
     let (mut text, mut starts) = (Vec::new(), vec![0]);
     for id in 0..DOCUMENTS {
         text.extend(json::document(id as u64));
