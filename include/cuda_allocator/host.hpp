@@ -17,6 +17,7 @@
 #include <utility>
 #include <vector>
 
+#include "cuda_allocator/detail/format.hpp"
 #include "cuda_allocator/heap.cuh"
 
 namespace cuda_allocator {
@@ -34,25 +35,6 @@ class Error : public std::runtime_error {
 };
 
 namespace detail {
-
-// The sizing policy. A test compares the bytes that it leads to with those of the crate's `layout.rs`.
-constexpr size_t SMALLEST_HEAP = 1 << 20, LARGEST_HEAP = size_t(State::MOST_PAGES) * PAGE_BYTES;
-
-constexpr size_t groups_for(size_t pages) { return (pages + GROUP_PAGES - 1) / GROUP_PAGES; }
-
-constexpr size_t metadata_bytes(size_t pages) {
-  return (sizeof(Control) + groups_for(pages) * sizeof(Group) + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
-}
-
-// The most pages that fit in `bytes` together with their metadata.
-constexpr size_t pages_in(size_t bytes) {
-  size_t pages = (bytes - metadata_bytes(bytes / PAGE_BYTES)) / PAGE_BYTES;
-  while (metadata_bytes(pages + 1) + (pages + 1) * PAGE_BYTES <= bytes) pages++;
-  return pages;
-}
-
-// Each class in use costs a page, so a small heap has fewer of them.
-constexpr u32 precision_for(size_t pages) { return (pages >= 32) + (pages >= 64) + (pages >= 256) + (pages >= 1024); }
 
 inline void require(cudaError_t status, const std::string& action) {
   if (status == cudaSuccess) return;
@@ -124,10 +106,6 @@ struct FreeWhenIdle {
   }
 };
 
-struct DestroyStream {
-  void operator()(cudaStream_t stream) const noexcept { cudaStreamDestroy(stream); }
-};
-
 }  // namespace detail
 
 // Owns a heap on the device that was current when it was made. Pass it to a kernel that takes a `Heap`.
@@ -154,14 +132,10 @@ class KernelHeap {
     DeviceGuard current(device);
     free_earlier_heaps();
     require(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "asking the device");
-    // The runtime does not promise an address that is aligned to a page.
     void* memory = nullptr;
-    require(cudaMalloc(&memory, bytes + PAGE_BYTES), "allocating a kernel heap of " + std::to_string(bytes) + " bytes");
+    require(cudaMalloc(&memory, padded(bytes)), "allocating a kernel heap of " + std::to_string(bytes) + " bytes");
     memory_ = {memory, FreeWhenIdle{device}};
-
-    std::size_t pages = pages_in(bytes);
-    char* base = static_cast<char*>(memory) + (0 - u64(memory)) % PAGE_BYTES + metadata_bytes(pages);
-    region_ = {base, u32(pages), u32(groups_for(pages)), u32(multiprocessors), precision_for(pages)};
+    region_ = region_in(memory, bytes, multiprocessors);
     format();
   }
 
@@ -200,7 +174,8 @@ class KernelHeap {
     if (capture != cudaStreamCaptureStatusNone) require(cudaErrorStreamCaptureUnsupported, "waiting for a kernel heap");
 
     Control copy;
-    require(cudaMemcpyAsync(&copy, control(), sizeof copy, cudaMemcpyDeviceToHost, stream), "reading a kernel heap");
+    require(cudaMemcpyAsync(&copy, control_address(region_), sizeof copy, cudaMemcpyDeviceToHost, stream),
+            "reading a kernel heap");
     require(cudaStreamSynchronize(stream), "waiting for a kernel heap");
     if (copy.damaged_page.value) {
       throw Error(cudaErrorIllegalState,
@@ -212,33 +187,12 @@ class KernelHeap {
 
  private:
   int device() const { return memory_.get_deleter().device; }
-  char* control() const { return region_.base - sizeof(detail::Control); }
-  char* group(std::size_t index) const { return control() - (index + 1) * sizeof(detail::Group); }
-  char* free_word(std::size_t index) const {
-    return group(index) + detail::SETS_OFFSET + detail::FREE_SET * sizeof(detail::u64);
-  }
 
-  // Zeroes the metadata, and sets a bit for each page in the free set.
   void format() {
-    using namespace detail;
     const std::string action = "formatting a kernel heap";
-    // Work on the default stream would end a capture on any stream that it synchronises with.
-    cudaStream_t stream = nullptr;
-    require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), action);
-    const std::unique_ptr<CUstream_st, DestroyStream> owner(stream);
-
-    char* lowest = group(region_.groups - 1);
-    require(cudaMemsetAsync(lowest, 0, region_.base - lowest, stream), action);
-    // A later group lies lower.
-    if (u32 whole = region_.pages / GROUP_PAGES) {
-      require(cudaMemset2DAsync(free_word(whole - 1), sizeof(Group), 0xff, sizeof(u64), whole, stream), action);
-    }
-    const u64 rest = (u64(1) << region_.pages % GROUP_PAGES) - 1;
-    if (rest) {
-      char* last = free_word(region_.groups - 1);
-      require(cudaMemcpyAsync(last, &rest, sizeof rest, cudaMemcpyHostToDevice, stream), action);
-    }
-    require(cudaStreamSynchronize(stream), action);
+    const detail::SideStream stream;
+    detail::require(stream.status(), action);
+    detail::require(detail::format(region_, stream), action);
   }
 
   // First, so that `&heap` serves in the arguments of `cudaLaunchKernel`.

@@ -23,6 +23,7 @@ pub(super) const HEADERS: &[(&str, &str)] = headers![
     "cuda_allocator/detail/contents.cuh",
     "cuda_allocator/detail/copy.cuh",
     "cuda_allocator/detail/estimate.cuh",
+    "cuda_allocator/detail/format.hpp",
     "cuda_allocator/detail/free_runs.cuh",
     "cuda_allocator/detail/hash.cuh",
     "cuda_allocator/detail/hints.cuh",

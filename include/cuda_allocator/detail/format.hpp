@@ -1,0 +1,86 @@
+// Sizes and formats a heap from the host. It throws nothing and needs no C++ library, because `drop_in.cuh` puts it
+// into programs that did not ask for either.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda_allocator/detail/layout.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+// The sizing policy. A test compares the bytes that it leads to with those of the crate's `layout.rs`.
+constexpr size_t SMALLEST_HEAP = 1 << 20, LARGEST_HEAP = size_t(State::MOST_PAGES) * PAGE_BYTES;
+
+constexpr size_t groups_for(size_t pages) { return (pages + GROUP_PAGES - 1) / GROUP_PAGES; }
+
+constexpr size_t metadata_bytes(size_t pages) {
+  return (sizeof(Control) + groups_for(pages) * sizeof(Group) + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
+}
+
+// The most pages that fit in `bytes` together with their metadata.
+constexpr size_t pages_in(size_t bytes) {
+  size_t pages = (bytes - metadata_bytes(bytes / PAGE_BYTES)) / PAGE_BYTES;
+  while (metadata_bytes(pages + 1) + (pages + 1) * PAGE_BYTES <= bytes) pages++;
+  return pages;
+}
+
+// Each class in use costs a page, so a small heap has fewer of them.
+constexpr u32 precision_for(size_t pages) { return (pages >= 32) + (pages >= 64) + (pages >= 256) + (pages >= 1024); }
+
+// What to allocate for a heap of `bytes`, since the runtime does not promise an address that is aligned to a page.
+constexpr size_t padded(size_t bytes) { return bytes + PAGE_BYTES; }
+
+// Places a heap of `bytes` in an allocation of `padded(bytes)`.
+inline Region region_in(void* memory, size_t bytes, int multiprocessors) {
+  const size_t pages = pages_in(bytes);
+  char* base = static_cast<char*>(memory) + (0 - u64(memory)) % PAGE_BYTES + metadata_bytes(pages);
+  return {base, u32(pages), u32(groups_for(pages)), u32(multiprocessors), precision_for(pages)};
+}
+
+inline char* control_address(Region region) { return region.base - sizeof(Control); }
+
+// A later group lies lower.
+inline char* group_address(Region region, size_t group) {
+  return control_address(region) - (group + 1) * sizeof(Group);
+}
+
+inline char* free_word_address(Region region, size_t group) {
+  return group_address(region, group) + SETS_OFFSET + FREE_SET * sizeof(u64);
+}
+
+// A stream for the host's own copies. Work on the default stream would end a capture on any stream that it
+// synchronises with.
+class SideStream {
+ public:
+  SideStream() : status_(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking)) {}
+  SideStream(const SideStream&) = delete;
+  ~SideStream() {
+    if (status_ == cudaSuccess) cudaStreamDestroy(stream_);
+  }
+
+  cudaError_t status() const { return status_; }
+  operator cudaStream_t() const { return stream_; }
+
+ private:
+  cudaStream_t stream_ = nullptr;
+  cudaError_t status_;
+};
+
+// Zeroes the metadata, sets a bit for each page in the free set, and waits for both.
+inline cudaError_t format(Region region, cudaStream_t stream) {
+  char* lowest = group_address(region, region.groups - 1);
+  cudaError_t status = cudaMemsetAsync(lowest, 0, size_t(region.base - lowest), stream);
+  const u32 whole = region.pages / GROUP_PAGES;
+  if (!status && whole) {
+    status = cudaMemset2DAsync(free_word_address(region, whole - 1), sizeof(Group), 0xff, sizeof(u64), whole, stream);
+  }
+  const u64 rest = (u64(1) << region.pages % GROUP_PAGES) - 1;
+  if (!status && rest) {
+    status = cudaMemcpyAsync(free_word_address(region, whole), &rest, sizeof rest, cudaMemcpyHostToDevice, stream);
+  }
+  return status ? status : cudaStreamSynchronize(stream);
+}
+
+}  // namespace detail
+}  // namespace cuda_allocator
