@@ -21,7 +21,8 @@ fn every_kernel_compiles() {
     let kernels: Vec<_> = folders.iter().flat_map(|folder| files_below(Path::new(folder), "cu")).collect();
     assert!(kernels.len() > 10);
     // A whole program, with its host side, is for nvcc alone.
-    for kernel in kernels.iter().filter(|file| !fs::read_to_string(file).unwrap().contains("host.hpp")) {
+    let has_host_side = |source: String| source.contains("host.hpp") || source.contains("<<<");
+    for kernel in kernels.iter().filter(|file| !has_host_side(fs::read_to_string(file).unwrap())) {
         let options = CompileOptions::new().flag(format!("-I{}", kernel.parent().unwrap().display()));
         let cubin = options.image(&fs::read_to_string(kernel).unwrap(), (9, 0));
         assert!(
@@ -64,7 +65,9 @@ fn one_include_has_every_container() {
 fn a_program_keeps_its_own_macros() {
     const TAKEN: &str =
         "ALIGNMENT CHECKED CLASSES DRY FOLLOWER GROUP K LARGE MOST PATIENCE SETS T TOP UNUSED V VACANT";
-    let headers = files_below(Path::new("include"), "cuh");
+    let mut headers = files_below(Path::new("include"), "cuh");
+    // It is for nvcc alone.
+    headers.retain(|header| !header.ends_with("drop_in.cuh"));
     let text: String = headers.iter().map(|header| fs::read_to_string(header).unwrap()).collect();
     let mut macros: BTreeSet<_> = text
         .split(|letter: char| !letter.is_ascii_alphabetic())

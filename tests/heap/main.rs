@@ -12,6 +12,8 @@ mod builds;
 mod capture;
 mod convergence;
 mod damage;
+#[cfg(target_os = "linux")]
+mod drop_in;
 mod features;
 mod host;
 mod kernel_costs;

@@ -1,0 +1,201 @@
+// Makes the current context's heap for `drop_in.cuh`, and connects the units to it.
+#pragma once
+
+#include "cuda_allocator/detail/drop_in_size.hpp"
+#include "cuda_allocator/detail/drop_in_stack.hpp"
+#include "cuda_allocator/detail/drop_in_units.hpp"
+
+// A shared library must not borrow these from another, which can have another copy of the runtime.
+#pragma GCC visibility push(hidden)
+namespace cuda_allocator {
+namespace detail {
+namespace drop_in {
+
+// A context's id is never reused, so it tells of another device, and of a reset by any code in the process.
+inline bool find_context(u64& id) {
+  using GetId = int (*)(void* context, u64* id);
+  static const GetId get_id = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault, nullptr);
+#else
+    cudaGetDriverEntryPoint("cuCtxGetId", &function, cudaEnableDefault, nullptr);
+#endif
+    return reinterpret_cast<GetId>(function);
+  }();
+  return get_id && get_id(nullptr, &id) == 0;
+}
+
+// Allows the calls that a graph capture on any thread would forbid, such as `cudaMalloc`.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+// The heap of the current context, for as long as no other thread can change a link.
+class ContextHeap {
+ public:
+  // Creating the stream also starts the context, as the program's own call would have.
+  ContextHeap() {
+    if (stream_.status() != cudaSuccess || !find_context(context_)) return;
+    for (Unit* unit = process.units; unit && !exists(); unit = unit->next) {
+      void* link = unit->find_link();
+      if (link && copy(&link_, link, sizeof link_, cudaMemcpyDeviceToHost) == cudaSuccess) is_possible_ = true;
+    }
+  }
+
+  // False with no GPU, after a kernel's fault, or if no unit has code for this device.
+  bool is_possible() const { return is_possible_; }
+  bool exists() const { return link_.memory != nullptr; }
+  size_t bytes() const { return link_.bytes; }
+
+  // Prints the cause of a failure.
+  cudaError_t make(size_t size) {
+    int device = 0, multiprocessors = 0;
+    void* memory = nullptr;
+    cudaError_t status = cudaGetDevice(&device);
+    if (!status) status = cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
+    // No device has this much, so a size beyond the largest fails as any other that is too large.
+    if (!status) status = cudaMalloc(&memory, size > LARGEST_HEAP ? size_t(1) << 60 : padded(size));
+    if (!status) {
+      const Region region = region_in(memory, size, multiprocessors);
+      status = format(region, stream_);
+      if (!status) link_ = {region, memory, size};
+      else cudaFree(memory);
+    }
+    if (status) {
+      fprintf(stderr,
+              "cuda_allocator: cannot make a heap of %zu bytes on device %d: %s; CUDA_ALLOCATOR_HEAP_SIZE or "
+              "cudaLimitMallocHeapSize sets the size\n",
+              size, device, cudaGetErrorString(status));
+    }
+    return status;
+  }
+
+  cudaError_t connect() {
+    reserve_stack(lock_);
+    const cudaError_t status = write_links();
+    if (!status) note_connected(context_, lock_);
+    return status;
+  }
+
+  // Frees the heap unless a page of it is in use, which leaves `exists` true.
+  cudaError_t free_if_unused(const LaunchingLock&) {
+    cudaError_t status = cudaDeviceSynchronize();
+    u32 free_pages = 0;
+    if (!status) status = count_free_pages(free_pages);
+    if (status || free_pages != link_.region.pages) return status;
+    void* memory = link_.memory;
+    link_ = {};
+    forget_connections(lock_);
+    status = write_links();
+    return status ? status : cudaFree(memory);
+  }
+
+ private:
+  cudaError_t copy(void* to, const void* from, size_t size, cudaMemcpyKind kind) {
+    const cudaError_t status = cudaMemcpyAsync(to, from, size, kind, stream_);
+    return status ? status : cudaStreamSynchronize(stream_);
+  }
+
+  // A running kernel may be reading its link, but then the bytes do not change.
+  cudaError_t write_links() {
+    for (Unit* unit = process.units; unit; unit = unit->next) {
+      void* link = unit->find_link();
+      if (!link) continue;
+      const cudaError_t status = cudaMemcpyAsync(link, &link_, sizeof link_, cudaMemcpyHostToDevice, stream_);
+      if (status) return status;
+    }
+    return cudaStreamSynchronize(stream_);
+  }
+
+  cudaError_t count_free_pages(u32& count) {
+    constexpr u32 AT_ONCE = 1024;
+    u64 words[AT_ONCE];
+    for (u32 left = link_.region.groups; left;) {
+      const u32 groups = left < AT_ONCE ? left : AT_ONCE;
+      cudaError_t status = cudaMemcpy2DAsync(words, sizeof(u64), free_word_address(link_.region, left - 1),
+                                             sizeof(Group), sizeof(u64), groups, cudaMemcpyDeviceToHost, stream_);
+      if (!status) status = cudaStreamSynchronize(stream_);
+      if (status) return status;
+      for (u32 group = 0; group < groups; group++) count += u32(__builtin_popcountll(words[group]));
+      left -= groups;
+    }
+    return cudaSuccess;
+  }
+
+  const ConnectingLock lock_;
+  const RelaxedCapture relaxed_;
+  const SideStream stream_;
+  u64 context_ = 0;
+  Link link_ = {};
+  bool is_possible_ = false;
+};
+
+__attribute__((noinline, cold)) inline void connect_context() {
+  // A bad value is reported even where there is no GPU.
+  size_from_environment();
+  ContextHeap heap;
+  // The program's own call then fails, with the error that it would have had anyway.
+  if (!heap.is_possible()) return;
+  size_t limit = 0;
+  cuda_allocator_real_get_limit(&limit, cudaLimitMallocHeapSize);
+  if (!heap.exists() && heap.make(size_for_limit(limit))) end_program();
+  if (cudaError_t status = heap.connect()) {
+    fprintf(stderr, "cuda_allocator: cannot connect the kernels to their heap: %s\n", cudaGetErrorString(status));
+    end_program();
+  }
+}
+
+// Makes a call of the runtime once every unit is connected in the current context.
+template <class Function, class... Arguments>
+cudaError_t when_connected(Function* function, Arguments... arguments) {
+  const LaunchingLock lock(LaunchingLock::shared);
+  u64 context = 0;
+  if (!find_context(context) || !is_connected(context)) connect_context();
+  return function(arguments...);
+}
+
+inline cudaError_t get_heap_limit(size_t* limit) {
+  const ContextHeap heap;
+  const cudaError_t status = cuda_allocator_real_get_limit(limit, cudaLimitMallocHeapSize);
+  if (!status) *limit = heap.exists() ? heap.bytes() : size_for_limit(*limit);
+  return status;
+}
+
+// CUDA lets a program set the limit until a kernel that allocates has run, so an unused heap is replaced.
+inline cudaError_t set_heap_limit(size_t limit) {
+  const size_t bytes = size_for_limit(limit);
+  const LaunchingLock no_launches(LaunchingLock::exclusive);
+  ContextHeap heap;
+  if (!heap.is_possible()) return cuda_allocator_real_set_limit(cudaLimitMallocHeapSize, limit);
+  const size_t before = heap.bytes();
+  if (bytes == before) return cudaSuccess;
+  if (heap.exists()) {
+    if (cudaError_t status = heap.free_if_unused(no_launches)) return status;
+  }
+  if (heap.exists()) {
+    fprintf(stderr,
+            "cuda_allocator: the heap stays at %zu bytes, since kernels have used it; set cudaLimitMallocHeapSize "
+            "earlier\n",
+            before);
+    // This gives `cudaErrorInvalidValue` and makes it the thread's last error, as CUDA's own refusal does.
+    return cudaMalloc(static_cast<void**>(nullptr), 1);
+  }
+  const cudaError_t status = heap.make(bytes);
+  if (status && (!before || heap.make(before))) return status;
+  // A library without the header still needs the limit. CUDA takes that memory only once a kernel calls its `malloc`.
+  if (!status && cuda_allocator_real_set_limit(cudaLimitMallocHeapSize, limit)) cudaGetLastError();
+  const cudaError_t connecting = heap.connect();
+  return status ? status : connecting;
+}
+
+}  // namespace drop_in
+}  // namespace detail
+}  // namespace cuda_allocator
+#pragma GCC visibility pop

@@ -1,0 +1,49 @@
+// Adds the stack that the heap's calls need to the program's limit. CUDA cannot size the stack of a kernel that
+// recurses, and gives it the limit alone.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda_allocator/detail/drop_in_units.hpp"
+
+// The runtime's own functions, whose names lead to the hooks.
+extern "C" cudaError_t cuda_allocator_real_get_limit(size_t*, cudaLimit) __asm__("cudaDeviceGetLimit");
+extern "C" cudaError_t cuda_allocator_real_set_limit(cudaLimit, size_t) __asm__("cudaDeviceSetLimit");
+
+#pragma GCC visibility push(hidden)
+namespace cuda_allocator {
+namespace detail {
+namespace drop_in {
+
+constexpr size_t DEFAULT_STACK = 1024;
+
+// For a program that has not set the limit. With no memory for more stack, most kernels still run.
+inline void reserve_stack(const ConnectingLock&) {
+  const size_t wanted = DEFAULT_STACK + process.extra_stack;
+  size_t limit = 0;
+  if (cuda_allocator_real_get_limit(&limit, cudaLimitStackSize) || limit >= wanted) return;
+  if (cuda_allocator_real_set_limit(cudaLimitStackSize, wanted)) cudaGetLastError();
+}
+
+inline cudaError_t set_stack_limit(size_t limit) {
+  const ConnectingLock lock;
+  const size_t wanted = (limit < DEFAULT_STACK ? DEFAULT_STACK : limit) + process.extra_stack;
+  if (wanted > limit) {
+    if (cuda_allocator_real_set_limit(cudaLimitStackSize, wanted) == cudaSuccess) return cudaSuccess;
+    cudaGetLastError();
+  }
+  return cuda_allocator_real_set_limit(cudaLimitStackSize, limit);
+}
+
+// The program reads back what it set.
+inline cudaError_t get_stack_limit(size_t* limit) {
+  const ConnectingLock lock;
+  const cudaError_t status = cuda_allocator_real_get_limit(limit, cudaLimitStackSize);
+  if (!status && *limit >= DEFAULT_STACK + process.extra_stack) *limit -= process.extra_stack;
+  return status;
+}
+
+}  // namespace drop_in
+}  // namespace detail
+}  // namespace cuda_allocator
+#pragma GCC visibility pop
