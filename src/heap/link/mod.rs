@@ -5,6 +5,7 @@ mod digraph;
 mod lockstep;
 mod merge;
 mod rewrite;
+mod rustc;
 mod stack;
 mod syntax;
 #[cfg(test)]
@@ -92,9 +93,10 @@ impl Links {
         let capability = device.capabilities().compute_capability;
         let calls = Calls::best_for(capability, driver::version()?);
         let text = text::text_of(ptx)?;
-        if runs_in_lockstep(&text)
-            && let Some(reason) = lockstep::reliance(&text)
-        {
+        // The corrections add fences, which would count as reliance.
+        let reliance = runs_in_lockstep(&text).then(|| lockstep::reliance(&text)).flatten();
+        let text = rustc::corrected(&text);
+        if let Some(reason) = reliance {
             // Without the heap's calls, the module can keep its target.
             return if calls_the_heap(&text) {
                 Err(lockstep_refusal(&reason))
