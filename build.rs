@@ -1,4 +1,4 @@
-//! Decides whether to implement std's `Allocator` trait. Both crates have this script, as each is packaged alone.
+//! Decides whether to implement std's `Allocator` trait. The kernel crate's script does too, as each is packaged alone.
 
 fn main() {
     // The first nightlies of 1.100 came before the trait was stable.

@@ -11,11 +11,13 @@ use crate::{
     artifacts::{Artifacts, read},
     cargo, flags,
     inputs::Inputs,
-    orderings, toolchain,
+    orderings, remainders, toolchain,
 };
 
 /// The folder within the host's target folder that all builds for the GPU share, and with it `core` and `alloc`.
 const SHARED_FOLDER: &str = "kernels";
+/// Tells `link` that the PTX is not clang's, and so is to be corrected.
+const FROM_RUSTC: &str = "// Compiled by rustc\n";
 
 /// Compiles a package's library for the GPU.
 ///
@@ -158,7 +160,8 @@ impl Builder {
         let messages = cargo::build(&package, &target_dir, &self.feature_options(), &rustflags)?;
 
         let artifacts = Artifacts::find(&messages, &target_dir)?;
-        let ptx = orderings::restore(&read(&artifacts.ptx)?, &read(&artifacts.ir)?);
+        let (ptx, ir) = (read(&artifacts.ptx)?, read(&artifacts.ir)?);
+        let ptx = remainders::mark_others(&orderings::restore(&ptx, &ir), &ir) + FROM_RUSTC;
         Ok((ptx, Inputs::of_build(&messages, &artifacts, &workspace, &target_dir)?))
     }
 

@@ -25,7 +25,7 @@ pub enum Error {
         sysroot: PathBuf,
     },
     /// Cargo or the compiler refused the package.
-    #[error("the library in {} did not build for the GPU\n\n{messages}{}", package.display(), advice(messages))]
+    #[error("the library in {} did not build for the GPU\n\n{messages}{}", package.display(), crate::advice::for_messages(messages))]
     Compile {
         /// The package's folder.
         package: PathBuf,
@@ -62,14 +62,4 @@ impl std::fmt::Debug for Error {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         std::fmt::Display::fmt(self, formatter)
     }
-}
-
-/// The remedy for the usual mistake, for which the compiler's own advice is wrong.
-fn advice(messages: &str) -> &'static str {
-    if !messages.contains("can't find crate for `std`") {
-        return "";
-    }
-    "\n\nhelp: the GPU has no `std`. The library must be `#![no_std]`, and so must its dependencies, which often\n\
-     takes `default-features = false`. List those that only the host uses, such as cuda-allocator, under\n\
-     [target.'cfg(not(target_arch = \"nvptx64\"))'.dependencies]. A workspace needs `resolver = \"2\"` or later."
 }

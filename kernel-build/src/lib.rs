@@ -1,12 +1,15 @@
 #![doc = include_str!("../README.md")]
 
+mod advice;
 mod artifacts;
 mod builder;
 mod cargo;
 mod error;
 mod flags;
 mod inputs;
+mod lines;
 mod orderings;
+mod remainders;
 mod toolchain;
 
 pub use builder::Builder;
