@@ -12,6 +12,7 @@ mod builds;
 mod capture;
 mod convergence;
 mod damage;
+mod differential;
 #[cfg(target_os = "linux")]
 mod drop_in;
 mod features;

@@ -15,7 +15,19 @@ pub const ALL: &[(&str, &str, &[&str])] = &[
     ("bench", "benches/kernel_heap/rust", &["ours"]),
     ("crates", "benches/kernel_heap/crates", &[]),
     ("bench-cuda-malloc", "benches/kernel_heap/rust", &[]),
+    ("differential-atomics", DIFFERENTIAL, &["atomics"]),
+    ("differential-big_integers", DIFFERENTIAL, &["big_integers"]),
+    ("differential-collections", DIFFERENTIAL, &["collections"]),
+    ("differential-costs", DIFFERENTIAL, &["costs"]),
+    ("differential-floats", DIFFERENTIAL, &["floats"]),
+    ("differential-formatting", DIFFERENTIAL, &["formatting"]),
+    ("differential-integers", DIFFERENTIAL, &["integers"]),
+    ("differential-json", DIFFERENTIAL, &["json"]),
+    ("differential-slices", DIFFERENTIAL, &["slices"]),
+    ("differential-text", DIFFERENTIAL, &["text"]),
+    ("differential-threads", DIFFERENTIAL, &["threads"]),
 ];
+const DIFFERENTIAL: &str = "tests/heap/differential/rust";
 
 /// Names a folder of PTX that was built ahead, for a GPU host that has no Rust.
 const BUILT_AHEAD: &str = "RUST_KERNELS_PTX";

@@ -174,7 +174,16 @@ fn every_form_of_new_and_delete_links() {
 #[ignore = "needs rust-src and nvcc"]
 fn rusts_ptx_links() {
     for (name, ..) in kernel_crates::ALL {
-        assert_links(&kernel_crates::ptx(name));
+        let ptx = kernel_crates::ptx(name);
+        let ptx = super::rustc::corrected(&ptx);
+        if name.starts_with("differential") {
+            // Assembling these takes minutes, so ptxas only checks their text. It then writes nothing but complaints.
+            let merged = merge(&thread(&ptx, 16 << 10).ptx, Calls::PORTABLE);
+            assert!(!merged.contains(".extern .func"), "{name} has an undefined function");
+            assert_eq!(output_of("ptxas -arch=compute_80", &merged).err().unwrap_or_default(), "", "{name}");
+        } else {
+            assert_links(&ptx);
+        }
     }
 }
 
