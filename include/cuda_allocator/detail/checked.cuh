@@ -35,10 +35,11 @@ CUDA_ALLOCATOR_FN bool check(Region region, const void* block, bool frees) {
   if (state.is_chunks()) {
     Chunk chunk = Chunk::at(ChunkClass::of_kind(state.kind()), offset);
     u64 taken = load<relaxed>(chunk.taken(region)) | u64(load<relaxed>(chunk.taken(region) + 1)) << 32;
-    live = chunk.starts_block(offset, taken, load<relaxed>(chunk.joined(region)));
+    u64 joined = load<relaxed>(chunk.joined(region)), cells = block_cells(joined, chunk.cell_at(offset));
+    live = chunk.starts_block(offset, taken, joined);
     inside_block = !live && (taken | ~chunk.usable_cells()) >> chunk.cell_at(offset) & 1;
-    // Of two frees at once, only one finds the bits set.
-    if (live && frees) live = (freed = vacate_block(region, chunk.size, offset));
+    // Of two frees at once, one finds a cell gone.
+    if (live && frees) live = (freed = vacate_block(region, chunk, cells)) == CELL_WEIGHT * count_ones(cells);
   } else if (state.kind() != UNUSED && state.kind() != FOLLOWER) {
     bool large = state.kind() == LARGE;
     u32 units = large ? PAGE_UNITS : SizeClass::of_kind(state.kind()).units, slot = unit / units;

@@ -83,7 +83,7 @@ CUDA_ALLOCATOR_FN Claim claim_chunk(Region region, ChunkClass size, u32 nearby, 
   Claim claim;
   bool searches = true;
 #pragma unroll 1
-  for (u32 round = 0; round <= picks && ballot(lanes, searches); round++) {
+  for (u32 round = 0; ballot(lanes, searches); round++) {
     // Each pageful of lanes picks a page.
     u32 pageful = quotient(rank_in(match(lanes, searches ? size.index : NO_CHUNK)), size.page_chunks());
     seed = scramble(seed);
@@ -91,7 +91,7 @@ CUDA_ALLOCATOR_FN Claim claim_chunk(Region region, ChunkClass size, u32 nearby, 
     if (searches && round) pick = offering(region, size).any(scramble(seed + pageful));
     u32 page = searches ? pick.page : NO_PAGE, rank = rank_in(match(lanes, page));
     if (page != NO_PAGE) claim = claim_offer(region, size, page, seed, rank);
-    searches = searches && claim.id == NO_CHUNK && pick.outcome != Pick::empty;
+    searches = searches && claim.id == NO_CHUNK && pick.outcome != Pick::empty && round < picks;
   }
 
   bool opens = may_open && claim.id == NO_CHUNK;

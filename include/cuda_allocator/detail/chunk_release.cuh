@@ -29,13 +29,10 @@ CUDA_ALLOCATOR_FN void withdraw(Region region, ChunkClass size, u32 page) {
   if (State{load<relaxed>(&region.page(page)->state)}.kind() == size.kind()) offering(region, size).insert(page);
 }
 
-// Takes `amount` off the count of a page of chunks, after a `release_fence`, and closes the page if that empties it.
-CUDA_ALLOCATOR_FN void leave_chunks(Region region, ChunkClass size, u32 page, u32 amount) {
-  State after = {fetch_add<fenced_and_deferred>(&region.page(page)->state, -u64(amount)) - amount};
-  if (after.count() || !replace<acquire>(&region.page(page)->state, after.bits, u64(0))) return;
-  withdraw(region, size, page);
-  release_fence();
-  Buddy::free<Cursors::follow>(region, page, 1);
+// Takes `amount` off the count of a page of chunks, after a `release_fence`, and gives the result. The caller must
+// `settle` a page that this empties.
+CUDA_ALLOCATOR_FN State leave_chunks(Region region, u32 page, u32 amount) {
+  return {fetch_add<fenced_and_deferred>(&region.page(page)->state, -u64(amount)) - amount};
 }
 
 // Clears the `taken` bits of `cells`, after a `release_fence`, and gives how many were set. The chunk is offered if
@@ -53,18 +50,19 @@ CUDA_ALLOCATOR_FN u64 cells_of(Region region, Chunk chunk, u64 offset) {
   return block_cells(load<relaxed>(chunk.joined(region)), chunk.cell_at(offset));
 }
 
-// Frees the block at `offset`, and gives how much the caller must take off the page's count for it.
-CUDA_ALLOCATOR_FN u32 vacate_block(Region region, ChunkClass size, u64 offset) {
-  Chunk chunk = Chunk::at(size, offset);
-  u64 cells = cells_of(region, chunk, offset);
+// Frees a block's cells, and gives how much the caller must take off the page's count for them.
+CUDA_ALLOCATOR_FN u32 vacate_block(Region region, Chunk chunk, u64 cells) {
   if (joints_of(cells)) clear_bits(chunk.joined(region), cells);
   release_fence();
-  return CELL_WEIGHT * vacate(region, chunk, cells, MOST_BLOCK_CELLS);
+  return CELL_WEIGHT * vacate(region, chunk, cells, 1);
 }
 
-// The rest of a `free` that has taken one off the count of what proved to be a page of chunks.
-CUDA_ALLOCATOR_OUTLINED void finish_free_in_chunk(Region region, ChunkClass size, u32 page, u32 unit) {
-  leave_chunks(region, size, page, vacate_block(region, size, u64(page) * PAGE_BYTES + unit * UNIT_BYTES) - 1);
+// The rest of a `free` that has taken one off the count of what proved to be a page of chunks. It is rare in C++, so
+// call sites do not carry its code.
+CUDA_ALLOCATOR_OUTLINED State finish_free_in_chunk(Region region, ChunkClass size, u32 page, u32 unit) {
+  u64 offset = u64(page) * PAGE_BYTES + unit * UNIT_BYTES;
+  Chunk chunk = Chunk::at(size, offset);
+  return leave_chunks(region, page, vacate_block(region, chunk, cells_of(region, chunk, offset)) - 1);
 }
 
 }  // namespace detail

@@ -25,6 +25,8 @@ CUDA_ALLOCATOR_FN u32 resident_warps(Region region) {
   u32 in_block = (blockDim.x * blockDim.y * blockDim.z + WARP_LANES - 1) / WARP_LANES;
   u32 blocks = smaller<u64>(u64(gridDim.x) * (gridDim.y * gridDim.z), most);
   return smaller(blocks * in_block, most);
+#elif defined(CUDA_ALLOCATOR_GRID_WARPS)
+  return smaller(CUDA_ALLOCATOR_GRID_WARPS, most);
 #else
   return most;
 #endif

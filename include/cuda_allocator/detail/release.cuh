@@ -54,8 +54,9 @@ CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
   u32 bits = merge_bits(lanes, crowded, peers, word, u32(!is_in_chunk) << slot % WORD_SLOTS);
   if (bits) clear_fenced(&region.page(page)->taken[word], bits);
   State after = {before.bits - freed};
-  if (is_in_chunk) finish_free_in_chunk(region, ChunkClass::of_kind(packed & 0xff), page, unit);
-  else if (lane() == leader && is_unsettled_by_free(after, freed)) settle_out_of_line(region, page, after, freed);
+  if (is_in_chunk) after = finish_free_in_chunk(region, ChunkClass::of_kind(packed & 0xff), page, unit);
+  if ((is_in_chunk || lane() == leader) && is_unsettled_by_free(after, freed))
+    settle_out_of_line(region, page, after, freed);
 }
 
 }  // namespace detail

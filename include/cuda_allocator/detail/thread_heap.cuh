@@ -6,13 +6,15 @@
 #pragma once
 
 #include "cuda_allocator/detail/chunk_claim.cuh"
+#include "cuda_allocator/detail/chunk_share.cuh"
 
 namespace cuda_allocator {
 namespace detail {
 
 constexpr u32 MOST_HELD = 8;
 
-// It lies in the kernel's local memory. `link/threads.rs` has its size, and zeroes it up to `request`.
+// It lies in the kernel's local memory. `link/threads.rs` has its size, writes `light_requests` and zeroes what
+// comes before.
 struct alignas(16) ThreadChunks {
   u8 held[CHUNK_CLASSES];
   bool is_holder;             // it is counted in the heap's `holders`
@@ -20,7 +22,8 @@ struct alignas(16) ThreadChunks {
   bool has_begun;             // it has asked for its share
   u8 longest[CHUNK_CLASSES];  // the most cells that it has lacked room for
   bool has_waited;
-  u32 unused;
+  // In a kernel that seems to allocate little, how many requests go to the heap before chunks are worth their cost.
+  u32 light_requests;
   // A request on its slow path. In registers, it would add to those of every kernel.
   struct {
     size_t bytes, alignment;
@@ -32,17 +35,6 @@ struct alignas(16) ThreadChunks {
 };
 
 static_assert(sizeof(ThreadChunks) == 336);
-
-// Each class takes whole pages, which a smaller heap would miss.
-constexpr u32 LEAST_PAGES_FOR_CHUNKS = 256;
-
-// A thread's share of a fifth of the heap. A kernel that allocates has too many registers for more than half of a
-// multiprocessor's warps.
-CUDA_ALLOCATOR_FN u32 chunk_share(Region region) {
-  if (region.pages < LEAST_PAGES_FOR_CHUNKS) return 0;
-  u32 warps = smaller(resident_warps(region), region.multiprocessors * MULTIPROCESSOR_WARPS / 2);
-  return smaller(region.pages * (PAGE_BYTES / 5 / WARP_LANES) / larger(warps, 1u), PAGE_BYTES);
-}
 
 // `Calls` has the heap as `region()`, and these of its calls, which are not inlined: `allocate`, which counts no null,
 // `count_null`, `free` and `resize_in_place`.
@@ -181,20 +173,24 @@ class ThreadHeap {
   static CUDA_ALLOCATOR_FN bool asks_for_chunks(ThreadChunks& own) {
     own.request.share = chunk_share(Calls::region());
     if (!suits_cells(own) || own.has_waited || class_of(own).chunk_bytes() > own.request.share) return false;
+    if (own.light_requests && !fills_the_gpu_once(Calls::region())) return own.light_requests--, false;
     u8& skips = own.skips[class_of(own).index];
     return !skips || !skips--;
   }
 
-  // Chunks in the order of their use to most programs, as far as the share goes.
+  // A chunk that is mostly survivors does not count, while the thread has places to spare.
   static CUDA_ALLOCATOR_FN void take_share(ThreadChunks& own) {
-    constexpr u32 CLASSES_IN_OCTAL = 02100010, STEPS = 7;
     own.has_begun = true;
 #pragma unroll 1
-    for (own.request.step = 0; own.request.step < STEPS; own.request.step++) {
-      ChunkClass size = {CLASSES_IN_OCTAL >> 3 * own.request.step & 7};
-      if (size.chunk_bytes() > own.request.share) continue;
-      own.request.share -= size.chunk_bytes();
-      if (!add_chunk(own, size, true)) return;
+    for (own.request.step = 0; own.request.step < steps_in_share(Calls::region());) {
+      ChunkClass size = class_in_share(own.request.step);
+      if (size.chunk_bytes() <= own.request.share) {
+        if (!add_chunk(own, size, true)) return;
+        u32 held = own.held[size.index];
+        if (held < MOST_HELD / 2 && count_ones(own.free[size.index][held - 1]) < CHUNK_CELLS / 2) continue;
+        own.request.share -= size.chunk_bytes();
+      }
+      own.request.step++;
     }
   }
 
@@ -241,7 +237,10 @@ class ThreadHeap {
     Region region = Calls::region();
     Chunk chunk = {size, own.ids[size.index][at]};
     u32 cells = vacate(region, chunk, own.free[size.index][at], larger<u32>(own.longest[size.index], 1));
-    leave_chunks(region, size, chunk.page(), CELL_WEIGHT * cells + HOLDER_WEIGHT);
+    State after = leave_chunks(region, chunk.page(), CELL_WEIGHT * cells + HOLDER_WEIGHT);
+    if (after.count()) return;
+    settle_out_of_line(region, chunk.page(), after, HOLDER_WEIGHT);
+    withdraw(region, size, chunk.page());
   }
 
   CUDA_ALLOCATOR_OUTLINED void release_all(ThreadChunks& own) {

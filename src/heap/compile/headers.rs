@@ -19,6 +19,7 @@ pub(super) const HEADERS: &[(&str, &str)] = headers![
     "cuda_allocator/detail/chunk_claim.cuh",
     "cuda_allocator/detail/chunk_layout.cuh",
     "cuda_allocator/detail/chunk_release.cuh",
+    "cuda_allocator/detail/chunk_share.cuh",
     "cuda_allocator/detail/compiler.cuh",
     "cuda_allocator/detail/contents.cuh",
     "cuda_allocator/detail/copy.cuh",

@@ -1,11 +1,11 @@
 //! Which of a module's functions may call which.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::{
     digraph::Digraph,
     merge::replacement,
-    syntax::{Call, Function, Heading},
+    syntax::{Call, Function, Heading, Instruction},
     tokens::Tokens,
 };
 
@@ -70,8 +70,17 @@ impl<'a> CallGraph<'a> {
                 edges[signature].push(node);
             }
         }
+        let returns = functions.iter().map(|function| function.has("ret"));
+        let traps = |name: &str| matches!(name, "end_report" | "report_exhaustion");
+        let returns: Vec<_> = returns.chain(heap_calls.iter().map(|name| !traps(name))).collect();
+        let never_returns = |instruction: &Instruction<'_>| {
+            instruction
+                .as_call(ptx)
+                .and_then(|call| *nodes.get(call.target)?)
+                .is_some_and(|node| !returns[node])
+        };
         // A thread releases its chunks at its end.
-        let ends: Vec<_> = functions.iter().map(ends_of).collect();
+        let ends: Vec<_> = functions.iter().map(|function| ends_of(function, never_returns)).collect();
         let release =
             heap_calls.iter().position(|name| takes_chunks(name)).map(|index| functions.len() + index);
         for node in (0..functions.len()).filter(|&node| !is_kernel(node) && !ends[node].is_empty()) {
@@ -99,17 +108,14 @@ pub(super) fn takes_chunks(heap_call: &str) -> bool {
     heap_call.starts_with("thread_")
 }
 
-/// LLVM also writes `exit` where no thread can get, and there it stands beside a `trap`.
-fn ends_of(function: &Function<'_>) -> Vec<usize> {
-    let traps =
-        |index: usize| function.code.get(index).is_some_and(|it| it.opcode == "trap" && !it.is_guarded);
-    let is_target = |index: usize| function.labels.values().flatten().any(|&target| target == index);
+/// LLVM also writes `exit` where no thread can get: after a `trap`, and after a call that never returns.
+fn ends_of(function: &Function<'_>, never_returns: impl Fn(&Instruction<'_>) -> bool) -> Vec<usize> {
+    let targets: HashSet<_> = function.labels.values().flatten().collect();
+    let stops =
+        |it: &Instruction<'_>| !it.is_guarded && (matches!(it.opcode, "trap" | "exit") || never_returns(it));
     let ends = |&index: &usize| match function.code[index].opcode {
         "ret" => function.heading.is_kernel,
-        "exit" => {
-            let follows_trap = traps(index.wrapping_sub(1)) && !is_target(index);
-            !follows_trap && (!traps(index + 1) || is_target(index + 1))
-        }
+        "exit" => index == 0 || targets.contains(&index) || !stops(&function.code[index - 1]),
         _ => false,
     };
     (0..function.code.len()).filter(ends).collect()

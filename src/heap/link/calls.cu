@@ -17,7 +17,7 @@ struct Report {
   char message[256], file[256];  // padded with zeros
 };
 
-// The host fills this in, and zeroes it when the heap goes. `mod.rs` mirrors it.
+// The host fills this in. `mod.rs` mirrors it.
 struct Link {
   u64 heap[3];
   Report* report;
@@ -103,16 +103,14 @@ CALL void __cuda_allocator_end_promise_in(u64 a, u64 b, u64 c, u32 bytes) { end_
 static CUDA_ALLOCATOR_FN u64 linked(u32 word) { return __cuda_allocator_link.heap[word]; }
 
 CALL void* __cuda_allocator_aligned_malloc(size_t bytes, size_t alignment) {
-  return linked(0) ? __cuda_allocator_allocate_in(linked(0), linked(1), linked(2), bytes, alignment, true) : nullptr;
+  return __cuda_allocator_allocate_in(linked(0), linked(1), linked(2), bytes, alignment, true);
 }
 
 CALL void* __cuda_allocator_malloc(size_t bytes) {
-  return linked(0) ? __cuda_allocator_allocate_in(linked(0), linked(1), linked(2), bytes, 1, true) : nullptr;
+  return __cuda_allocator_allocate_in(linked(0), linked(1), linked(2), bytes, 1, true);
 }
 
-CALL void __cuda_allocator_free(void* block) {
-  if (linked(0)) __cuda_allocator_free_in(linked(0), linked(1), linked(2), block);
-}
+CALL void __cuda_allocator_free(void* block) { __cuda_allocator_free_in(linked(0), linked(1), linked(2), block); }
 
 // The forms of `new` and `delete` that pass a size, an alignment or `std::nothrow` for which the heap has no use.
 
@@ -184,13 +182,13 @@ CALL int __cuda_allocator_memcmp(const u8* left, const u8* right, size_t bytes) 
 
 enum Reporting : u32 { not_begun, begun, done };
 
-// It returns only in the first thread, and in none once the heap has gone.
+// It returns only in the first thread.
 static CUDA_ALLOCATOR_FN Report* begin_report() {
   constexpr u32 LOOKS = 100000, NANOSECONDS_BETWEEN = 1000;
   Report* report = __cuda_allocator_link.report;
-  if (report && atomicCAS(&__cuda_allocator_reporting, not_begun, begun) == not_begun) return report;
+  if (atomicCAS(&__cuda_allocator_reporting, not_begun, begun) == not_begun) return report;
 #pragma unroll 1
-  for (u32 look = 0; report && look < LOOKS && atomicOr(&__cuda_allocator_reporting, 0) != done; look++) {
+  for (u32 look = 0; look < LOOKS && atomicOr(&__cuda_allocator_reporting, 0) != done; look++) {
     __nanosleep(NANOSECONDS_BETWEEN);
   }
   __trap();

@@ -2,6 +2,7 @@
 
 mod call_graph;
 mod digraph;
+mod habits;
 mod lockstep;
 mod merge;
 mod rewrite;
@@ -111,7 +112,7 @@ impl Links {
             }
             loaded => loaded,
         }?;
-        jit::reserve_stack(context, &module, &reserves)?;
+        jit::reserve_stack(context, &module, &reserves, stack::LEAST_RESERVE)?;
         let link = jit::variable(context, &module, LINK_VARIABLE, size_of::<Link>())?;
         let noted = jit::variable(context, &module, NOTED_VARIABLE, size_of::<u64>())?;
 

@@ -23,7 +23,7 @@ const REPORT_BYTES: usize = 64;
 const MOST_SAVED_BYTES: usize = 320;
 
 /// The estimates are roughest for a few small frames. With this much, most kernels stay under the default limit of 1 KiB.
-const LEAST_RESERVE: usize = 768;
+pub(super) const LEAST_RESERVE: usize = 768;
 
 /// Bytes of uncounted frames, on the deepest path from some function.
 #[derive(Clone, Copy, Default)]
@@ -31,6 +31,8 @@ struct Need {
     /// With no recursion.
     once: usize,
     recursion: usize,
+    /// The most that the stack grows between two watches, or 0 if nothing watches it.
+    margin: usize,
 }
 
 /// The arrays have an entry for each node of the call graph.
@@ -38,21 +40,20 @@ pub(super) struct Stacks {
     needs: Vec<Need>,
     /// Whether it must watch how deep the stack is.
     pub(super) recurses: Vec<bool>,
-    /// Whether it can only end in the report of a panic.
-    is_fatal: Vec<bool>,
+    /// Whether it can only end in a report.
+    pub(super) is_fatal: Vec<bool>,
     moves_stack: Vec<bool>,
-    pub(super) has_room: Vec<bool>,
-    pub(super) room_bytes: usize,
-    /// How far the stack can grow after one watch before the next.
-    pub(super) margin: usize,
-    pub(super) room_margin: usize,
+    /// For a kernel, the bytes of its room.
+    pub(super) rooms: Vec<usize>,
 }
 
 impl Stacks {
     pub(super) fn of(functions: &[Function<'_>], graph: &CallGraph<'_>) -> Self {
         let recurses = graph.edges.on_cycles();
+        let is_fatal = fatal(functions, graph);
+        // The driver may count a panic's functions, but the room must hold them if it does not.
         let mut is_uncounted =
-            graph.edges.reached_from(|node| recurses[node] || graph.is_address_taken[node]);
+            graph.edges.reached_from(|node| recurses[node] || graph.is_address_taken[node] || is_fatal[node]);
         // The heap's calls share their helpers.
         let allocates = |node: usize| graph.heap_call(node).is_some_and(|name| !name.contains("report"));
         if (0..graph.len()).any(|node| allocates(node) && is_uncounted[node]) {
@@ -68,42 +69,47 @@ impl Stacks {
             })
             .collect();
 
-        let is_fatal = fatal(functions, graph);
         let is_kernel = |node: usize| functions.get(node).is_some_and(|function| function.heading.is_kernel);
         let working = graph.edges.filtered(|_, to| !is_fatal[to]);
         let works_uncounted = working.leading_to(|node| frames[node] > 0);
-        let can_panic = graph.edges.leading_to(|node| is_fatal[node]);
-        let is_plain = working.reached_from(|node| is_kernel(node) && !works_uncounted[node]);
-        let moves_stack: Vec<_> = (0..graph.len()).map(|node| is_plain[node] && can_panic[node]).collect();
+        let moves_stack = working.reached_from(|node| is_kernel(node) && !works_uncounted[node]);
         let moves = |from: usize, to: usize| moves_stack[from] && is_fatal[to];
-        let has_room = working.leading_to(|from| graph.edges.0[from].iter().any(|&to| moves(from, to)));
-
-        let needs = needs(graph, &graph.edges.filtered(|from, to| !moves(from, to)), &frames, &is_fatal);
         let steps = needs_between_watches(graph, &frames, &recurses);
-        let most = |bytes: &dyn Fn(usize) -> usize, among: &[bool]| {
-            (0..graph.len()).filter(|&node| among[node]).map(bytes).max().unwrap_or(0).next_multiple_of(16)
-        };
-        let in_panics = graph.edges.reached_from(|node| is_fatal[node]);
-        let room_margin = most(&|node| steps[node] + REPORT_BYTES, &in_panics);
-        let room_bytes = most(&|node| needs[node].once, &is_fatal) + room_margin;
-        // A frame beyond its estimate must not reach the end of the stack unseen.
-        let margin = most(&|node| steps[node] + REPORT_BYTES + MOST_SAVED_BYTES, &is_uncounted);
-        Self { needs, recurses, is_fatal, moves_stack, has_room, room_bytes, margin, room_margin }
+        let needs =
+            needs(graph, &graph.edges.filtered(|from, to| !moves(from, to)), &frames, &steps, &is_fatal);
+        let mut rooms = vec![0; graph.len()];
+        for component in working.components() {
+            let room_for = |from: usize, to: usize| match needs[to] {
+                Need { once, margin, .. } if moves(from, to) => (once + margin).next_multiple_of(16),
+                _ => rooms[to],
+            };
+            let calls =
+                component.iter().flat_map(|&from| graph.edges.0[from].iter().map(move |&to| (from, to)));
+            let room = calls.map(|(from, to)| room_for(from, to)).max().unwrap_or(0);
+            component.iter().for_each(|&node| rooms[node] = room);
+        }
+        Self { needs, recurses, is_fatal, moves_stack, rooms }
     }
 
     /// The bytes that the context's limit must leave a kernel beyond its own frame.
     pub(super) fn reserve(&self, kernel: usize, most_for_recursion: usize) -> usize {
-        match self.needs[kernel] {
-            Need { once: 0, .. } => 0,
-            Need { once, recursion } => (once + recursion.min(most_for_recursion) + self.margin)
-                .next_multiple_of(16)
-                .max(LEAST_RESERVE),
+        let Need { once, recursion, margin } = self.needs[kernel];
+        if once == 0 {
+            return 0;
         }
+        // A function with a huge frame may be there only because its address is taken.
+        let most = (2 * most_for_recursion).max(16 << 10);
+        (once + recursion.min(most_for_recursion) + margin).next_multiple_of(16).clamp(LEAST_RESERVE, most)
     }
 
-    /// Whether the stack moves to the kernel's room before this call.
-    pub(super) fn moves_at(&self, caller: usize, callee: usize) -> bool {
-        self.moves_stack[caller] && self.is_fatal[callee]
+    /// How deep a kernel's stack may get within that before it is low.
+    pub(super) fn safe_depth(&self, kernel: usize, reserve: usize) -> usize {
+        reserve.saturating_sub(self.needs[kernel].margin)
+    }
+
+    /// If the stack moves to the kernel's room before this call, how deep it may get there before it is low.
+    pub(super) fn depth_after_move(&self, caller: usize, callee: usize) -> Option<usize> {
+        (self.moves_stack[caller] && self.is_fatal[callee]).then_some(self.needs[callee].once)
     }
 }
 
@@ -116,18 +122,28 @@ fn frame_bytes(function: &Function<'_>, calls_itself: bool) -> usize {
     arrays.saturating_add(passed).min(1 << 20) + saved.min(MOST_SAVED_BYTES)
 }
 
-/// The functions that can only trap, and lead to the panic handler through their like.
+/// The functions that can only trap, and lead to the report of a panic or of a full heap through their like.
 fn fatal(functions: &[Function<'_>], graph: &CallGraph<'_>) -> Vec<bool> {
-    let returns = |it: &Function<'_>| it.heading.is_kernel || it.code.iter().any(|it| it.opcode == "ret");
     let only_traps: Vec<_> = (0..graph.len())
-        .map(|node| functions.get(node).is_some_and(|it| !returns(it) && graph.ends[node].is_empty()))
+        .map(|node| match functions.get(node) {
+            Some(function) => {
+                !function.heading.is_kernel && !function.has("ret") && graph.ends[node].is_empty()
+            }
+            None => graph.heap_call(node) == Some("report_exhaustion"),
+        })
         .collect();
-    let begins_report = |node: usize| graph.heap_call(node) == Some("begin_panic_report");
-    let panics = graph.edges.filtered(|from, _| only_traps[from]).leading_to(begins_report);
-    (0..graph.len()).map(|node| only_traps[node] && panics[node]).collect()
+    let reports = |node: usize| graph.heap_call(node).is_some_and(|name| name.contains("report"));
+    let leads_there = graph.edges.filtered(|from, _| only_traps[from]).leading_to(reports);
+    (0..graph.len()).map(|node| only_traps[node] && leads_there[node]).collect()
 }
 
-fn needs(graph: &CallGraph<'_>, edges: &Digraph, frames: &[usize], is_fatal: &[bool]) -> Vec<Need> {
+fn needs(
+    graph: &CallGraph<'_>,
+    edges: &Digraph,
+    frames: &[usize],
+    steps: &[usize],
+    is_fatal: &[bool],
+) -> Vec<Need> {
     // A lap of a cycle of plain calls is taken to hold its two largest frames.
     let direct = edges.filtered(|_, to| !graph.is_pointer(to) && !is_fatal[to]);
     let mut laps = vec![0; frames.len()];
@@ -142,7 +158,12 @@ fn needs(graph: &CallGraph<'_>, edges: &Digraph, frames: &[usize], is_fatal: &[b
         let by_pointer = component.len() > 1 && component.iter().any(|&node| graph.is_pointer(node));
         let typical = if by_pointer { LEVELS_BY_POINTER * sizes[sizes.len() / 2] } else { 0 };
         let recursion = component.iter().map(|&node| LEVELS * laps[node]).fold(typical, usize::max);
+        // A frame beyond its estimate must not reach the end of the stack unseen.
+        let callees =
+            component.iter().filter(|_| edges.is_cycle(&component)).flat_map(|&node| &edges.0[node]);
+        let margins = callees.map(|&callee| steps[callee] + REPORT_BYTES + MOST_SAVED_BYTES);
         let need = Need {
+            margin: margins.chain(below().map(|it| it.margin)).max().unwrap_or(0),
             once: sizes.iter().take(LARGE_FRAMES).sum::<usize>()
                 + below().map(|it| it.once).max().unwrap_or(0),
             // One recursion seldom runs at the bottom of another.

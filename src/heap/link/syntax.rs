@@ -121,6 +121,12 @@ pub(super) struct Module<'a> {
     pub(super) declarations: Vec<Heading<'a>>,
 }
 
+impl Function<'_> {
+    pub(super) fn has(&self, opcode: &str) -> bool {
+        self.code.iter().any(|instruction| instruction.opcode == opcode)
+    }
+}
+
 impl<'a> Module<'a> {
     pub(super) fn read(ptx: &'a str) -> Self {
         let (mut tokens, mut module, mut before) = (Tokens::new(ptx), Self::default(), "");
@@ -129,7 +135,7 @@ impl<'a> Module<'a> {
             if !matches!(directive.text, ".entry" | ".func") {
                 continue;
             }
-            let Some(end) = tokens.clone().find(|token| matches!(token.text, "{" | ";")) else { break };
+            let Some(end) = end_of_heading(tokens.clone()) else { break };
             let mut words = Tokens::within(ptx, directive.span().end..end.span().start);
             let all_words = words.clone().map(|token| token.text).collect();
             let (has_result, name) = read_name(&mut words).unwrap_or((false, directive));
@@ -160,6 +166,18 @@ pub(super) fn functions(ptx: &str) -> Vec<Function<'_>> {
 
 fn is_name(text: &str) -> bool {
     text.starts_with(|first: char| first.is_ascii_alphanumeric() || matches!(first, '_' | '$' | '%'))
+}
+
+/// The brace that opens a body, or the semicolon of a declaration. A `.pragma` has a semicolon of its own.
+fn end_of_heading(mut tokens: Tokens<'_>) -> Option<Token<'_>> {
+    let mut is_in_pragma = false;
+    tokens.find(|token| match token.text {
+        ";" => !std::mem::take(&mut is_in_pragma),
+        word => {
+            is_in_pragma |= word == ".pragma";
+            word == "{"
+        }
+    })
 }
 
 /// Whether a function has a result, and its name, which is the first outside the brackets of that and of attributes.

@@ -5,6 +5,7 @@ use proptest::prelude::*;
 use super::threads::thread;
 
 const TOP: &str = ".version 7.3 .target sm_75 .address_size 64
+    .extern .func (.param .b64 block) __cuda_allocator_thread_allocate(.param .b64 bytes);
     .extern .func __cuda_allocator_thread_free(.param .b64 block);
     .extern .func (.param .b64 room) __cuda_allocator_begin_panic_report(.param .b64 file);
     .extern .func (.param .b32 count) vprintf(.param .b64 format);";
@@ -69,7 +70,7 @@ fn every_function_and_call_gets_the_address_but_those_of_the_driver() {
         "thread_free, (p, T);",
         "call (r), none, (T); call empty, (T); call (r), vprintf, (p);",
         ".callprototype _ (.reg .b32 _); call %rd1, (T), P;",
-        "k() .maxnreg 128 {",
+        "k() .maxnreg 64 {",
     ] {
         assert!(ptx.contains(expected), "{expected} in {ptx}");
     }
@@ -84,8 +85,44 @@ fn chunks_are_released_wherever_a_thread_can_end() {
         assert!(!threaded(&code).contains("maxnreg"));
         threaded(&code).matches("thread_end").count()
     };
-    assert_eq!([ends("ret;"), ends("exit; trap; exit;")], [1, 1]);
-    assert_eq!([ends("@%p exit; ret;"), ends("exit; exit; trap; exit;"), ends("trap; L: exit;")], [2, 2, 2]);
+    assert_eq!([ends("ret;"), ends("trap; exit;"), ends("call f; exit; trap; exit;")], [1, 1, 1]);
+    assert_eq!([ends("@%p exit; ret;"), ends("exit; trap; exit;"), ends("trap; L: exit;")], [2, 2, 2]);
+}
+
+#[test]
+fn a_huge_frame_takes_bounded_stack_and_only_from_kernels_that_may_call_it() {
+    let found = reserves(
+        ".func huge(.param .b64 it) { .local .b8 a[400000]; ret; } .global .u64 table[1] = {huge};
+         .func small() { call small; ret; }
+         .entry pointer() { call %rd1, (p), P; ret; } .entry other() .pragma \"nounroll\"; { call small; ret; }",
+    );
+    assert!(matches!(found[..], [(_, 16384), (_, ..4096)]), "{found:?}");
+}
+
+#[test]
+fn a_panics_room_holds_its_frames() {
+    let state = |frame: usize| {
+        let ptx = threaded(&format!(
+            "{PANICS} .func fail() {{ .local .b8 a[{frame}]; call handler; trap; }}
+             .entry k() {{ call __cuda_allocator_thread_free, (p); @%p call fail; ret; }}"
+        ));
+        ptx.split_once("state[").unwrap().1.split_once(']').unwrap().0.parse::<usize>().unwrap()
+    };
+    assert!(state(8) < 1024 && state(8192) > 8192);
+}
+
+#[test]
+fn a_kernel_with_few_ways_to_allocate_asks_the_heap_first_and_has_fewer_registers() {
+    let is_light = |body: &str| {
+        let grow =
+            |name| format!(".func {name}() {{ call (r), __cuda_allocator_thread_allocate, (p); ret; }}");
+        let functions = ["a", "b", "c"].map(grow).concat() + ".func nest() { call nest; call a; ret; }";
+        let ptx = threaded(&format!("{functions} .entry k() {{ {body} ret; }}"));
+        assert_eq!(ptx.contains("{0, 0, 0, 0}"), ptx.contains(".maxnreg 128"));
+        ptx.contains(".maxnreg 64")
+    };
+    let bodies = ["call a; call a; call b;", "call a; call b; call c;", "call nest;"];
+    assert_eq!(bodies.map(is_light), [true, false, false]);
 }
 
 proptest! {

@@ -10,6 +10,7 @@
 
 use super::{
     call_graph::{CallGraph, takes_chunks},
+    habits::Habits,
     rewrite::Rewrite,
     stack::Stacks,
     syntax::{List, Module},
@@ -20,13 +21,10 @@ const ADDRESS: &str = "%__cuda_allocator_thread";
 const WATCH_BYTES: usize = 16;
 /// As in `thread_heap.cuh`.
 const CHUNKS_BYTES: usize = 336;
-/// Their start, in which zeros say that a thread holds nothing.
-const ZEROED_BYTES: usize = 16;
+/// Their start, which a kernel must write.
+const START_BYTES: usize = 16;
 
-/// The driver would give a kernel the registers of its own work and of the heap's slow paths together, and then half as
-/// many warps fit. With a cap it spills around those rare calls instead. This one leaves room for blocks of 512 threads.
-const REGISTER_CAP: &str = ".maxnreg 128 ";
-/// With one of these, a kernel has made its own choice.
+/// With one of these, a kernel has chosen its own registers.
 const REGISTER_DIRECTIVES: [&str; 3] = [".maxnreg", ".maxntid", ".reqntid"];
 
 /// A module whose threads have their state.
@@ -48,11 +46,13 @@ pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
     let reserves = kernels.map(|(node, kernel)| (kernel.heading.name, reserve(node)));
     let reserves = reserves.filter(|&(_, bytes)| bytes > 0).collect();
 
-    // Nothing can follow a variadic function's last parameter.
-    let is_variadic = functions.iter().any(|function| function.heading.parameters.is_variadic);
-    if !uses_chunks[..functions.len()].contains(&true) && (is_variadic || !stacks.recurses.contains(&true)) {
+    // Nothing can follow a variadic function's last parameter, and a list of targets may name one of the driver's.
+    // Rust has neither, and C++ that does goes without the watch.
+    let is_fixed = functions.iter().any(|it| it.heading.parameters.is_variadic || it.has(".calltargets"));
+    if !uses_chunks[..functions.len()].contains(&true) && (is_fixed || !stacks.recurses.contains(&true)) {
         return Threaded { ptx: ptx.into(), reserves };
     }
+    let habits = Habits::of(&functions, &graph, &stacks.is_fatal);
     let mut edits = Rewrite::of(ptx);
     let parameter = format!(".reg .b32 {ADDRESS}");
     for heading in declarations.iter().filter(|heading| !heading.is_extern && !heading.is_kernel) {
@@ -60,13 +60,16 @@ pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
     }
     for (node, function) in functions.iter().enumerate() {
         if function.heading.is_kernel {
-            let room = if stacks.has_room[node] { stacks.room_bytes } else { 0 };
-            let chunks = if uses_chunks[node] { CHUNKS_BYTES } else { ZEROED_BYTES };
+            let chunks = if uses_chunks[node] { CHUNKS_BYTES } else { START_BYTES };
             if uses_chunks[node] && !REGISTER_DIRECTIVES.iter().any(|it| function.heading.words.contains(it))
             {
-                edits.insert(function.body - 1, REGISTER_CAP);
+                edits.insert(function.body - 1, &format!(".maxnreg {} ", habits.register_cap(node)));
             }
-            edits.insert(function.body, &start(room, chunks, reserve(node), stacks.margin));
+            edits.insert(
+                function.body,
+                &declare_state(stacks.rooms[node], chunks, habits.light_requests(node)),
+            );
+            edits.insert(function.body, &set_floor(stacks.safe_depth(node, reserve(node)), reserve(node)));
         } else {
             append(&mut edits, function.heading.parameters, "", &parameter);
         }
@@ -75,8 +78,8 @@ pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
         }
         for (call, callee) in &graph.calls[node] {
             let Some(callee) = *callee else { continue };
-            if stacks.moves_at(node, callee) {
-                edits.insert(call.start, &move_stack(call.guard, stacks.room_bytes - stacks.room_margin));
+            if let Some(depth) = stacks.depth_after_move(node, callee) {
+                edits.insert(call.start, &move_stack(call.guard, depth));
             }
             if graph.heap_call(callee).is_none() || gets_chunks(callee) {
                 append(&mut edits, call.arguments, ",", ADDRESS);
@@ -103,15 +106,22 @@ fn append(edits: &mut Rewrite<'_>, list: List, separator: &str, item: &str) {
     edits.insert(list.end, &text);
 }
 
-/// The start of a kernel. The watch's floor lies a `margin` above the end of the kernel's `reserve`.
-fn start(room: usize, chunks: usize, reserve: usize, margin: usize) -> String {
-    let (offset, depth) = (room + WATCH_BYTES, reserve.saturating_sub(margin));
+/// The start of a kernel.
+fn declare_state(room: usize, chunks: usize, light_requests: usize) -> String {
+    let offset = room + WATCH_BYTES;
     format!(
         ".local .align 16 .b8 __cuda_allocator_state[{}]; .reg .b32 {ADDRESS}; \
-         {{ .reg .b32 %floor; mov.u32 {ADDRESS}, __cuda_allocator_state; add.u32 {ADDRESS}, {ADDRESS}, {offset}; \
-         st.local.v4.b32 [{ADDRESS}], {{0, 0, 0, 0}}; stacksave.u32 %floor; sub.u32 %floor, %floor, {depth}; \
-         st.local.v2.b32 [{ADDRESS}+-{WATCH_BYTES}], {{%floor, {reserve}}}; }}",
+         mov.u32 {ADDRESS}, __cuda_allocator_state; add.u32 {ADDRESS}, {ADDRESS}, {offset}; \
+         st.local.v4.b32 [{ADDRESS}], {{0, 0, 0, {light_requests}}};",
         offset + chunks
+    )
+}
+
+/// Puts the watch's floor at `depth` below the kernel's frame.
+fn set_floor(depth: usize, reserve: usize) -> String {
+    format!(
+        "{{ .reg .b32 %floor; stacksave.u32 %floor; sub.u32 %floor, %floor, {depth}; \
+         st.local.v2.b32 [{ADDRESS}+-{WATCH_BYTES}], {{%floor, {reserve}}}; }}"
     )
 }
 

@@ -60,28 +60,31 @@ fn log_of(ptx: &CStr) -> String {
 }
 
 /// Raises the context's limit on a thread's stack, so that each kernel has its bytes beyond what it is known to need.
-/// The driver may wait for the device to do that.
+/// If the driver refuses that, they get `least` bytes. It may wait for the device.
 pub(crate) fn reserve_stack(
     context: &Context,
     module: &Arc<CudaModule>,
     kernels: &[(&str, usize)],
+    least: usize,
 ) -> Result<()> {
-    // Another thread could otherwise lower what this one has raised.
-    static RAISING: Mutex<()> = Mutex::new(());
-    let (_entered, stack) = (context.enter()?, sys::CUlimit::CU_LIMIT_STACK_SIZE);
-    let mut wanted = 0;
+    let (_entered, mut wanted, mut needed) = (context.enter()?, 0, 0);
     for &(name, beyond) in kernels {
         let known = module.load_function(name).and_then(|kernel| kernel.local_size_bytes());
-        wanted = wanted.max(known.map_err(|error| describe("cuFuncGetAttribute", error))? as usize + beyond);
+        let known = known.map_err(|error| describe("cuFuncGetAttribute", error))? as usize;
+        (wanted, needed) = (wanted.max(known + beyond), needed.max(known + least));
     }
-    if wanted == 0 {
-        return Ok(());
-    }
-    let (_raising, mut limit) = (lock(&RAISING), 0);
-    // SAFETY: a context is current, and the out-pointer is to a local.
+    if kernels.is_empty() { Ok(()) } else { raise_stack(wanted).or_else(|_| raise_stack(needed)) }
+}
+
+/// A context is current.
+fn raise_stack(bytes: usize) -> Result<()> {
+    // Another thread could otherwise lower what this one has raised.
+    static RAISING: Mutex<()> = Mutex::new(());
+    let (_raising, stack, mut limit) = (lock(&RAISING), sys::CUlimit::CU_LIMIT_STACK_SIZE, 0);
+    // SAFETY: the out-pointer is to a local.
     unsafe {
         call!(cuCtxGetLimit(&mut limit, stack))?;
-        if limit < wanted { call!(cuCtxSetLimit(stack, wanted)) } else { Ok(()) }
+        if limit < bytes { call!(cuCtxSetLimit(stack, bytes)) } else { Ok(()) }
     }
 }
 

@@ -1,6 +1,8 @@
 // Threads' chunks under the seeded scheduler, beside threads that use the plain heap. With LANES_ARE_THREADS,
 // ThreadSanitizer checks that a cell's last owner happens before its next. Usage: heap_chunks FIRST_SEED SEEDS
 #define CUDA_ALLOCATOR_WARP <watched_warp.h>
+#define CUDA_ALLOCATOR_GRID_WARPS grid_warps
+static unsigned grid_warps = 8;
 #include <atomic>
 #include <cuda_allocator/detail/list_check.cuh>
 #include <cuda_allocator/detail/thread_heap.cuh>
@@ -32,6 +34,14 @@ struct Thread {
 
   Thread() { std::memset(&chunks, 0xee, sizeof chunks), std::memset(&chunks, 0, 16); }
   ~Thread() { heap.release(); }
+
+  // Opening a page writes to it.
+  void* watched_allocate(size_t bytes, size_t alignment) {
+    watch_accesses(true);
+    void* block = heap.allocate(bytes, alignment, true);
+    watch_accesses(false);
+    return block;
+  }
 };
 
 // A block starts with its size and a tag, from which a word in each of its cells follows.
@@ -86,6 +96,7 @@ static void churn(u32 seed) {
   TestHeap test(256 << random() % 5, random() % 5);
   linked = &test;
   u32 warps = 2 + random() % 4, width = random() % 2 ? 1 + random() % 3 : 1 + random() % 32;
+  grid_warps = 1 << random() % 7;
   u32 octaves = 1 + random() % 10, slots = 1 + random() % (random() % 2 ? 4 : 60), cpp_warps = random() % 3;
   bool is_tight = random() % 3 == 0;
   std::vector<std::atomic<void*>> mailboxes(1 + random() % 8);
@@ -94,6 +105,7 @@ static void churn(u32 seed) {
   for (u32 launch = 0; launch < 3; launch++) {
     simulation::run(seed * 3 + launch, warps, width, [&](u32 id) {
       Thread thread;
+      thread.chunks.light_requests = launch == 1 ? 3 : 0;
       Heap heap = test.heap();
       bool is_cpp = (id / 32 + launch) % 4 < cpp_warps;
       for (u32 step = 0, steps = 6 + 400 / width; step < steps; step++) {
@@ -106,7 +118,7 @@ static void churn(u32 seed) {
         u32 choice = simulation::dice() % 8;
         if (!block) {
           size_t alignment = size_t(1) << (choice ? choice % 5 : 7);
-          block = stamp(is_cpp ? heap.malloc(bytes) : thread.heap.allocate(bytes, alignment, true), bytes);
+          block = stamp(is_cpp ? heap.malloc(bytes) : thread.watched_allocate(bytes, alignment), bytes);
           REQUIRE(u64(block) % (is_cpp ? UNIT_BYTES : larger<size_t>(alignment, UNIT_BYTES)) == 0);
         } else if (choice < 2 && !is_cpp) {
           block = resize(thread, block, bytes);
@@ -162,6 +174,7 @@ static void chunks_make_way(u32 seed) {
   std::mt19937 random(seed);
   TestHeap test(1024, FULL_PRECISION);
   linked = &test;
+  grid_warps = 8;
   u32 warps = 1 + random() % 3, width = 1 + random() % 4, ready = 0;
   simulation::run(
       seed, warps, width,
@@ -175,6 +188,55 @@ static void chunks_make_way(u32 seed) {
       },
       [] { return simulation::dice() % 4; });
   REQUIRE(test.validate() == 1 && test.failures() == 0);
+}
+
+// The same, though the holder does not end: it shares the call, or it goes on asking for large blocks.
+static void a_busy_thread_makes_way(u32 seed, bool shares_the_call) {
+  TestHeap test(1024, FULL_PRECISION);
+  linked = &test;
+  grid_warps = 8;
+  bool is_held = false, is_served = false;
+  simulation::run_in_lockstep(seed, shares_the_call ? 1 : 2, shares_the_call ? 2 : 1, [&](u32 id) {
+    Thread thread;
+    if (id) thread.heap.free(thread.heap.allocate(16, 1, true)), is_held = thread.chunks.is_holder;
+    while (!is_held) cuda_allocator::detail::pause();
+    // The small block keeps the top page.
+    void* block = id && !shares_the_call ? nullptr : thread.heap.allocate(id ? 16 : test.bytes() - PAGE_BYTES, 1, true);
+    if (id == 0) REQUIRE(block), is_served = true;
+    while (!shares_the_call && thread.chunks.is_holder) thread.heap.free(thread.heap.allocate(PAGE_BYTES, 1, false));
+    while (!shares_the_call && !is_served) cuda_allocator::detail::pause();
+    thread.heap.free(block);
+  });
+  require_like_new(test);
+}
+
+// A hole that any thread leaves in a chunk serves again before the heap refuses.
+static void holes_are_filled() {
+  TestHeap test(256, FULL_PRECISION);
+  linked = &test;
+  std::vector<void*> blocks;
+  for (Thread thread; void* block = thread.heap.allocate(64, 1, false);) blocks.push_back(block);
+  REQUIRE(chunk_pages(test) > 0);
+  for (size_t at = 0; at < blocks.size(); at += 2) test.heap().free(blocks[at]);
+  Thread thread;
+  for (size_t at = 0; at < blocks.size(); at += 2) REQUIRE(thread.heap.allocate(64, 1, false));
+}
+
+static void a_heap_that_is_half_full_gives_no_chunks() {
+  TestHeap test(1024, FULL_PRECISION);
+  linked = &test;
+  REQUIRE(test.heap().malloc(test.bytes() / 16 * 9) && Thread().heap.allocate(16, 1, true));
+  REQUIRE(chunk_pages(test) == 0);
+}
+
+static void two_frees_at_once_are_counted(u32 seed) {
+  TestHeap test(256, FULL_PRECISION);
+  linked = &test;
+  grid_warps = 8;
+  void* blocks[] = {Thread().heap.allocate(200, 1, true), Thread().heap.allocate(200, 1, true)};
+  REQUIRE(test.state_of(blocks[0]).is_chunks());
+  simulation::run(seed, 2, 1, [&](u32) { test.heap().free(blocks[0]); });
+  REQUIRE(test.validate() == 1 && test.region.control()->double_frees.value == 1);
 }
 
 // Chunks take a quarter of the heap at most, and blocks of one size fill it nearly as well as without them.
@@ -227,6 +289,8 @@ static void run_fixed_cases(u32 seed) {
     one_size_fills_the_heap(bytes);
   }
   a_held_page_keeps_its_kind();
+  holes_are_filled();
+  a_heap_that_is_half_full_gives_no_chunks();
   if (CHECKED) misuse_is_counted();
   survivors_share_chunks(seed);
 }
@@ -235,6 +299,10 @@ int main(int argc, char** argv) {
   Seeds seeds(argc, argv);
   watch_accesses(false);
   if (!IS_WATCHED) run_fixed_cases(seeds.first);
-  seeds.each([](u32 seed) { churn(seed), chunks_make_way(seed); });
+  seeds.each([](u32 seed) {
+    churn(seed), chunks_make_way(seed);
+    for (bool shares_the_call : {false, true}) a_busy_thread_makes_way(seed, shares_the_call);
+    if (CHECKED) two_frees_at_once_are_counted(seed);
+  });
   watch_accesses(true);
 }

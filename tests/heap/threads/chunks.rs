@@ -1,6 +1,9 @@
 //! Blocks from threads' chunks are blocks of the heap like any other, and cost it little room.
 
-use cuda_allocator::{Error, KernelHeap, KernelVector, RangeState, Result, cudarc::driver::PushKernelArg};
+use cuda_allocator::{
+    Error, KernelHeap, KernelVector, RangeState, Result,
+    cudarc::driver::{LaunchConfig, PushKernelArg},
+};
 
 use super::{GRIDS, Grid, Kernels, PLAIN};
 use crate::{
@@ -101,7 +104,8 @@ fn the_host_reads_blocks_and_cpp_resizes_and_frees_them() -> Result<()> {
 fn survivors_keep_at_most_four_times_their_size_at_scale() -> Result<()> {
     const ITEMS: usize = 4_000_000;
     let rig = Rig::new()?;
-    for (bytes, on) in [(8 * GIB, Grid::Resident), (8 * GIB, Grid::ThreadForEachItem), (GIB, Grid::Resident)]
+    for (bytes, on) in
+        [(8 * GIB, Grid::Resident), (8 * GIB, Grid::ThreadForEachItem), (3 * GIB, Grid::Resident)]
     {
         let mut heap = rig.heap(bytes)?;
         let addresses = Kernels::link(&rig, &heap, &PLAIN)?.run("leave_boxes", on, ITEMS, 0)?;
@@ -123,7 +127,7 @@ fn survivors_keep_at_most_four_times_their_size_at_scale() -> Result<()> {
 #[ignore = "needs a GPU and rust-src"]
 fn blocks_of_any_size_fill_nine_tenths_of_any_heap_at_scale() -> Result<()> {
     let rig = Rig::new()?;
-    for bytes in [4 * MIB, 32 * MIB, 512 * MIB, 2 * GIB] {
+    for bytes in [4 * MIB, 32 * MIB, 512 * MIB, 3 * GIB] {
         let mut heap = rig.heap(bytes)?;
         for (size, on) in
             [16, 208, 832, 3328, 16 << 10, 64 << 10].into_iter().flat_map(|it| GRIDS.map(|on| (it, on)))
@@ -154,15 +158,33 @@ fn a_thread_that_has_had_small_blocks_can_take_the_whole_heap() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU and rust-src"]
+fn threads_that_exit_early_in_blocks_of_any_shape_return_their_chunks() -> Result<()> {
+    const ITEMS: usize = 1 << 16;
+    let rig = Rig::new()?;
+    let heap = rig.audited_heap(4 * GIB)?;
+    let kernel = Kernels::link(&rig, &heap, &PLAIN)?.module.load_function("leave_early")?;
+    let in_planes = LaunchConfig { grid_dim: (9, 3, 2), block_dim: (7, 5, 3), shared_mem_bytes: 0 };
+    for config in [LaunchConfig::for_num_elems(ITEMS as u32), in_planes] {
+        let mut lens = rig.zeroed::<u64>(ITEMS)?;
+        // SAFETY: the arguments match the kernel's. Threads that share an index write the same number.
+        unsafe { rig.stream.launch_builder(&kernel).arg(&mut lens).arg(&ITEMS).arg(&0u32).launch(config) }?;
+        assert!(lens.into_host()?[..63].iter().all(|&len| len > 0));
+        assert_like_new(&heap);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU and rust-src"]
 fn a_heap_that_overflows_counts_each_null_and_stays_whole() -> Result<()> {
     let rig = Rig::new()?;
     for on in GRIDS {
-        let heap = rig.heap(GIB)?;
-        let addresses = Kernels::link(&rig, &heap, &PLAIN)?.run("fill", on, 1_500_000, 1024)?;
+        let heap = rig.heap(3 * GIB)?;
+        let addresses = Kernels::link(&rig, &heap, &PLAIN)?.run("fill", on, 4_000_000, 1024)?;
         let (served, stats) =
             (addresses.iter().filter(|&&address| address != 0).count() as u64, heap.stats()?);
-        assert!(served == stats.blocks && stats.failures >= 1_500_000 - served, "{stats}");
-        assert!(served * 1024 > GIB as u64 / 100 * 95, "{on:?}: {stats}");
+        assert!(served == stats.blocks && stats.failures >= 4_000_000 - served, "{stats}");
+        assert!(served * 1024 > heap.size() as u64 / 100 * 95, "{on:?}: {stats}");
     }
     Ok(())
 }

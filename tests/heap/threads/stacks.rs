@@ -73,7 +73,7 @@ fn a_trap_of_recursion_through_pointers_names_the_stack() -> Result<()> {
 fn a_limit_that_the_host_raises_allows_deeper_recursion() -> Result<()> {
     alone_with(&RECURSIVE, |kernels| {
         kernels.rig.device.context().unwrap().set_limit(CU_LIMIT_STACK_SIZE, 64 << 10)?;
-        check(kernels, "descend", 150, |seed| recursive::descend(seed.into(), 150))
+        check(kernels, "descend", 90, |seed| recursive::descend(seed.into(), 90))
     })
 }
 

@@ -1,5 +1,6 @@
 //! The kernels of the tests of threads' chunks and stacks. Each takes an array of words, its length and a number.
 #![no_std]
+#![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch))]
 
 extern crate alloc;
 
@@ -64,8 +65,9 @@ fn swap_mail(mailbox: u32, letter: Option<Box<(Vec<u32>,)>>) -> Option<Box<(Vec<
 }
 
 kernels! {
-    // What C++'s `collect` makes, up to `most` elements.
+    // What C++'s `collect` makes, up to `most` elements, after enough requests that any thread takes chunks.
     begin_vectors(index, most, left: Vector<u32>) {
+        (0..20).for_each(|turn| drop(black_box(Box::new(turn))));
         let scratch = black_box(numbers(mix(index), 600));
         *left = (index..index + (index % 50).min(most)).collect::<Vec<_>>().into();
         drop(scratch);
@@ -97,12 +99,25 @@ kernels! {
         black_box(parts);
     }
 
-    // Leaves a block of `bytes`, if it can, after small ones that it frees.
+    // Leaves a block of `bytes`, if it can, after enough small ones that any thread takes chunks.
     fill(index, bytes, address: u64) {
-        let (mut small, mut block) = (Vec::<u8>::new(), Vec::<u8>::new());
-        let _ = small.try_reserve_exact(1 + index as usize % 16);
-        drop(black_box(small));
+        for _ in 0..20 {
+            let mut small = Vec::<u8>::new();
+            let _ = small.try_reserve_exact(1 + index as usize % 16);
+            black_box(small);
+        }
+        let mut block = Vec::<u8>::new();
         *address = block.try_reserve_exact(bytes as usize).map_or(0, |()| block.leak().as_ptr() as u64);
+    }
+
+    // A thread with nothing more to do ends while it holds chunks.
+    leave_early(index, _, len: u64) {
+        *len = (0..20).map(|turn| black_box(numbers(mix(index + turn), 100)).len() as u64).sum();
+        #[cfg(target_arch = "nvptx64")]
+        if index % 3 == 0 {
+            // SAFETY: nothing that is live has a destructor.
+            unsafe { core::arch::asm!("exit;", options(noreturn)) }
+        }
     }
 
     large_array(index, at, element: u64) {
