@@ -70,7 +70,11 @@ class Heap {
   }
 
   CUDA_ALLOCATOR_FN bool resize_in_place(void* block, size_t held, size_t bytes) const {
-    return detail::resize_in_place(region_, block, held, bytes);
+    using namespace detail;
+    // No class is a whole number of pages, so the size tells a large block.
+    if (held % PAGE_BYTES) return bytes <= held && (bytes > held / 2 || held == UNIT_BYTES);
+    if (bytes <= PAGE_BYTES / 2) return false;
+    return resize_large(region_, region_.offset(block) / PAGE_BYTES, held / PAGE_BYTES, pages_for(bytes));
   }
 
   detail::Region region_;

@@ -7,9 +7,9 @@ unsafe extern "C" {
     /// A null counts among the heap's failures unless `counts` is 0.
     #[link_name = "__cuda_allocator_thread_allocate"]
     pub(crate) safe fn thread_allocate(bytes: usize, alignment: usize, counts: u32) -> *mut u8;
-    /// Gives 0 if the block must move.
-    #[link_name = "__cuda_allocator_thread_resize_in_place"]
-    pub(crate) fn thread_resize_in_place(block: *mut u8, old_bytes: usize, bytes: usize) -> u32;
+    /// Null leaves the block as it was, and is no failure yet. `bytes` is an `aligning_size`.
+    #[link_name = "__cuda_allocator_thread_try_resize"]
+    pub(crate) fn thread_try_resize(block: *mut u8, bytes: usize, alignment: usize) -> *mut u8;
     #[link_name = "__cuda_allocator_thread_free"]
     pub(crate) fn thread_free(block: *mut u8);
 
@@ -18,7 +18,7 @@ unsafe extern "C" {
     pub(crate) fn allocate_in(a: u64, b: u64, c: u64, bytes: usize, alignment: usize, counts: u32)
     -> *mut u8;
     #[link_name = "__cuda_allocator_realloc_in"]
-    pub(crate) fn realloc_in(a: u64, b: u64, c: u64, block: *mut u8, bytes: usize) -> *mut u8;
+    pub(crate) fn realloc_in(a: u64, b: u64, c: u64, block: *mut u8, bytes: usize, counts: u32) -> *mut u8;
     #[link_name = "__cuda_allocator_free_in"]
     pub(crate) fn free_in(a: u64, b: u64, c: u64, block: *mut u8);
 

@@ -76,7 +76,7 @@ unsafe impl Blocks for Heap {
         // SAFETY: the caller's promise.
         unsafe {
             match aligning_size(new) {
-                Some(bytes) => calls::realloc_in(a, b, c, block, bytes),
+                Some(bytes) => calls::realloc_in(a, b, c, block, bytes, 1),
                 None => self.relocate(block, old, new),
             }
         }
@@ -112,8 +112,10 @@ unsafe impl Blocks for GlobalHeap {
     #[inline]
     unsafe fn resize(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
         // SAFETY: the block is a live one of the linked heap.
-        if unsafe { calls::thread_resize_in_place(block, old.size(), new.size()) } != 0 {
-            return block;
+        let resized =
+            aligning_size(new).map(|bytes| unsafe { calls::thread_try_resize(block, bytes, new.align()) });
+        if let Some(resized) = resized.filter(|resized| !resized.is_null()) {
+            return resized;
         }
         // A block that shrinks can stay where it is if the heap is full.
         let grows = new.size() > old.size();

@@ -18,14 +18,6 @@ CUDA_ALLOCATOR_FN void* allocate_zeroed(Blocks& blocks, size_t count, size_t ele
   return block;
 }
 
-// Whether a block of the heap that has `held` bytes now serves for `bytes`.
-CUDA_ALLOCATOR_FN bool resize_in_place(Region region, void* block, size_t held, size_t bytes) {
-  // No class is a whole number of pages, so the size tells a large block.
-  if (held % PAGE_BYTES) return bytes <= held && (bytes > held / 2 || held == UNIT_BYTES);
-  if (bytes <= PAGE_BYTES / 2) return false;
-  return resize_large(region, region.offset(block) / PAGE_BYTES, held / PAGE_BYTES, pages_for(bytes));
-}
-
 template <class Blocks>
 CUDA_ALLOCATOR_FN void* reallocate(Blocks& blocks, void* block, size_t bytes) {
   // Lanes whose blocks stay in place remain, to help with the others' copies.

@@ -13,17 +13,18 @@ namespace detail {
 
 constexpr u32 MOST_HELD = 8;
 
-// It lies in the kernel's local memory. `link/threads.rs` has its size, writes `light_requests` and zeroes what
-// comes before.
+// It lies in the kernel's local memory. `link/threads.rs` has its size, writes `light_requests`, and zeroes the rest up
+// to `request`.
 struct alignas(16) ThreadChunks {
-  u8 held[CHUNK_CLASSES];
-  bool is_holder;             // it is counted in the heap's `holders`
-  u8 skips[CHUNK_CLASSES];    // requests that go to the heap before it asks for a chunk again
-  bool has_begun;             // it has asked for its share
-  u8 longest[CHUNK_CLASSES];  // the most cells that it has lacked room for
+  // A thread with no chunks reads only these four bytes. Each word is a cache line of its own, and is seldom there,
+  // since every acquire on the multiprocessor empties the cache.
+  u8 light_requests;  // in a kernel that seems to allocate little, those that go to the heap first
+  bool is_holder;     // it is counted in the heap's `holders`
+  bool has_begun;     // it has asked for its share
   bool has_waited;
-  // In a kernel that seems to allocate little, how many requests go to the heap before chunks are worth their cost.
-  u32 light_requests;
+  alignas(4) u8 held[CHUNK_CLASSES];
+  alignas(4) u8 skips[CHUNK_CLASSES];    // requests that go to the heap before it asks for a chunk again
+  alignas(4) u8 longest[CHUNK_CLASSES];  // the most cells that it has lacked room for
   // A request on its slow path. In registers, it would add to those of every kernel.
   struct {
     size_t bytes, alignment;
@@ -36,8 +37,8 @@ struct alignas(16) ThreadChunks {
 
 static_assert(sizeof(ThreadChunks) == 336);
 
-// `Calls` has the heap as `region()`, and these of its calls, which are not inlined: `allocate`, which counts no null,
-// `count_null`, `free` and `resize_in_place`.
+// `Calls` has the heap as `region()`, and these of its calls, which are not inlined: `allocate` and `realloc`, which count
+// no null, `count_null` and `free`.
 template <class Calls>
 class ThreadHeap {
  public:
@@ -45,34 +46,43 @@ class ThreadHeap {
 
   // A null is one of the heap's failures if it `counts`.
   CUDA_ALLOCATOR_FN void* allocate(size_t bytes, size_t alignment, bool counts) {
+    if (goes_to_heap(bytes, alignment)) {
+      own_.request.bytes = bytes, own_.request.alignment = alignment;
+      void* block = Calls::allocate(bytes, alignment);
+      return block ? block : allocate_in_full_heap(own_, counts);
+    }
     u32 lanes = active_lanes();
     void* block = suits_cells(bytes, alignment) ? take_cells(own_, bytes) : nullptr;
     if (!block) {
       own_.request.bytes = bytes, own_.request.alignment = alignment;
-      block = allocate_slowly(own_);
+      block = allocate_in_new_chunk(own_, !own_.is_holder || asks_for_chunks(bytes, alignment));
     }
+    converge(lanes);
+    if (!block) block = Calls::allocate(own_.request.bytes, own_.request.alignment);
     if (ballot(lanes, !block)) {
       // The lanes that were served wait here for the others, which must not wait for their chunks.
       release();
-      if (!block) block = allocate_in_full_heap(own_);
-      if (!block && counts) Calls::count_null(own_.request.bytes);
+      if (!block) block = allocate_in_full_heap(own_, counts);
     }
     converge(lanes);
     return block;
   }
 
-  // Whether a block that was asked for with `old_bytes` now serves for `bytes`.
-  CUDA_ALLOCATOR_FN bool resize_in_place(void* block, size_t old_bytes, size_t bytes) {
+  // Resizes a block in its cells, or within the shared heap. Null leaves it as it was, for the caller to `allocate`
+  // another. `bytes` is a multiple of `alignment`, which is at most a page.
+  CUDA_ALLOCATOR_FN void* try_resize(void* block, size_t bytes, size_t alignment) {
+    if (goes_to_heap(bytes, alignment)) return Calls::realloc(block, bytes);
     u32 lanes = active_lanes();
     Held held = find(block);
-    // No slot is twice what was asked for.
-    bool outgrows_slot = old_bytes <= PAGE_BYTES / 2 && bytes >= 2 * larger<size_t>(old_bytes, UNIT_BYTES);
-    bool stays = held.free ? resize_cells(held, bytes) : !outgrows_slot && Calls::resize_in_place(block, bytes);
+    void* resized = held.free && resize_cells(held, bytes) ? block : nullptr;
     converge(lanes);
-    return stays;
+    if (!held.free && !suits_cells(bytes, alignment)) resized = Calls::realloc(block, bytes);
+    converge(lanes);
+    return resized;
   }
 
   CUDA_ALLOCATOR_FN void free(void* block) {
+    if (!own_.is_holder) return Calls::free(block);
     u32 lanes = active_lanes();
     if (Held held = find(block); held.free) {
       u64 cells = held.cells();
@@ -159,30 +169,33 @@ class ThreadHeap {
   // For a request that suits cells.
   static CUDA_ALLOCATOR_FN ChunkClass class_of(ThreadChunks& own) { return ChunkClass::of_bytes(own.request.bytes); }
 
-  CUDA_ALLOCATOR_OUTLINED void* allocate_slowly(ThreadChunks& own) {
-    u32 lanes = active_lanes();
-    bool asks = asks_for_chunks(own);
-    if ((asks || own.is_holder) && load<relaxed>(holders()) >= ONE_WAITER) ThreadHeap(own).release(), asks = false;
-    if (asks && !own.has_begun) take_share(own);
-    converge(lanes);
-    void* block = asks ? take_cells_anywhere<true>(own) : nullptr;
-    converge(lanes);
-    return block ? block : Calls::allocate(own.request.bytes, own.request.alignment);
+  CUDA_ALLOCATOR_FN bool goes_to_heap(size_t bytes, size_t alignment) {
+    return !own_.is_holder && !asks_for_chunks(bytes, alignment);
   }
 
-  static CUDA_ALLOCATOR_FN bool asks_for_chunks(ThreadChunks& own) {
-    own.request.share = chunk_share(Calls::region());
-    if (!suits_cells(own) || own.has_waited || class_of(own).chunk_bytes() > own.request.share) return false;
-    if (own.light_requests && !fills_the_gpu_once(Calls::region())) return own.light_requests--, false;
-    u8& skips = own.skips[class_of(own).index];
-    return !skips || !skips--;
+  CUDA_ALLOCATOR_FN bool asks_for_chunks(size_t bytes, size_t alignment) {
+    if (!suits_cells(bytes, alignment) || !has_share(Calls::region()) || own_.has_waited) return false;
+    if (own_.light_requests && !fills_the_gpu_once(Calls::region())) return own_.light_requests--, false;
+    ChunkClass size = ChunkClass::of_bytes(bytes);
+    if (size.chunk_bytes() > chunk_share(Calls::region())) return false;
+    return !own_.skips[size.index] || !own_.skips[size.index]--;
+  }
+
+  // A holder that goes to the shared heap calls this too, to learn whether another thread waits for its chunks.
+  CUDA_ALLOCATOR_OUTLINED void* allocate_in_new_chunk(ThreadChunks& own, bool asks) {
+    u32 lanes = active_lanes();
+    if (load<relaxed>(holders()) >= ONE_WAITER) ThreadHeap(own).release(), asks = false;
+    if (asks && !own.has_begun) take_share(own);
+    converge(lanes);
+    return asks ? take_cells_anywhere<true>(own) : nullptr;
   }
 
   // A chunk that is mostly survivors does not count, while the thread has places to spare.
   static CUDA_ALLOCATOR_FN void take_share(ThreadChunks& own) {
     own.has_begun = true;
+    own.request.share = chunk_share(Calls::region());
 #pragma unroll 1
-    for (own.request.step = 0; own.request.step < steps_in_share(Calls::region());) {
+    for (own.request.step = 0; own.request.step < steps_in_share(Calls::region(), own.light_requests);) {
       ChunkClass size = class_in_share(own.request.step);
       if (size.chunk_bytes() <= own.request.share) {
         if (!add_chunk(own, size, true)) return;
@@ -254,10 +267,16 @@ class ThreadHeap {
     fetch_add<fenced>(holders(), -ONE_HOLDER);
   }
 
+  CUDA_ALLOCATOR_OUTLINED void* allocate_in_full_heap(ThreadChunks& own, bool counts) {
+    void* block = outwait_holders(own);
+    if (!block && counts) Calls::count_null(own.request.bytes);
+    return block;
+  }
+
   // The room may be in chunks, so this thread tries those that are offered. Once in its life it also waits for the threads
   // that hold others, which give them up at their next slow path or at their end. They may be waiting for this one, so
   // it stops after a tenth of a second, or when some request has failed for good.
-  CUDA_ALLOCATOR_OUTLINED void* allocate_in_full_heap(ThreadChunks& own) {
+  static CUDA_ALLOCATOR_FN void* outwait_holders(ThreadChunks& own) {
     constexpr u32 MOST_RETRIES = 16;
     u32 pages = Calls::region().pages;
     if (pages < LEAST_PAGES_FOR_CHUNKS || own.request.bytes > u64(pages) * PAGE_BYTES) return nullptr;

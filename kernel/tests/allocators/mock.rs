@@ -58,8 +58,8 @@ extern "C" fn allocate_in(a: u64, b: u64, c: u64, bytes: usize, alignment: usize
 }
 
 #[unsafe(export_name = "__cuda_allocator_realloc_in")]
-extern "C" fn realloc_in(a: u64, b: u64, c: u64, block: *mut u8, bytes: usize) -> *mut u8 {
-    let moved = allocate_in(a, b, c, bytes, 1, 1);
+extern "C" fn realloc_in(a: u64, b: u64, c: u64, block: *mut u8, bytes: usize, counts: u32) -> *mut u8 {
+    let moved = allocate_in(a, b, c, bytes, 1, counts);
     if !moved.is_null() {
         fill(moved, block, size_of(block).min(bytes));
         free_in(a, b, c, block);
@@ -115,10 +115,11 @@ extern "C" fn thread_allocate(bytes: usize, alignment: usize, counts: u32) -> *m
     allocate_in(1, 2, 3, bytes, alignment, counts)
 }
 
-#[unsafe(export_name = "__cuda_allocator_thread_resize_in_place")]
-extern "C" fn thread_resize_in_place(block: *mut u8, old_bytes: usize, bytes: usize) -> u32 {
-    assert!(old_bytes <= size_of(block));
-    (size_of(block) / 2..=size_of(block)).contains(&bytes).into()
+/// Small blocks are left to the caller, as those in chunks often are.
+#[unsafe(export_name = "__cuda_allocator_thread_try_resize")]
+extern "C" fn thread_try_resize(block: *mut u8, bytes: usize, alignment: usize) -> *mut u8 {
+    assert!(bytes.is_multiple_of(alignment) && alignment <= PAGE);
+    if bytes <= 256 { ptr::null_mut() } else { realloc_in(1, 2, 3, block, bytes, 0) }
 }
 
 #[unsafe(export_name = "__cuda_allocator_thread_free")]

@@ -82,8 +82,17 @@ CALL void* __cuda_allocator_allocate_in(u64 a, u64 b, u64 c, size_t bytes, size_
   return block;
 }
 
-CALL void* __cuda_allocator_realloc_in(u64 a, u64 b, u64 c, void* block, size_t bytes) {
-  return heap_of(a, b, c).realloc(block, bytes);
+// What `reallocate` asks of a heap, but that it counts no null.
+struct UncountedHeap : Heap {
+  CUDA_ALLOCATOR_FN void* counted(void* block) const { return block; }
+};
+
+CALL void* __cuda_allocator_realloc_in(u64 a, u64 b, u64 c, void* block, size_t bytes, u32 counts) {
+  volatile u32 parked_counts = counts;
+  UncountedHeap heap = {heap_of(a, b, c)};
+  void* resized = reallocate(heap, block, bytes);
+  if (!resized && parked_counts) tally(region_of(a, b, c).control()->failures);
+  return resized;
 }
 
 CALL void __cuda_allocator_free_in(u64 a, u64 b, u64 c, void* block) { heap_of(a, b, c).free(block); }
@@ -125,7 +134,6 @@ CALL void __cuda_allocator_free_ignoring_2(void* block, u64, u64) { __cuda_alloc
 
 struct LinkedCalls {
   static CUDA_ALLOCATOR_FN Region region() { return region_of(linked(0), linked(1), linked(2)); }
-  static CUDA_ALLOCATOR_FN Heap heap() { return heap_of(linked(0), linked(1), linked(2)); }
   static CUDA_ALLOCATOR_FN void* allocate(size_t bytes, size_t alignment) {
     return __cuda_allocator_allocate_in(linked(0), linked(1), linked(2), bytes, alignment, false);
   }
@@ -134,8 +142,8 @@ struct LinkedCalls {
     note_null(linked(0), bytes);
   }
   static CUDA_ALLOCATOR_FN void free(void* block) { __cuda_allocator_free_in(linked(0), linked(1), linked(2), block); }
-  CUDA_ALLOCATOR_OUTLINED bool resize_in_place(void* block, size_t bytes) {
-    return cuda_allocator::detail::resize_in_place(region(), block, heap().usable_size(block), bytes);
+  static CUDA_ALLOCATOR_FN void* realloc(void* block, size_t bytes) {
+    return __cuda_allocator_realloc_in(linked(0), linked(1), linked(2), block, bytes, false);
   }
 };
 
@@ -147,8 +155,8 @@ CALL void* __cuda_allocator_thread_allocate(size_t bytes, size_t alignment, u32 
   return heap_of_thread(chunks).allocate(bytes, alignment, counts);
 }
 
-CALL u32 __cuda_allocator_thread_resize_in_place(void* block, size_t old_bytes, size_t bytes, u32 chunks) {
-  return heap_of_thread(chunks).resize_in_place(block, old_bytes, bytes);
+CALL void* __cuda_allocator_thread_try_resize(void* block, size_t bytes, size_t alignment, u32 chunks) {
+  return heap_of_thread(chunks).try_resize(block, bytes, alignment);
 }
 
 CALL void __cuda_allocator_thread_free(void* block, u32 chunks) { heap_of_thread(chunks).free(block); }

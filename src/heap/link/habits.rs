@@ -37,18 +37,10 @@ impl Habits {
         Self { ways, instructions }
     }
 
-    fn is_light(&self, kernel: usize) -> bool {
-        self.ways[kernel] <= MOST_LIGHT_WAYS && self.instructions[kernel] <= MOST_LIGHT_INSTRUCTIONS
-    }
-
     /// As in `thread_heap.cuh`.
     pub(super) fn light_requests(&self, kernel: usize) -> usize {
-        if self.is_light(kernel) { LIGHT_REQUESTS } else { 0 }
-    }
-
-    /// The driver would give a kernel the registers of its own work and of the heap's slow paths together, and then half
-    /// as many warps fit. Under a cap it spills around those rare calls instead. 64 allow blocks of 1,024 threads.
-    pub(super) fn register_cap(&self, kernel: usize) -> usize {
-        if self.is_light(kernel) { 64 } else { 128 }
+        let is_light =
+            self.ways[kernel] <= MOST_LIGHT_WAYS && self.instructions[kernel] <= MOST_LIGHT_INSTRUCTIONS;
+        if is_light { LIGHT_REQUESTS } else { 0 }
     }
 }

@@ -5,6 +5,7 @@ mod digraph;
 mod habits;
 mod lockstep;
 mod merge;
+mod registers;
 mod rewrite;
 mod rustc;
 mod stack;
@@ -105,14 +106,7 @@ impl Links {
                 jit::load(context, &text)
             };
         }
-        let Threaded { ptx: threaded, reserves } = thread(&text, most_stack_for_recursion(context)?);
-        let module = match jit::load(context, &merge(&threaded, calls)) {
-            Err(Error::Link { log }) if log.contains(OUT_OF_CONSTANT_MEMORY) => {
-                jit::load(context, &merge(&threaded, calls.without_constant_memory()))
-            }
-            loaded => loaded,
-        }?;
-        jit::reserve_stack(context, &module, &reserves, stack::LEAST_RESERVE)?;
+        let module = compile(context, &text, calls)?;
         let link = jit::variable(context, &module, LINK_VARIABLE, size_of::<Link>())?;
         let noted = jit::variable(context, &module, NOTED_VARIABLE, size_of::<u64>())?;
 
@@ -155,6 +149,26 @@ impl Links {
         driver::refuse_inherited()?;
         Ok(lock(&self.modules))
     }
+}
+
+/// Loads a foreign text with the heap's calls and its threads' state, and sees to its kernels' stacks.
+fn compile(context: &Context, text: &str, calls: Calls) -> Result<Arc<CudaModule>> {
+    let load = |ptx: &str| match jit::load(context, &merge(ptx, calls)) {
+        Err(Error::Link { log }) if log.contains(OUT_OF_CONSTANT_MEMORY) => {
+            jit::load(context, &merge(ptx, calls.without_constant_memory()))
+        }
+        loaded => loaded,
+    };
+    // If a module is dropped here, cudarc makes the context current.
+    let _entered = context.enter()?;
+    let Threaded { ptx, reserves, with_chunks } = thread(text, most_stack_for_recursion(context)?);
+    let mut module = load(&ptx)?;
+    let counts = with_chunks.into_iter().map(|name| Ok((name, jit::registers(context, &module, name)?)));
+    if let Some(capped) = registers::capped(&ptx, &counts.collect::<Result<Vec<_>>>()?) {
+        module = load(&capped)?;
+    }
+    jit::reserve_stack(context, &module, &reserves, stack::LEAST_RESERVE)?;
+    Ok(module)
 }
 
 /// The driver reserves a stack for every thread that can be resident. Recursion may take a thirty-second of the card

@@ -70,7 +70,6 @@ fn every_function_and_call_gets_the_address_but_those_of_the_driver() {
         "thread_free, (p, T);",
         "call (r), none, (T); call empty, (T); call (r), vprintf, (p);",
         ".callprototype _ (.reg .b32 _); call %rd1, (T), P;",
-        "k() .maxnreg 64 {",
     ] {
         assert!(ptx.contains(expected), "{expected} in {ptx}");
     }
@@ -80,9 +79,8 @@ fn every_function_and_call_gets_the_address_but_those_of_the_driver() {
 fn chunks_are_released_wherever_a_thread_can_end() {
     let ends = |body: &str| {
         let code = format!(
-            ".func f() {{ {body} }} .entry k() .maxntid 32 {{ call __cuda_allocator_thread_free, (p); call f; ret; }}"
+            ".func f() {{ {body} }} .entry k() {{ call __cuda_allocator_thread_free, (p); call f; ret; }}"
         );
-        assert!(!threaded(&code).contains("maxnreg"));
         threaded(&code).matches("thread_end").count()
     };
     assert_eq!([ends("ret;"), ends("trap; exit;"), ends("call f; exit; trap; exit;")], [1, 1, 1]);
@@ -112,14 +110,13 @@ fn a_panics_room_holds_its_frames() {
 }
 
 #[test]
-fn a_kernel_with_few_ways_to_allocate_asks_the_heap_first_and_has_fewer_registers() {
+fn a_kernel_with_few_ways_to_allocate_asks_the_heap_first() {
     let is_light = |body: &str| {
         let grow =
             |name| format!(".func {name}() {{ call (r), __cuda_allocator_thread_allocate, (p); ret; }}");
         let functions = ["a", "b", "c"].map(grow).concat() + ".func nest() { call nest; call a; ret; }";
         let ptx = threaded(&format!("{functions} .entry k() {{ {body} ret; }}"));
-        assert_eq!(ptx.contains("{0, 0, 0, 0}"), ptx.contains(".maxnreg 128"));
-        ptx.contains(".maxnreg 64")
+        !ptx.contains("{0, 0, 0, 0}")
     };
     let bodies = ["call a; call a; call b;", "call a; call b; call c;", "call nest;"];
     assert_eq!(bodies.map(is_light), [true, false, false]);

@@ -24,14 +24,13 @@ const CHUNKS_BYTES: usize = 336;
 /// Their start, which a kernel must write.
 const START_BYTES: usize = 16;
 
-/// With one of these, a kernel has chosen its own registers.
-const REGISTER_DIRECTIVES: [&str; 3] = [".maxnreg", ".maxntid", ".reqntid"];
-
 /// A module whose threads have their state.
 pub(super) struct Threaded<'a> {
     pub(super) ptx: String,
     /// The kernels that need more stack than the driver gives them, and how many bytes more.
     pub(super) reserves: Vec<(&'a str, usize)>,
+    /// The kernels that use chunks.
+    pub(super) with_chunks: Vec<&'a str>,
 }
 
 /// A kernel gets at most `most_for_recursion` bytes of stack for that.
@@ -43,6 +42,8 @@ pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
     let uses_chunks = graph.edges.leading_to(gets_chunks);
     let reserve = |kernel: usize| stacks.reserve(kernel, most_for_recursion);
     let kernels = functions.iter().enumerate().filter(|(_, function)| function.heading.is_kernel);
+    let with_chunks =
+        kernels.clone().filter(|&(node, _)| uses_chunks[node]).map(|it| it.1.heading.name).collect();
     let reserves = kernels.map(|(node, kernel)| (kernel.heading.name, reserve(node)));
     let reserves = reserves.filter(|&(_, bytes)| bytes > 0).collect();
 
@@ -50,7 +51,7 @@ pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
     // Rust has neither, and C++ that does goes without the watch.
     let is_fixed = functions.iter().any(|it| it.heading.parameters.is_variadic || it.has(".calltargets"));
     if !uses_chunks[..functions.len()].contains(&true) && (is_fixed || !stacks.recurses.contains(&true)) {
-        return Threaded { ptx: ptx.into(), reserves };
+        return Threaded { ptx: ptx.into(), reserves, with_chunks };
     }
     let habits = Habits::of(&functions, &graph, &stacks.is_fatal);
     let mut edits = Rewrite::of(ptx);
@@ -61,10 +62,6 @@ pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
     for (node, function) in functions.iter().enumerate() {
         if function.heading.is_kernel {
             let chunks = if uses_chunks[node] { CHUNKS_BYTES } else { START_BYTES };
-            if uses_chunks[node] && !REGISTER_DIRECTIVES.iter().any(|it| function.heading.words.contains(it))
-            {
-                edits.insert(function.body - 1, &format!(".maxnreg {} ", habits.register_cap(node)));
-            }
             edits.insert(
                 function.body,
                 &declare_state(stacks.rooms[node], chunks, habits.light_requests(node)),
@@ -93,7 +90,7 @@ pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
             edits.insert(end.span.start, &format!("{guard} call __cuda_allocator_thread_end, ({ADDRESS});"));
         }
     }
-    Threaded { ptx: edits.finish(), reserves }
+    Threaded { ptx: edits.finish(), reserves, with_chunks }
 }
 
 /// `separator` comes before a list that was left out.
@@ -112,7 +109,7 @@ fn declare_state(room: usize, chunks: usize, light_requests: usize) -> String {
     format!(
         ".local .align 16 .b8 __cuda_allocator_state[{}]; .reg .b32 {ADDRESS}; \
          mov.u32 {ADDRESS}, __cuda_allocator_state; add.u32 {ADDRESS}, {ADDRESS}, {offset}; \
-         st.local.v4.b32 [{ADDRESS}], {{0, 0, 0, {light_requests}}};",
+         st.local.v4.b32 [{ADDRESS}], {{{light_requests}, 0, 0, 0}};",
         offset + chunks
     )
 }

@@ -59,6 +59,13 @@ fn log_of(ptx: &CStr) -> String {
     String::from_utf8_lossy(log.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }
 
+/// How many registers each thread of a kernel has.
+pub(crate) fn registers(context: &Context, module: &Arc<CudaModule>, kernel: &str) -> Result<usize> {
+    let _entered = context.enter()?;
+    let count = module.load_function(kernel).and_then(|kernel| kernel.num_regs());
+    Ok(count.map_err(|error| describe("cuFuncGetAttribute", error))? as usize)
+}
+
 /// Raises the context's limit on a thread's stack, so that each kernel has its bytes beyond what it is known to need.
 /// If the driver refuses that, they get `least` bytes. It may wait for the device.
 pub(crate) fn reserve_stack(

@@ -22,9 +22,7 @@ struct Calls {
   static void* allocate(size_t bytes, size_t alignment) { return allocate_aligned(region(), alignment, bytes); }
   static void count_null(size_t) { tally(region().control()->failures); }
   static void free(void* block) { linked->heap().free(block); }
-  static bool resize_in_place(void* block, size_t bytes) {
-    return cuda_allocator::detail::resize_in_place(region(), block, linked->heap().usable_size(block), bytes);
-  }
+  static void* realloc(void* block, size_t bytes) { return linked->heap().realloc(block, bytes); }
 };
 
 // A thread of a Rust kernel, from its start to its end. The rest of its state starts as garbage, as on a GPU.
@@ -68,8 +66,8 @@ static size_t verify(const void* block, size_t limit = ~size_t(0)) {
 
 // As the kernel crate does it.
 static void* resize(Thread& thread, void* block, size_t bytes) {
-  size_t old_bytes = verify(block);
-  if (thread.heap.resize_in_place(block, old_bytes, bytes)) return verify(block, bytes), stamp(block, bytes);
+  verify(block);
+  if (void* resized = thread.heap.try_resize(block, bytes, 1)) return verify(resized, bytes), stamp(resized, bytes);
   void* moved = stamp(thread.heap.allocate(bytes, 1, false), bytes);
   if (moved) verify(block), thread.heap.free(block);
   return moved ? moved : block;

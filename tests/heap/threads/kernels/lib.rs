@@ -121,7 +121,7 @@ kernels! {
     }
 
     large_array(index, at, element: u64) {
-        *element = black_box([index; 8192])[at as usize].into();
+        *element = black_box([*black_box(Box::new(index)); 8192])[at as usize].into();
     }
 
     #[cfg(feature = "recursion")]
