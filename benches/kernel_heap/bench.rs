@@ -46,6 +46,11 @@ impl Bench {
                 blocks => Err(format!("{blocks} blocks were lost").into()),
             }
         });
+        self.report(labels, cells);
+    }
+
+    /// Prints a row, as [`Self::row`] does.
+    pub fn report(&self, labels: &str, cells: Result<String>) {
         self.failed_rows.set(self.failed_rows.get() + u32::from(cells.is_err()));
         println!("| {labels} | {} |", cells.unwrap_or_else(|error| format!("FAILED: {error}")));
     }

@@ -17,6 +17,9 @@ const DOCUMENTS: usize = 1_000_000;
 const THREAD_BYTES: usize = 32 << 10;
 const HEAPS: [usize; 3] = [HEAP, 2 << 30, 512 << 20];
 
+/// Each item frees some kilobytes, and leaves one `Box` of 64 bytes.
+const SURVIVORS: Job<'_> = Job { kernel: "survivors", items: 4_000_000, inputs: &[] };
+
 #[derive(Clone, Copy)]
 enum Grid {
     /// The default `LaunchPlan`.
@@ -63,21 +66,24 @@ impl Job<'_> {
         Ok((time, bench.stream.clone_dtoh(&results)?))
     }
 
-    fn compare(&self, bench: &Bench, job: impl Fn(u64) -> u64 + Sync) {
+    fn compare(&self, bench: &Bench, used: &KernelHeap, job: impl Fn(u64) -> u64 + Sync) {
         let (cpu, expected) = on_the_cpu(self.items, job);
-        for bytes in HEAPS {
-            let labels =
-                format!("`{}`, {} | {cpu:.0} | {}", self.kernel, self.items, size_name(bytes as u64));
-            bench.row(&labels, bytes, |_, heap| {
-                let kernel = self.link(heap)?;
-                let grids = [Grid::Resident, Grid::Within(bytes), Grid::ThreadForEachItem];
-                let [resident, within, each] = grids.map(|grid| -> Result<f32> {
-                    let (time, results) = self.run(bench, &kernel, grid, 3)?;
-                    if results == expected { Ok(time) } else { Err("a checksum is wrong".into()) }
-                });
-                Ok(format!("{:.1} | {:.1} | {:.1} | {}", resident?, within?, each?, kernel.num_regs()?))
+        let times = |heap: &KernelHeap| {
+            let kernel = self.link(heap)?;
+            let grids = [Grid::Resident, Grid::Within(heap.size()), Grid::ThreadForEachItem];
+            let [resident, within, each] = grids.map(|grid| -> Result<f32> {
+                let (time, results) = self.run(bench, &kernel, grid, 3)?;
+                if results == expected { Ok(time) } else { Err("a checksum is wrong".into()) }
             });
+            Ok(format!("{:.1} | {:.1} | {:.1} | {}", resident?, within?, each?, kernel.num_regs()?))
+        };
+        let labels = |bytes: usize| {
+            format!("`{}`, {} | {cpu:.0} | {}", self.kernel, self.items, size_name(bytes as u64))
+        };
+        for bytes in HEAPS {
+            bench.row(&labels(bytes), bytes, |_, heap| times(heap));
         }
+        bench.report(&(labels(used.size()) + ", used"), times(used));
     }
 }
 
@@ -105,6 +111,8 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         "A thread for each item",
         "Registers",
     ]);
+    let used = bench.heap(HEAP)?;
+    SURVIVORS.run(bench, &SURVIVORS.link(&used)?, Grid::ThreadForEachItem, 1)?;
     let (mut text, mut starts) = (Vec::new(), vec![0]);
     for id in 0..DOCUMENTS {
         text.extend(json::document(id as u64));
@@ -112,17 +120,16 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     }
     let inputs = [&bench.stream.clone_htod(&text)?, &bench.stream.clone_htod(bytemuck::cast_slice(&starts))?];
     let parse = |index: u64| json::checksum(&text[starts[index as usize]..starts[index as usize + 1]]);
-    Job { kernel: "json", items: DOCUMENTS, inputs: &inputs }.compare(bench, parse);
-    Job { kernel: "cells", items: 2_000_000, inputs: &[] }.compare(bench, jobs::cells);
-    Job { kernel: "bigints", items: 2_000_000, inputs: &[] }.compare(bench, jobs::bigints);
-    Job { kernel: "words", items: 1_000_000, inputs: &[] }.compare(bench, jobs::words);
-    Job { kernel: "boxes", items: 10_000_000, inputs: &[] }.compare(bench, jobs::one_box);
+    Job { kernel: "json", items: DOCUMENTS, inputs: &inputs }.compare(bench, &used, parse);
+    Job { kernel: "cells", items: 2_000_000, inputs: &[] }.compare(bench, &used, jobs::cells);
+    Job { kernel: "bigints", items: 2_000_000, inputs: &[] }.compare(bench, &used, jobs::bigints);
+    Job { kernel: "words", items: 1_000_000, inputs: &[] }.compare(bench, &used, jobs::words);
+    Job { kernel: "boxes", items: 10_000_000, inputs: &[] }.compare(bench, &used, jobs::one_box);
     survivors(bench)
 }
 
-/// Each item frees some kilobytes, and leaves one `Box` of 64 bytes.
 fn survivors(bench: &Bench) -> Result<()> {
-    let job = Job { kernel: "survivors", items: 4_000_000, inputs: &[] };
+    let job = SURVIVORS;
     table(&["Survivors' grid", "Heap", "Time", "Left, MiB", "Pages in use, MiB", "Times what was left"]);
     for (name, grid) in
         [("Default plan", Grid::Resident), ("A thread for each item", Grid::ThreadForEachItem)]
