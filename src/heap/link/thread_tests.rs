@@ -39,6 +39,8 @@ fn a_kernel_that_can_only_panic_gets_room_and_no_reserve() {
     );
     assert_eq!(reserves(&code), []);
     assert_eq!(threaded(&code).matches("@!%p stackrestore").count(), 1);
+    let without_chunks = code.replace("call __cuda_allocator_thread_free, (p);", "");
+    assert!(reserves(&without_chunks).is_empty() && threaded(&without_chunks).contains("stackrestore"));
 }
 
 #[test]

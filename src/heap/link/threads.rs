@@ -42,7 +42,7 @@ pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
     let uses_chunks = graph.edges.leading_to(gets_chunks);
     let reserve = |kernel: usize| stacks.reserve(kernel, most_for_recursion);
     let kernels = functions.iter().enumerate().filter(|(_, function)| function.heading.is_kernel);
-    let with_chunks =
+    let with_chunks: Vec<_> =
         kernels.clone().filter(|&(node, _)| uses_chunks[node]).map(|it| it.1.heading.name).collect();
     let reserves = kernels.map(|(node, kernel)| (kernel.heading.name, reserve(node)));
     let reserves = reserves.filter(|&(_, bytes)| bytes > 0).collect();
@@ -50,7 +50,8 @@ pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
     // Nothing can follow a variadic function's last parameter, and a list of targets may name one of the driver's.
     // Rust has neither, and C++ that does goes without the watch.
     let is_fixed = functions.iter().any(|it| it.heading.parameters.is_variadic || it.has(".calltargets"));
-    if !uses_chunks[..functions.len()].contains(&true) && (is_fixed || !stacks.recurses.contains(&true)) {
+    let is_watched = stacks.recurses.contains(&true) && !is_fixed;
+    if with_chunks.is_empty() && !is_watched && stacks.rooms.iter().all(|&bytes| bytes == 0) {
         return Threaded { ptx: ptx.into(), reserves, with_chunks };
     }
     let habits = Habits::of(&functions, &graph, &stacks.is_fatal);
