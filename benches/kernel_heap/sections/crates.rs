@@ -14,7 +14,7 @@ use crate::{
 };
 
 const DOCUMENTS: usize = 1_000_000;
-const THREAD_BYTES: usize = 32 << 10;
+const THREAD_BYTES: usize = 48 << 10;
 const HEAPS: [usize; 3] = [HEAP, 2 << 30, 512 << 20];
 
 /// Each item frees some kilobytes, and leaves one `Box` of 64 bytes.

@@ -163,7 +163,7 @@ fn compile(context: &Context, text: &str, calls: Calls) -> Result<Arc<CudaModule
     let _entered = context.enter()?;
     let Threaded { ptx, reserves, with_chunks } = thread(text, most_stack_for_recursion(context)?);
     let mut module = load(&ptx)?;
-    let counts = with_chunks.into_iter().map(|name| Ok((name, jit::registers(context, &module, name)?)));
+    let counts = with_chunks.into_iter().map(|user| Ok((user, jit::registers(context, &module, user.name)?)));
     if let Some(capped) = registers::capped(&ptx, &counts.collect::<Result<Vec<_>>>()?) {
         module = load(&capped)?;
     }

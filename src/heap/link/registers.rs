@@ -5,20 +5,34 @@
 
 use super::{rewrite::Rewrite, syntax::functions};
 
-/// About what the slow paths add.
-const ADDED: usize = 32;
 /// The most registers with which a block can have 1,024 and 512 threads.
 const CAPS: [usize; 2] = [64, 128];
 /// With one of these, a kernel has made its own choice.
 const DIRECTIVES: [&str; 3] = [".maxnreg", ".maxntid", ".reqntid"];
 
+/// A kernel that uses chunks.
+#[derive(Clone, Copy)]
+pub(super) struct User<'a> {
+    pub(super) name: &'a str,
+    pub(super) resizes: bool,
+}
+
+impl User<'_> {
+    /// About how many registers the slow paths add. The heap's `realloc` would need some of them anyway.
+    fn added(self) -> usize {
+        if self.resizes { 32 } else { 56 }
+    }
+
+    fn cap(self, registers: usize) -> Option<usize> {
+        CAPS.into_iter().find(|&cap| cap < registers && registers <= cap + self.added())
+    }
+}
+
 /// `ptx` with a cap on each of the kernels that the chunks have taken just past one, if there is any. They come with the
 /// registers that they have now.
-pub(super) fn capped(ptx: &str, kernels: &[(&str, usize)]) -> Option<String> {
-    let cap_for =
-        |registers: usize| CAPS.into_iter().find(|&cap| cap < registers && registers <= cap + ADDED);
+pub(super) fn capped(ptx: &str, kernels: &[(User<'_>, usize)]) -> Option<String> {
     let caps: Vec<_> =
-        kernels.iter().filter_map(|&(name, registers)| Some((name, cap_for(registers)?))).collect();
+        kernels.iter().filter_map(|&(user, registers)| Some((user.name, user.cap(registers)?))).collect();
     if caps.is_empty() {
         return None;
     }
@@ -41,8 +55,11 @@ mod tests {
     #[test]
     fn only_a_kernel_just_past_a_cap_gets_it() {
         let ptx = ".entry a() { ret; } .entry b() .maxntid 256 { ret; }";
-        let cap = |name, registers| capped(ptx, &[(name, registers)]).map(|it| it[11..23].to_owned());
+        let cap = |name, registers| {
+            capped(ptx, &[(User { name, resizes: true }, registers)]).map(|it| it[11..23].to_owned())
+        };
         assert_eq!([cap("a", 65), cap("a", 96)].map(Option::unwrap), [".maxnreg 64 "; 2]);
+        assert_eq!(User { name: "a", resizes: false }.cap(120), Some(64));
         assert_eq!(cap("a", 142).unwrap(), ".maxnreg 128");
         assert!([("a", 64), ("a", 120), ("a", 255), ("b", 80)].iter().all(|it| cap(it.0, it.1).is_none()));
     }

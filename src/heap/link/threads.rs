@@ -11,9 +11,10 @@
 use super::{
     call_graph::{CallGraph, takes_chunks},
     habits::Habits,
+    registers::User,
     rewrite::Rewrite,
     stack::Stacks,
-    syntax::{List, Module},
+    syntax::{Function, List, Module},
 };
 
 const ADDRESS: &str = "%__cuda_allocator_thread";
@@ -29,12 +30,11 @@ pub(super) struct Threaded<'a> {
     pub(super) ptx: String,
     /// The kernels that need more stack than the driver gives them, and how many bytes more.
     pub(super) reserves: Vec<(&'a str, usize)>,
-    /// The kernels that use chunks.
-    pub(super) with_chunks: Vec<&'a str>,
+    pub(super) with_chunks: Vec<User<'a>>,
 }
 
 /// A kernel gets at most `most_for_recursion` bytes of stack for that.
-pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
+pub(super) fn thread<'a>(ptx: &'a str, most_for_recursion: usize) -> Threaded<'a> {
     let Module { functions, declarations } = Module::read(ptx);
     let graph = CallGraph::of(ptx, &functions, &declarations);
     let stacks = Stacks::of(&functions, &graph);
@@ -42,8 +42,12 @@ pub(super) fn thread(ptx: &str, most_for_recursion: usize) -> Threaded<'_> {
     let uses_chunks = graph.edges.leading_to(gets_chunks);
     let reserve = |kernel: usize| stacks.reserve(kernel, most_for_recursion);
     let kernels = functions.iter().enumerate().filter(|(_, function)| function.heading.is_kernel);
-    let with_chunks: Vec<_> =
-        kernels.clone().filter(|&(node, _)| uses_chunks[node]).map(|it| it.1.heading.name).collect();
+    let resizes = graph
+        .edges
+        .leading_to(|node| matches!(graph.heap_call(node), Some("thread_try_resize" | "realloc_in")));
+    let user =
+        |(node, kernel): (usize, &Function<'a>)| User { name: kernel.heading.name, resizes: resizes[node] };
+    let with_chunks: Vec<_> = kernels.clone().filter(|&(node, _)| uses_chunks[node]).map(user).collect();
     let reserves = kernels.map(|(node, kernel)| (kernel.heading.name, reserve(node)));
     let reserves = reserves.filter(|&(_, bytes)| bytes > 0).collect();
 

@@ -110,9 +110,9 @@ kernels! {
         *address = block.try_reserve_exact(bytes as usize).map_or(0, |()| block.leak().as_ptr() as u64);
     }
 
-    // A thread with nothing more to do ends while it holds chunks.
+    // A thread with nothing more to do ends while it holds chunks. It resizes nothing, so its blocks can be the largest.
     leave_early(index, _, len: u64) {
-        *len = (0..20).map(|turn| black_box(numbers(mix(index + turn), 100)).len() as u64).sum();
+        *len = (0..20).map(|turn| black_box(vec![turn; 1 + mix(index + turn) as usize % 100]).len() as u64).sum();
         #[cfg(target_arch = "nvptx64")]
         if index % 3 == 0 {
             // SAFETY: nothing that is live has a destructor.
@@ -121,7 +121,9 @@ kernels! {
     }
 
     large_array(index, at, element: u64) {
-        *element = black_box([*black_box(Box::new(index)); 8192])[at as usize].into();
+        // Beside kernels that allocate as they recurse, one that allocates gets a reserve too.
+        let index = if cfg!(feature = "recursion") { index } else { *black_box(Box::new(index)) };
+        *element = black_box([index; 8192])[at as usize].into();
     }
 
     #[cfg(feature = "recursion")]
