@@ -124,6 +124,17 @@ fn a_kernel_with_few_ways_to_allocate_asks_the_heap_first() {
     assert_eq!(bodies.map(is_light), [true, false, false]);
 }
 
+#[test]
+fn a_thread_that_returns_before_any_call_skips_the_release() {
+    let ptx = threaded(
+        ".entry k() { @%a bra END; @%b bra ON; call __cuda_allocator_thread_free, (p); @%c bra END; ON: @%d bra END; END: ret; }",
+    );
+    assert!(
+        ["@%a ret;", "@%b bra ON;", "@%c bra END;", "@%d bra END;"].iter().all(|it| ptx.contains(it)),
+        "{ptx}"
+    );
+}
+
 proptest! {
     #![proptest_config(crate::seeded::seeded(2000))]
 

@@ -14,7 +14,7 @@ use super::{
     registers::User,
     rewrite::Rewrite,
     stack::Stacks,
-    syntax::{Function, List, Module},
+    syntax::{Function, Instruction, List, Module},
 };
 
 const ADDRESS: &str = "%__cuda_allocator_thread";
@@ -72,6 +72,9 @@ pub(super) fn thread<'a>(ptx: &'a str, most_for_recursion: usize) -> Threaded<'a
                 &declare_state(stacks.rooms[node], chunks, habits.light_requests(node)),
             );
             edits.insert(function.body, &set_floor(stacks.safe_depth(node, reserve(node)), reserve(node)));
+            for jump in early_returns(function) {
+                edits.replace(jump.span.clone(), &format!("{} ret;", jump.guard(ptx)));
+            }
         } else {
             append(&mut edits, function.heading.parameters, "", &parameter);
         }
@@ -96,6 +99,21 @@ pub(super) fn thread<'a>(ptx: &'a str, most_for_recursion: usize) -> Threaded<'a
         }
     }
     Threaded { ptx: edits.finish(), reserves, with_chunks }
+}
+
+/// The jumps to a `ret` that a kernel makes before anything can have allocated, as for an index that is out of range.
+///
+/// They must skip the release of chunks. If they shared that call, ptxas would take all of the kernel for divergent code,
+/// and reload its uniform registers at each access to memory.
+fn early_returns<'f, 'a>(kernel: &'f Function<'a>) -> impl Iterator<Item = &'f Instruction<'a>> {
+    let returns =
+        |&index: &usize| kernel.code.get(index).is_some_and(|it| it.opcode == "ret" && !it.is_guarded);
+    let first_label = kernel.labels.values().flatten().copied().min().unwrap_or(0);
+    let start = kernel.code[..first_label].iter().take_while(|it| it.opcode != "call");
+    start.filter(move |it| {
+        let targets = it.operands.first().and_then(|label| kernel.labels.get(label));
+        it.opcode == "bra" && targets.is_some_and(|targets| targets.iter().all(returns))
+    })
 }
 
 /// `separator` comes before a list that was left out.
