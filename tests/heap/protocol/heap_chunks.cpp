@@ -198,6 +198,8 @@ static void a_busy_thread_makes_way(u32 seed, bool shares_the_call) {
     Thread thread;
     if (id) thread.heap.free(thread.heap.allocate(16, 1, true)), is_held = thread.chunks.is_holder;
     while (!is_held) cuda_allocator::detail::pause();
+    if (id == 0) thread.heap.free(thread.heap.allocate(16, 1, true));
+    if (shares_the_call) cuda_allocator::detail::converge(0b11);
     // The small block keeps the top page.
     void* block = id && !shares_the_call ? nullptr : thread.heap.allocate(id ? 16 : test.bytes() - PAGE_BYTES, 1, true);
     if (id == 0) REQUIRE(block), is_served = true;
@@ -225,6 +227,21 @@ static void a_heap_that_is_half_full_gives_no_chunks() {
   linked = &test;
   REQUIRE(test.heap().malloc(test.bytes() / 16 * 9) && Thread().heap.allocate(16, 1, true));
   REQUIRE(chunk_pages(test) == 0);
+}
+
+// A page can stay listed after it has become a slab, and a thread that looks at it may be the last to leave.
+static void a_visitor_settles_what_it_finds(u32 seed) {
+  TestHeap test(256, FULL_PRECISION);
+  linked = &test;
+  grid_warps = 8;
+  void* block = test.heap().malloc(16);
+  offering(test.region, {0}).insert(test.page_of(block));
+  simulation::run(seed, 2, 1, [&](u32 id) {
+    Thread thread;
+    for (u32 turns = id ? 0 : simulation::dice() % 16; turns; turns--) cuda_allocator::detail::pause();
+    thread.heap.free(id ? thread.heap.allocate(16, 1, true) : block);
+  });
+  require_like_new(test);
 }
 
 static void two_frees_at_once_are_counted(u32 seed) {
@@ -298,7 +315,7 @@ int main(int argc, char** argv) {
   watch_accesses(false);
   if (!IS_WATCHED) run_fixed_cases(seeds.first);
   seeds.each([](u32 seed) {
-    churn(seed), chunks_make_way(seed);
+    churn(seed), chunks_make_way(seed), a_visitor_settles_what_it_finds(seed);
     for (bool shares_the_call : {false, true}) a_busy_thread_makes_way(seed, shares_the_call);
     if (CHECKED) two_frees_at_once_are_counted(seed);
   });
