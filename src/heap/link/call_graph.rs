@@ -81,8 +81,11 @@ impl<'a> CallGraph<'a> {
         };
         // A thread releases its chunks at its end.
         let ends: Vec<_> = functions.iter().map(|function| ends_of(function, never_returns)).collect();
-        let release =
-            heap_calls.iter().position(|name| takes_chunks(name)).map(|index| functions.len() + index);
+        // It needs what a `free` does, so it stands for one where it can.
+        let takers = (0..heap_calls.len()).filter(|&index| takes_chunks(heap_calls[index]));
+        let release = takers
+            .max_by_key(|&index| heap_calls[index] == "thread_free")
+            .map(|index| functions.len() + index);
         for node in (0..functions.len()).filter(|&node| !is_kernel(node) && !ends[node].is_empty()) {
             edges[node].extend(release);
         }

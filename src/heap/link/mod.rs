@@ -162,11 +162,9 @@ fn compile(context: &Context, text: &str, calls: Calls) -> Result<Arc<CudaModule
     // If a module is dropped here, cudarc makes the context current.
     let _entered = context.enter()?;
     let Threaded { ptx, reserves, with_chunks } = thread(text, most_stack_for_recursion(context)?);
-    let mut module = load(&ptx)?;
-    let counts = with_chunks.into_iter().map(|user| Ok((user, jit::registers(context, &module, user.name)?)));
-    if let Some(capped) = registers::capped(&ptx, &counts.collect::<Result<Vec<_>>>()?) {
-        module = load(&capped)?;
-    }
+    let module = registers::load_with_caps(&ptx, &with_chunks, load, |module, name| {
+        jit::usage(context, module, name)
+    })?;
     jit::reserve_stack(context, &module, &reserves, stack::LEAST_RESERVE)?;
     Ok(module)
 }

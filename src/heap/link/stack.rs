@@ -38,6 +38,8 @@ struct Need {
 /// The arrays have an entry for each node of the call graph.
 pub(super) struct Stacks {
     needs: Vec<Need>,
+    /// The same without the calls through pointers, whose targets are only guessed.
+    sure_needs: Vec<Need>,
     /// Whether it must watch how deep the stack is.
     pub(super) recurses: Vec<bool>,
     /// Whether it can only end in a report.
@@ -75,8 +77,9 @@ impl Stacks {
         let moves_stack = working.reached_from(|node| is_kernel(node) && !works_uncounted[node]);
         let moves = |from: usize, to: usize| moves_stack[from] && is_fatal[to];
         let steps = needs_between_watches(graph, &frames, &recurses);
-        let needs =
-            needs(graph, &graph.edges.filtered(|from, to| !moves(from, to)), &frames, &steps, &is_fatal);
+        let unmoved = graph.edges.filtered(|from, to| !moves(from, to));
+        let [needs, sure_needs] = [&unmoved, &unmoved.filtered(|_, to| !graph.is_pointer(to))]
+            .map(|edges| needs(graph, edges, &frames, &steps, &is_fatal));
         let mut rooms = vec![0; graph.len()];
         for component in working.components() {
             let room_for = |from: usize, to: usize| match needs[to] {
@@ -88,7 +91,7 @@ impl Stacks {
             let room = calls.map(|(from, to)| room_for(from, to)).max().unwrap_or(0);
             component.iter().for_each(|&node| rooms[node] = room);
         }
-        Self { needs, recurses, is_fatal, moves_stack, rooms }
+        Self { needs, sure_needs, recurses, is_fatal, moves_stack, rooms }
     }
 
     /// The bytes that the context's limit must leave a kernel beyond its own frame.
@@ -98,7 +101,8 @@ impl Stacks {
             return 0;
         }
         // A function with a huge frame may be there only because its address is taken.
-        let most = (2 * most_for_recursion).max(16 << 10);
+        let most =
+            (2 * most_for_recursion).max(16 << 10).max(self.sure_needs[kernel].once.next_multiple_of(16));
         (once + recursion.min(most_for_recursion) + margin).next_multiple_of(16).clamp(LEAST_RESERVE, most)
     }
 

@@ -90,13 +90,14 @@ fn chunks_are_released_wherever_a_thread_can_end() {
 }
 
 #[test]
-fn a_huge_frame_takes_bounded_stack_and_only_from_kernels_that_may_call_it() {
+fn a_huge_frame_takes_bounded_stack_unless_it_is_called_by_name() {
     let found = reserves(
         ".func huge(.param .b64 it) { .local .b8 a[400000]; ret; } .global .u64 table[1] = {huge};
          .func small() { call small; ret; }
-         .entry pointer() { call %rd1, (p), P; ret; } .entry other() .pragma \"nounroll\"; { call small; ret; }",
+         .entry pointer() { call %rd1, (p), P; ret; } .entry other() .pragma \"nounroll\"; { call small; ret; }
+         .entry by_name() { call huge, (p); ret; }",
     );
-    assert!(matches!(found[..], [(_, 16384), (_, ..4096)]), "{found:?}");
+    assert!(matches!(found[..], [(_, 16384), (_, ..4096), (_, 400_000..)]), "{found:?}");
 }
 
 #[test]

@@ -59,11 +59,19 @@ fn log_of(ptx: &CStr) -> String {
     String::from_utf8_lossy(log.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }
 
-/// How many registers each thread of a kernel has.
-pub(crate) fn registers(context: &Context, module: &Arc<CudaModule>, kernel: &str) -> Result<usize> {
+/// What each thread of a kernel takes.
+pub(crate) struct Usage {
+    pub(crate) registers: usize,
+    /// The stack that the driver knows of.
+    pub(crate) frame_bytes: usize,
+}
+
+pub(crate) fn usage(context: &Context, module: &Arc<CudaModule>, kernel: &str) -> Result<Usage> {
     let _entered = context.enter()?;
-    let count = module.load_function(kernel).and_then(|kernel| kernel.num_regs());
-    Ok(count.map_err(|error| describe("cuFuncGetAttribute", error))? as usize)
+    let usage = module.load_function(kernel).and_then(|kernel| {
+        Ok(Usage { registers: kernel.num_regs()? as usize, frame_bytes: kernel.local_size_bytes()? as usize })
+    });
+    usage.map_err(|error| describe("cuFuncGetAttribute", error))
 }
 
 /// Raises the context's limit on a thread's stack, so that each kernel has its bytes beyond what it is known to need.
@@ -76,8 +84,7 @@ pub(crate) fn reserve_stack(
 ) -> Result<()> {
     let (_entered, mut wanted, mut needed) = (context.enter()?, 0, 0);
     for &(name, beyond) in kernels {
-        let known = module.load_function(name).and_then(|kernel| kernel.local_size_bytes());
-        let known = known.map_err(|error| describe("cuFuncGetAttribute", error))? as usize;
+        let known = usage(context, module, name)?.frame_bytes;
         (wanted, needed) = (wanted.max(known + beyond), needed.max(known + least));
     }
     if kernels.is_empty() { Ok(()) } else { raise_stack(wanted).or_else(|_| raise_stack(needed)) }
