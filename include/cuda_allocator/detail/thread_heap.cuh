@@ -13,7 +13,7 @@ namespace detail {
 
 constexpr u32 MOST_HELD = 8;
 
-// It lies in the kernel's local memory. `link/threads.rs` has its size, writes `light_requests`, and zeroes the rest up
+// It lies in the kernel's local memory. `link/threads` has its size, writes `light_requests`, and zeroes the rest up
 // to `request`.
 struct alignas(16) ThreadChunks {
   // A thread with no chunks reads only these four bytes. Each word is a cache line of its own, and is seldom there,

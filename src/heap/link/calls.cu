@@ -28,7 +28,7 @@ struct Noted {
   u32 null, stack;
 };
 
-// In a thread's local memory. `threads.rs` writes it.
+// In a thread's local memory. `threads` writes it.
 struct StackWatch {
   u32 floor;    // the address below which the stack is low
   u32 reserve;  // the bytes that the kernel is sure to have, or 0 if the stack has moved for a panic
@@ -130,7 +130,7 @@ CALL void* __cuda_allocator_aligned_malloc_ignoring_1(size_t bytes, size_t align
 CALL void __cuda_allocator_free_ignoring_1(void* block, u64) { __cuda_allocator_free(block); }
 CALL void __cuda_allocator_free_ignoring_2(void* block, u64, u64) { __cuda_allocator_free(block); }
 
-// Rust's `GlobalHeap`. The last parameter is the address of the thread's chunks in local memory, which `threads.rs` adds.
+// Rust's `GlobalHeap`. The last parameter is the address of the thread's chunks in local memory, which `threads` adds.
 
 struct LinkedCalls {
   static CUDA_ALLOCATOR_FN Region region() { return region_of(linked(0), linked(1), linked(2)); }

@@ -13,8 +13,6 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 mod text;
-#[cfg(test)]
-mod thread_tests;
 mod threads;
 mod tokens;
 

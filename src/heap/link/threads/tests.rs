@@ -1,8 +1,8 @@
-//! Threads' state and stacks, as text. `tests.rs` assembles what compilers make, and the GPU tests run it.
+//! Threads' state and stacks, as text. `../tests.rs` assembles what compilers make, and the GPU tests run it.
 
 use proptest::prelude::*;
 
-use super::threads::thread;
+use super::thread;
 
 const TOP: &str = ".version 7.3 .target sm_75 .address_size 64
     .extern .func (.param .b64 block) __cuda_allocator_thread_allocate(.param .b64 bytes);

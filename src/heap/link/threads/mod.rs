@@ -8,6 +8,9 @@
 //!                                   ^ the address
 //! ```
 
+#[cfg(test)]
+mod tests;
+
 use super::{
     call_graph::{CallGraph, takes_chunks},
     habits::Habits,
