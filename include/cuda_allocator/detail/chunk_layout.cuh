@@ -29,14 +29,14 @@ struct ChunkClass {
 
   u32 index;
 
-  static CUDA_ALLOCATOR_FN ChunkClass of_kind(u32 kind) { return {kind - CHUNKS}; }
+  static CUDA_ALLOCATOR_FN ChunkClass of_kind(u32 kind) { return {kind - FIRST_CHUNKS_KIND}; }
 
   // For 0 to LARGEST_BYTES bytes.
   static CUDA_ALLOCATOR_FN ChunkClass of_bytes(u32 bytes) {
     return {u32(bytes > LARGEST_BYTES / 16) + (bytes > LARGEST_BYTES / 4)};
   }
 
-  CUDA_ALLOCATOR_FN u32 kind() const { return CHUNKS + index; }
+  CUDA_ALLOCATOR_FN u32 kind() const { return FIRST_CHUNKS_KIND + index; }
   CUDA_ALLOCATOR_FN u32 cell_shift() const { return 4 + 2 * index; }
   CUDA_ALLOCATOR_FN u32 chunk_bytes() const { return CHUNK_CELLS << cell_shift(); }
   CUDA_ALLOCATOR_FN u32 page_chunks() const { return PAGE_UNITS / CHUNK_CELLS >> 2 * index; }
@@ -45,23 +45,23 @@ struct ChunkClass {
 
 // A chunk, by its distance from the heap's first page in units of the smallest chunk.
 struct Chunk {
-  static constexpr u32 SHIFT = 10;
+  static constexpr u32 ID_SHIFT = 10;
 
   ChunkClass size;
   u32 id;
 
   static CUDA_ALLOCATOR_FN Chunk at(ChunkClass size, u64 offset) {
-    return {size, u32(offset >> SHIFT) & ~0u << 2 * size.index};
+    return {size, u32(offset >> ID_SHIFT) & ~0u << 2 * size.index};
   }
   static CUDA_ALLOCATOR_FN Chunk in_page(ChunkClass size, u32 page, u32 index) {
-    return {size, page * (PAGE_BYTES >> SHIFT) + (index << 2 * size.index)};
+    return {size, page * (PAGE_BYTES >> ID_SHIFT) + (index << 2 * size.index)};
   }
 
-  CUDA_ALLOCATOR_FN u32 page() const { return id / (PAGE_BYTES >> SHIFT); }
-  CUDA_ALLOCATOR_FN u32 index() const { return id % (PAGE_BYTES >> SHIFT) >> 2 * size.index; }
+  CUDA_ALLOCATOR_FN u32 page() const { return id / (PAGE_BYTES >> ID_SHIFT); }
+  CUDA_ALLOCATOR_FN u32 index() const { return id % (PAGE_BYTES >> ID_SHIFT) >> 2 * size.index; }
   CUDA_ALLOCATOR_FN u32 cell_at(u64 offset) const { return (u32(offset) >> size.cell_shift()) % CHUNK_CELLS; }
   CUDA_ALLOCATOR_FN char* address(Region region, u32 cell) const {
-    return region.base + (u64(id) << SHIFT) + (cell << size.cell_shift());
+    return region.base + (u64(id) << ID_SHIFT) + (cell << size.cell_shift());
   }
 
   // Two words, since the page's last users as a slab may still be clearing words of that size.

@@ -23,7 +23,7 @@ constexpr u32 NO_PAGE = ~0u;
 // A page's kind. Kinds 1 to CLASSES are the first page of a slab of that size class.
 constexpr u32 UNUSED = 0;  // free, or a later page of a large block
 constexpr u32 CLASSES = 192;
-constexpr u32 CHUNKS = 251;  // a page of chunks of the first class; the other classes follow
+constexpr u32 FIRST_CHUNKS_KIND = 251;  // a page of chunks of the first class; the other classes follow
 constexpr u32 CHUNK_CLASSES = 3;
 constexpr u32 LARGE = 254;     // the first page of a large block
 constexpr u32 FOLLOWER = 255;  // a later page of a slab
@@ -70,7 +70,7 @@ struct State {
   CUDA_ALLOCATOR_FN u32 pages() const { return u32(bits >> EXTENT_SHIFT) & (MOST_PAGES - 1); }
   CUDA_ALLOCATOR_FN u32 ticket() const { return u32(bits >> TICKET_SHIFT); }
   CUDA_ALLOCATOR_FN bool is_slab() const { return kind() - 1 < CLASSES; }
-  CUDA_ALLOCATOR_FN bool is_chunks() const { return kind() - CHUNKS < CHUNK_CLASSES; }
+  CUDA_ALLOCATOR_FN bool is_chunks() const { return kind() - FIRST_CHUNKS_KIND < CHUNK_CLASSES; }
 
   // `extent` is the slots or the pages.
   static CUDA_ALLOCATOR_FN u64 shape(u32 kind, u32 extent) {

@@ -7,7 +7,7 @@ template <class Float>
 static __device__ __forceinline__ Float exact_remainder(Float x, Float y, Float radix) {
   Float rest = fabs(x), divisor = fabs(y);
   if (rest < divisor) return x;
-  if (!isfinite(x) || !(divisor > 0)) return NAN;
+  if (!isfinite(x) || !(divisor > 0)) return __int_as_float(0x7fc00000);
 
   Float step = divisor;
 #pragma unroll 1
