@@ -33,18 +33,17 @@ impl<'a> CallGraph<'a> {
         nodes.extend(named.iter().enumerate().map(|(node, heading)| (heading.name, Some(node))));
 
         let mut signatures = HashMap::new();
-        let mut node_of = |call: &Call<'a>| {
+        let mut with_node = |call: Call<'a>| {
             let next = named.len() + signatures.len();
             let by_pointer =
                 || Some(*signatures.entry((call.has_result, call.arguments.len)).or_insert(next));
-            nodes.get(call.target).copied().unwrap_or_else(by_pointer)
+            let node = nodes.get(call.target).copied().unwrap_or_else(by_pointer);
+            (call, node)
         };
         let mut calls = Vec::new();
         for function in functions {
             let sites = function.code.iter().filter_map(|instruction| instruction.as_call(ptx));
-            calls.push(
-                sites.map(|call| (node_of(&call), call)).map(|(node, call)| (call, node)).collect::<Vec<_>>(),
-            );
+            calls.push(sites.map(&mut with_node).collect::<Vec<_>>());
         }
 
         // A name that stands anywhere but in a heading or as a call's target is an address.

@@ -6,6 +6,7 @@
 
 use super::{
     rewrite::Rewrite,
+    syntax::read_name,
     tokens::{Token, Tokens},
 };
 
@@ -145,19 +146,11 @@ enum Declared<'a> {
 /// Reads what follows an `.extern`, and gives where it ends. `None` if it never does.
 fn declaration<'a>(tokens: &mut Tokens<'a>) -> Option<(Declared<'a>, usize)> {
     let kind = tokens.next()?.text;
-    // A function's name is the first word outside the brackets of its attributes and its result.
-    let (mut name, mut depth) = (None, 0isize);
-    let end = tokens.find(|token| {
-        match token.text {
-            "(" => depth += 1,
-            ")" => depth -= 1,
-            word if depth == 0 && !word.starts_with('.') => name = name.or(Some(word)),
-            _ => {}
-        }
-        token.text == ";"
-    })?;
+    let mut words = tokens.clone();
+    let end = tokens.find(|token| token.text == ";")?;
+    let name = read_name(&mut words).map(|(_, name)| name).filter(|name| name.span().end < end.span().end);
     let declared = match (kind, name) {
-        (".func", Some(name)) => Declared::Function(name),
+        (".func", Some(name)) => Declared::Function(name.text),
         (".global" | ".const", _) => Declared::Variable,
         _ => Declared::Other,
     };

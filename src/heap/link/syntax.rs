@@ -181,7 +181,7 @@ fn end_of_heading(mut tokens: Tokens<'_>) -> Option<Token<'_>> {
 }
 
 /// Whether a function has a result, and its name, which is the first outside the brackets of that and of attributes.
-fn read_name<'a>(tokens: &mut Tokens<'a>) -> Option<(bool, Token<'a>)> {
+pub(super) fn read_name<'a>(tokens: &mut Tokens<'a>) -> Option<(bool, Token<'a>)> {
     let (mut has_result, mut depth, mut before) = (false, 0isize, "");
     let name = tokens.find(|token| {
         has_result |= token.text == "(" && depth == 0 && before != ".attribute";
