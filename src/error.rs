@@ -275,6 +275,20 @@ pub enum Error {
     #[non_exhaustive]
     Link { log: String },
 
+    /// Calls in kernels got null from a heap, or found no room in a table. `cause` is the last reason why it could not
+    /// grow: what its arena said, or [`Error::HostTooSlow`]. One of a fixed size has none.
+    #[error("{failures} calls in kernels found no room: {}", why_no_room(.cause))]
+    #[non_exhaustive]
+    KernelCallsFailed { failures: u64, cause: Option<Box<Error>> },
+
+    /// A kernel asked for more memory, and gave up when no answer came.
+    #[error(
+        "the host did not answer a kernel's request for memory within {milliseconds} ms; the process was stopped, \
+         or the driver was held up"
+    )]
+    #[non_exhaustive]
+    HostTooSlow { milliseconds: u64 },
+
     /// A linked kernel found its heap full, and a trap or a fault then ended the context. `fault` is the driver's
     /// name for that. A null counts until the heap is reset or grows, so one that was handled can be blamed for a
     /// later fault with another cause.
@@ -312,6 +326,13 @@ fn remedy_at_limit(requested: usize, unused: usize, largest_free: usize) -> Stri
     )
 }
 
+fn why_no_room(cause: &Option<Box<Error>>) -> String {
+    match cause {
+        Some(cause) => format!("it could not grow, because {cause}"),
+        None => "it has a fixed size, or a request was invalid; use one that grows, or a larger one".into(),
+    }
+}
+
 impl Error {
     /// Whether memory ran out: a pool's, the machine's, the card's or a kernel heap's. A smaller request
     /// may then succeed, except after [`Error::KernelOutOfMemory`], which has ended the context.
@@ -331,6 +352,7 @@ impl Error {
                 | Self::NotEnoughMemory { .. }
                 | Self::PinRefused { .. }
                 | Self::System { .. }
+                | Self::KernelCallsFailed { .. }
                 | Self::KernelOutOfMemory { .. }
                 | Self::Driver { code: CUDA_ERROR_OUT_OF_MEMORY, .. }
         )

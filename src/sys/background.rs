@@ -20,6 +20,8 @@ use super::{
 const LINGER: Duration = Duration::from_millis(500);
 /// A few times what it takes to ask about an event.
 const PAUSE_PER_JOB: Duration = Duration::from_micros(2);
+/// A pause is this share of the time that nothing has happened.
+const AGE_PER_PAUSE: u32 = 16;
 /// How long the end of the process waits for a job that is being polled.
 const EXIT_PATIENCE: Duration = Duration::from_millis(200);
 
@@ -33,6 +35,8 @@ type Job = Box<dyn FnMut() -> bool + Send>;
 struct Inbox {
     jobs: Vec<Job>,
     has_thread: bool,
+    /// When something last happened. The pauses grow from then on.
+    newest: Option<Instant>,
 }
 
 pub(crate) struct Background {
@@ -63,9 +67,19 @@ impl Background {
         Ok(())
     }
 
+    /// Has the thread's pauses start again from `pause`, unless they are about as short.
+    pub(crate) fn hurry(&'static self, pause: Duration) {
+        let (inbox, arrival) = self.inbox.get();
+        let (mut inbox, age) = (lock(inbox), pause * AGE_PER_PAUSE);
+        if inbox.newest.is_none_or(|newest| newest.elapsed() > 2 * age) {
+            inbox.newest = Instant::now().checked_sub(age);
+            arrival.notify_one();
+        }
+    }
+
     fn run(&'static self) {
         let (inbox, arrival) = self.inbox.get();
-        let (mut jobs, mut newest) = (Vec::new(), Instant::now());
+        let mut jobs = Vec::new();
         loop {
             let mut inbox = lock(inbox);
             if jobs.is_empty() {
@@ -76,23 +90,35 @@ impl Background {
                 }
             }
             if !inbox.jobs.is_empty() {
-                newest = Instant::now();
+                inbox.newest = Some(Instant::now());
                 jobs.append(&mut inbox.jobs);
             }
             drop(inbox);
             jobs.retain_mut(|job| !is_done(job));
-            // Many jobs take only a share of a core.
-            let shortest = PAUSE_PER_JOB * jobs.len().min(1 << 16) as u32;
             if !jobs.is_empty() {
-                thread::sleep(pause_after(newest.elapsed(), self.longest_pause).max(shortest));
+                self.pause(jobs.len());
             }
+        }
+    }
+
+    fn pause(&'static self, jobs: usize) {
+        let (inbox, arrival) = self.inbox.get();
+        let inbox = lock(inbox);
+        let pause = pause_after(inbox.newest.map_or(Duration::MAX, |it| it.elapsed()), self.longest_pause);
+        // Many jobs take only a share of a core.
+        let shortest = PAUSE_PER_JOB * jobs.min(1 << 16) as u32;
+        if pause > shortest {
+            drop(arrival.wait_timeout(inbox, pause));
+        } else {
+            drop(inbox);
+            thread::sleep(shortest);
         }
     }
 }
 
 /// How long to sleep before the next look, so that short work is seen to end soon.
 pub(crate) fn pause_after(waited: Duration, longest: Duration) -> Duration {
-    (waited / 16).min(longest)
+    (waited / AGE_PER_PAUSE).min(longest)
 }
 
 /// A job that panics counts as done, so that the others go on.

@@ -83,6 +83,17 @@ CUDA_ALLOCATOR_FN u64 load_settled(const u64* word) {
   return value;
 }
 
+// An acquire and a release on a word of the host's memory, and a wait until earlier stores have arrived there.
+CUDA_ALLOCATOR_FN u64 load_from_host(const u64* word) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+CUDA_ALLOCATOR_FN void store_to_host(u64* word, u64 value) {
+  asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+CUDA_ALLOCATOR_FN void flush_to_host() { __threadfence_system(); }
+
 #if CUDA_ALLOCATOR_ONE_WAY_FENCES
 CUDA_ALLOCATOR_FN void release_fence() { asm volatile("fence.release.gpu;" ::: "memory"); }
 CUDA_ALLOCATOR_FN void acquire_deferred() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
@@ -138,6 +149,9 @@ inline void clear_bits(u64* word, u64 bits) { fetch_and<relaxed>(word, ~bits); }
 inline void set_bits(u64* word, u64 bits) { fetch_or<relaxed>(word, bits); }
 inline void increase(u32* word, u32 amount) { fetch_add<relaxed>(word, amount); }
 inline u64 load_settled(const u64* word) { return load<relaxed>(word); }
+inline u64 load_from_host(const u64* word) { return load<acquire>(word); }
+inline void store_to_host(u64* word, u64 value) { exchange<release>(word, value); }
+inline void flush_to_host() {}
 inline void release_fence() {}
 inline void acquire_deferred() {}
 #endif

@@ -9,6 +9,7 @@
 #else
 
 #if !defined(__CUDACC__)
+#include <chrono>
 #include <functional>
 #include <thread>
 #endif
@@ -34,6 +35,20 @@ CUDA_ALLOCATOR_REGISTER(warp_in_multiprocessor, "warpid")
 CUDA_ALLOCATOR_REGISTER(clock_now, "clock")
 #undef CUDA_ALLOCATOR_REGISTER
 
+// One clock for all the multiprocessors.
+CUDA_ALLOCATOR_FN u64 nanoseconds() {
+  u64 value;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(value));
+  return value;
+}
+
+// It tells a context's launches apart.
+CUDA_ALLOCATOR_FN u64 grid_id() {
+  u64 value;
+  asm volatile("mov.u64 %0, %%gridid;" : "=l"(value));
+  return value;
+}
+
 // The lanes that execute this together. It is the only source of the `lanes` that the calls below take.
 //
 // The lane's own bit is set already. Adding it makes the mask a value that differs by lane. Given a bare
@@ -48,7 +63,7 @@ CUDA_ALLOCATOR_FN u32 match_address(u32 lanes, u64 key) { return __match_any_syn
 CUDA_ALLOCATOR_FN u32 shuffle(u32 lanes, u32 value, u32 from) { return __shfl_sync(lanes, value, from); }
 // Also orders the lanes' memory accesses, so one lane's acquire or release serves them all.
 CUDA_ALLOCATOR_FN void converge(u32 lanes) { __syncwarp(lanes); }
-CUDA_ALLOCATOR_FN void pause(u32 nanoseconds = PAUSE_NANOSECONDS) { __nanosleep(nanoseconds); }
+CUDA_ALLOCATOR_FN void pause(u32 duration = PAUSE_NANOSECONDS) { __nanosleep(duration); }
 CUDA_ALLOCATOR_FN void before_atomic() {}
 
 CUDA_ALLOCATOR_FN u32 union_of(u32 lanes, u32 bits) {
@@ -69,6 +84,10 @@ inline u32 clock_now() {
   static thread_local u32 calls;
   return calls++;
 }
+inline u64 nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+inline u64 grid_id() { return 0; }
 inline u32 active_lanes() { return 1; }
 inline u32 ballot(u32, bool vote) { return vote; }
 inline u32 match(u32, u32) { return 1; }

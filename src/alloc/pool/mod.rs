@@ -43,7 +43,7 @@ use growth::Growth;
 #[cfg(target_os = "linux")]
 pub(crate) use growth::Listed;
 pub use growth::without_waiting;
-pub(crate) use growth::{Charge, Fenced, PendingRelease, Stationary, release_pending};
+pub(crate) use growth::{Account, Charge, Fenced, PendingRelease, Stationary, release_pending};
 pub(crate) use placement::{MAX_SPAN, PAGE};
 pub use report::{MemoryRange, RangeState, Snapshot, Stats};
 
@@ -154,8 +154,11 @@ impl Pool {
 
     /// Counts memory that the caller takes from the same device against the limit.
     pub(crate) fn charge(&self, bytes: usize) -> Result<Charge> {
-        self.refuse_child()?;
-        Charge::new(&self.growth, bytes).inspect_err(|error| self.record(error.clone()))
+        self.account().charge(bytes)
+    }
+
+    pub(crate) fn account(&self) -> Account {
+        Account(self.growth.clone())
     }
 
     pub(crate) fn last_error(&self) -> Option<Error> {

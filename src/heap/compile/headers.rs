@@ -32,6 +32,7 @@ pub(super) const HEADERS: &[(&str, &str)] = headers![
     "cuda_allocator/detail/estimate.cuh",
     "cuda_allocator/detail/format.hpp",
     "cuda_allocator/detail/free_runs.cuh",
+    "cuda_allocator/detail/growth.cuh",
     "cuda_allocator/detail/hash.cuh",
     "cuda_allocator/detail/hints.cuh",
     "cuda_allocator/detail/key.cuh",

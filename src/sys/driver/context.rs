@@ -23,6 +23,7 @@ pub(crate) enum Feature {
     PosixFileDescriptorHandles,
     RdmaWithVirtualMemory,
     StreamWrites,
+    Watchdog,
 }
 
 impl Feature {
@@ -44,6 +45,7 @@ impl Feature {
             }
             Self::RdmaWithVirtualMemory => CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
             Self::StreamWrites => CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS,
+            Self::Watchdog => CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT,
         }
     }
 }

@@ -4,6 +4,7 @@ mod all_streams;
 mod context;
 #[cfg(target_os = "linux")]
 pub(crate) mod descriptor;
+pub(crate) mod doorbell;
 mod foreign_graphs;
 pub(crate) mod jit;
 mod library;

@@ -41,6 +41,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "table_threads.cpp",
     "table_workload.h",
     "test_heap.h",
+    "test_host.h",
     "test_table.h",
     "watched_warp.h"
 );

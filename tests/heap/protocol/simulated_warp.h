@@ -34,6 +34,10 @@ inline std::function<void(u32)> body;
 inline Coroutine scheduler;
 inline std::mt19937 dice;
 inline u64 now;
+// The turns of earlier runs, and the number of runs so far.
+inline u64 earlier_turns, launches;
+// What the host does while a lane pauses.
+inline std::function<void()> meanwhile;
 inline u32 current;
 // Asked before each atomic: for how many turns the current lane sleeps.
 inline std::function<u32()> delay;
@@ -106,6 +110,7 @@ inline void run(u32 seed, u32 warps, u32 width, std::function<void(u32)> work, s
     alive.push_back(i);
   }
   running = true;
+  earlier_turns += now, launches++;
   for (now = 0; !alive.empty(); now++) {
     if (now > MOST_SWITCHES) fail("the lanes never finish");
     u32 choice = (in_lockstep ? now : dice()) % alive.size();
@@ -137,6 +142,12 @@ inline u32 multiprocessor() { return simulation::warp_index() % simulation::mult
 inline u32 warp_in_multiprocessor() { return simulation::warp_index() / simulation::multiprocessors; }
 
 inline u32 clock_now() { return u32(simulation::running ? simulation::now : simulation::now++); }
+
+// A turn takes a microsecond.
+inline u64 nanoseconds() {
+  return 1000 * (simulation::earlier_turns + (simulation::running ? simulation::now : simulation::now++));
+}
+inline u64 grid_id() { return 2 * simulation::launches + !simulation::running; }
 
 // As on a GPU, only lanes at the same instruction can be active together.
 [[gnu::noinline]] inline u32 active_lanes() {
@@ -192,7 +203,10 @@ inline void before_atomic() {
   yield();
 }
 
-inline void pause(u32 = 0) { before_atomic(); }
+inline void pause(u32 = 0) {
+  if (simulation::meanwhile) simulation::meanwhile();
+  before_atomic();
+}
 
 }  // namespace detail
 }  // namespace cuda_allocator

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use super::{Growth, shortage::Need};
 use crate::{
     alloc::pool::{placement::Leaving, sync::lock},
-    error::Result,
+    error::{Error, Result},
 };
 
 /// Bytes that count against a pool's limit, and in its `reserved`, until this is dropped.
@@ -70,6 +70,33 @@ impl Drop for Charge {
         if !self.growth.id.is_inherited() {
             self.growth.refund(self.bytes);
         }
+    }
+}
+
+/// A way to charge a pool that does not keep the pool alive, for memory that may outlive it.
+#[derive(Clone)]
+pub(crate) struct Account(pub(in crate::alloc::pool) Arc<Growth>);
+
+impl Account {
+    /// Counts memory that the caller takes from the pool's device against its limit. It may wait for the GPU, except
+    /// [`without_waiting`](super::without_waiting).
+    pub(crate) fn charge(&self, bytes: usize) -> Result<Charge> {
+        if self.0.id.is_inherited() {
+            return Err(Error::Forked);
+        }
+        Charge::new(&self.0, bytes).inspect_err(|error| self.0.record(error.clone()))
+    }
+
+    /// About how many more bytes could be charged now, if all that is idle were given back.
+    pub(crate) fn obtainable(&self) -> Result<usize> {
+        let growth = &self.0;
+        Ok(growth.limit.saturating_sub(growth.live()).min(growth.budget.obtainable()?))
+    }
+}
+
+impl fmt::Debug for Account {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Account").field("limit", &self.0.limit).finish()
     }
 }
 

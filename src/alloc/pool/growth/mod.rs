@@ -14,7 +14,7 @@ mod stationary;
 use std::sync::Arc;
 
 pub(super) use acquire::out_of_numbers;
-pub(crate) use charge::{Charge, Listed};
+pub(crate) use charge::{Account, Charge, Listed};
 pub(crate) use pending::{Fenced, PendingRelease, release_pending};
 use prefetches::Prefetches;
 pub(super) use sharing::Aliases;

@@ -1,0 +1,48 @@
+// The host's side of growth.cuh, with answers that come late, or never.
+#pragma once
+
+#include <cuda_allocator/detail/growth.cuh>
+#include <functional>
+
+class TestHost {
+  using u32 = cuda_allocator::detail::u32;
+  using u64 = cuda_allocator::detail::u64;
+
+ public:
+  using Ask = cuda_allocator::detail::Ask;
+  using Answer = cuda_allocator::detail::Answer;
+
+  static constexpr u64 NEVER = ~0ull / 2;
+
+  // It makes `growth` new. `patience` is in nanoseconds.
+  TestHost(cuda_allocator::detail::Growth* growth, u32 published, u64 patience, std::function<Answer(Ask)> supply)
+      : supply_(supply) {
+    *growth = {};
+    growth->status = u64(published) << 32, growth->doorbell = &doorbell_, growth->patience = patience;
+  }
+  TestHost(const TestHost&) = delete;
+
+  // How many nanoseconds after it has seen an ask the host answers. It is asked at each look.
+  std::function<u64()> lateness = [] { return 0; };
+  u32 grants = 0, refusals = 0;
+
+  // One look at the doorbell: from a thread of its own, or as `simulation::meanwhile`.
+  void poll() {
+    u64 round = __atomic_load_n(&doorbell_.round, __ATOMIC_ACQUIRE), now = cuda_allocator::detail::nanoseconds();
+    if (round == doorbell_.answered) return;
+    if (round != seen_round_) seen_round_ = round, seen_at_ = now;
+    if (now - seen_at_ < lateness()) return;
+    Answer answer = supply_({u32(doorbell_.ask), u32(doorbell_.ask >> 32)});
+    (answer.chores ? grants : refusals)++;
+    doorbell_.words[0] = answer.words[0], doorbell_.words[1] = answer.words[1];
+    doorbell_.chores_and_published = u64(answer.published) << 32 | answer.chores;
+    __atomic_store_n(&doorbell_.answered, round, __ATOMIC_RELEASE);
+  }
+
+  bool was_overdue() const { return __atomic_load_n(&doorbell_.overdue, __ATOMIC_RELAXED); }
+
+ private:
+  cuda_allocator::detail::Doorbell doorbell_ = {};
+  std::function<Answer(Ask)> supply_;
+  u64 seen_round_ = 0, seen_at_ = 0;
+};
