@@ -291,14 +291,14 @@ pub enum Error {
 
     /// A linked kernel found its heap full, and a trap or a fault then ended the context. `fault` is the driver's
     /// name for that. A null counts until the heap is reset or grows, so one that was handled can be blamed for a
-    /// later fault with another cause.
+    /// later fault with another cause. `cause` is as in [`Error::KernelCallsFailed`].
     #[error(
-        "a kernel's heap was full at a request for {requested} bytes, and {fault} then ended the context; use a \
-         larger heap, or check for null in C++ and use the `try_` forms in Rust (if the kernels do, the fault \
-         has another cause)"
+        "a kernel's heap was full at a request for {requested} bytes, and {fault} then ended the context; check \
+         for null in C++ and use the `try_` forms in Rust (if the kernels do, the fault has another cause): {}",
+        why_no_room(.cause)
     )]
     #[non_exhaustive]
-    KernelOutOfMemory { requested: u64, fault: String },
+    KernelOutOfMemory { requested: u64, fault: String, cause: Option<Box<Error>> },
 
     /// A linked kernel's recursion came near the end of the `reserved` bytes of stack that `link` gave it, and a
     /// fault then ended the context. As with a null, that counts until the heap is reset or grows.

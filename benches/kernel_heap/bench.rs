@@ -31,6 +31,10 @@ impl Bench {
         Ok(KernelHeap::new(&self.arena, bytes)?)
     }
 
+    pub fn growing_heap(&self) -> Result<KernelHeap> {
+        Ok(KernelHeap::growing(&self.arena)?)
+    }
+
     /// Prints a row: `labels`, then the cells that `workload` gives on a new heap of `bytes`. It must leave
     /// the heap empty and whole. A row that fails says why, and fails the run once the others are done.
     pub fn row(

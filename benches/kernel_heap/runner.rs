@@ -114,6 +114,17 @@ impl Runner {
         )
     }
 
+    /// The time in which each thread takes a block and keeps it, and the bytes that they ask for.
+    pub fn keep(&self, n: u32, size: u32) -> Result<(f32, u64)> {
+        let (blocks, tally) = (self.zeros(n as usize)?, self.zeros(3)?);
+        let (view, counts) = (blocks.as_view(), tally.as_view());
+        let time = self.launch("allocate_all", n, &[Array(&view), Number(n), Number(size)])?;
+        self.mark("stamp", &view, size, 0, false, &counts)?;
+        self.mark("verify", &view, size, 0, false, &counts)?;
+        let Tally { nulls, bytes } = self.totals(&tally)?;
+        Ok((self.without_nulls(time, nulls)?, bytes))
+    }
+
     pub fn churn(&self, n: u32, with_realloc: bool, repeats: u32) -> Result<f32> {
         let tally = self.zeros(3)?;
         let counts = tally.as_view();

@@ -1,17 +1,17 @@
-//! Writes the metadata of a heap's new pages.
+//! Writes the metadata of pages that a heap gains or loses.
 
 use std::{mem::offset_of, ops::Range};
 
 use super::{
     KernelHeap,
-    layout::{Control, Counter, GROUP_PAGES, Group, RUN_LENGTHS, Region},
+    layout::{Control, Counter, GROUP_PAGES, Group, PAGE_BYTES, Page, RUN_LENGTHS, Region, SETS, State},
 };
 use crate::{error::Result, sys::driver::linear};
 
 impl KernelHeap {
     /// Writes the metadata of `region`'s pages from `first` on as free, and keeps that of those before.
     /// Wherever it fails, no page of a live block has been marked free.
-    pub(super) fn format(&mut self, region: Region, first: usize) -> Result<()> {
+    pub(super) fn format(&self, region: Region, first: usize) -> Result<()> {
         let context = self.memory.context();
         let lowest = region.group_address(region.groups as usize - 1);
         let kept = match first.div_ceil(GROUP_PAGES) {
@@ -36,6 +36,45 @@ impl KernelHeap {
                 let mut old = 0u64;
                 linear::download(context, address, (&raw mut old).cast(), size_of::<u64>())?;
                 linear::fill_words(context, address, size_of::<Group>(), words.len(), old | mask)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the first pages of a newly formatted growing heap its hints.
+    pub(super) fn format_hints(&self) -> Result<()> {
+        let (context, region, pages) = (self.memory.context(), self.region, self.region.hint_pages());
+        // SAFETY: all of it is the heap's first group or its metadata, which the caller has waited for.
+        unsafe {
+            linear::zero(context, region.base, pages * PAGE_BYTES)?;
+            linear::upload(context, &(u64::MAX << pages).to_ne_bytes(), region.free_word_address(0))?;
+            linear::upload(context, &State::withheld(pages).0.to_ne_bytes(), region.record_address(0))
+        }
+    }
+
+    /// Takes groups of a growing heap that have no live block out of use, with any slabs that were kept there. Hints and
+    /// summaries may still lead to them, as they may to any slab that has closed.
+    pub(super) fn withhold(&self, groups: Range<usize>) -> Result<()> {
+        let (context, region, stride) = (self.memory.context(), self.region, size_of::<Group>());
+        // A later group lies lower.
+        let (lowest, count) = (region.group_address(groups.end - 1), groups.len());
+        let [sets, pages] = [offset_of!(Group, sets), offset_of!(Group, pages)].map(|it| lowest + it as u64);
+        // SAFETY: all of it is the metadata of those groups or their part of the index, which the caller has waited for.
+        unsafe {
+            // A group's other words belong to the sets' higher levels, and so to other groups.
+            linear::zero_rows(context, sets, stride, count, size_of::<[u64; SETS]>())?;
+            linear::zero_rows(context, pages, stride, count, size_of::<[Page; GROUP_PAGES]>())?;
+            linear::fill_words(context, pages, stride, count, State::withheld(GROUP_PAGES).0)?;
+            for (words, mask) in word_masks(groups) {
+                for address in words.map(|word| region.lacks_run_address(64 * word)) {
+                    let mut ranks = [0u64; RUN_LENGTHS.len()];
+                    linear::download(context, address, ranks.as_mut_ptr().cast(), size_of_val(&ranks))?;
+                    linear::upload(
+                        context,
+                        bytemuck::bytes_of(&ranks.map(|lacking| lacking | mask)),
+                        address,
+                    )?;
+                }
             }
         }
         Ok(())

@@ -9,18 +9,20 @@ use cudarc::{
 };
 
 use super::{
+    growing::supplier::{Extent, HeapSupplier},
     inspect::{
         Inspector, Kernels, ListKernels,
+        census::check_reports,
         results::{Jagged, KernelVector},
         stats::HeapStats,
     },
-    layout::{Region, pages_in},
+    layout::{Control, Region, pages_in},
     memory::HeapMemory,
 };
 use crate::{
     alloc::{DeviceArenaAlloc, pool::Snapshot, sealed::Sealed},
     error::{Error, Result},
-    sys::driver::stream::StreamRef,
+    sys::driver::{doorbell::Doorbell, stream::StreamRef},
 };
 
 /// Device memory that kernels `malloc`, `realloc` and `free`: through `cuda_allocator.cuh`, or through
@@ -33,7 +35,7 @@ use crate::{
 /// `begin_capture` keeps nothing alive, so it is not replayed during or after the heap's drop either.
 ///
 /// The methods whose names end in `_on` wait only for the streams that they are given. Those that read,
-/// grow or reset the heap otherwise wait for all work in the context, as the drop does. Such a method gives
+/// grow, trim or reset the heap otherwise wait for all work in the context, as the drop does. Such a method gives
 /// [`Error::Capturing`], and changes nothing, inside [`Graph::capture`](crate::Graph::capture) and while
 /// the default stream is part of a capture. Another thread's capture does not hinder it, and stays valid.
 ///
@@ -45,25 +47,23 @@ use crate::{
 /// # use cuda_allocator::{Device, DeviceArenaAlloc, KernelHeap};
 /// # fn launch(heap: &KernelHeap) -> cuda_allocator::Result<()> { Ok(()) }
 /// let arena = DeviceArenaAlloc::new(&Device::cuda(0)?)?;
-/// let mut heap = KernelHeap::new(&arena, 64 << 20)?;
+/// let heap = KernelHeap::growing(&arena)?;
 /// launch(&heap)?;
-/// while heap.stats()?.failures > 0 {
-///     heap.grow(heap.size())?;
-///     heap.reset()?;
-///     launch(&heap)?;
-/// }
+/// heap.check()?;
 /// # Ok::<(), cuda_allocator::Error>(())
 /// ```
 #[derive(Debug)]
 pub struct KernelHeap {
     pub(super) memory: HeapMemory,
-    kernels: Kernels,
-    region: Region,
-    size: usize,
+    pub(super) kernels: Kernels,
+    /// What kernels receive.
+    pub(super) region: Region,
+    /// That of a heap from `new`.
+    pub(super) size: usize,
 }
 
 impl KernelHeap {
-    /// An empty heap of `bytes`, of which about 1.1% is metadata. It needs no compiler, and is ready
+    /// An empty heap of `bytes`, which kernels cannot exceed. About 1.1% of it is metadata. It needs no compiler, and is ready
     /// when this returns, for which it waits for the default stream. Its memory, rounded up to the
     /// driver's 2 MiB, counts against `arena`'s limit.
     ///
@@ -79,14 +79,17 @@ impl KernelHeap {
         let memory = HeapMemory::new(arena.pool(), bytes)?;
         let multiprocessors = arena.pool().device().capabilities().multiprocessors;
         let region = Region::new(memory.base(), pages_in(bytes), multiprocessors);
-        let mut heap = Self { memory, kernels, region, size: bytes };
+        let heap = Self { memory, kernels, region, size: bytes };
         heap.format(region, 0)?;
         Ok(heap)
     }
 
-    /// The bytes given to [`new`](Self::new) and to every [`grow`](Self::grow) since.
+    /// The bytes that a [growing](Self::growing) heap holds now. Of any other, those given to [`new`](Self::new) and to
+    /// every [`grow`](Self::grow) since.
     pub fn size(&self) -> usize {
-        self.size
+        let held =
+            |doorbell: &Doorbell<HeapSupplier>| doorbell.lock().map_or(0, |supplier| supplier.groups.held());
+        self.memory.doorbell().map_or(self.size, held)
     }
 
     /// Loads `ptx`, from any compiler, as a module that allocates from this heap. That holds for its `malloc`,
@@ -120,11 +123,15 @@ impl KernelHeap {
     /// needs a symbol that it does not define. The same error for a cubin, for a file that cannot be read, and for
     /// PTX below compute 7.0 that may rely on a warp's lanes running in step. Otherwise the driver's.
     pub fn link(&self, ptx: Ptx) -> Result<Arc<CudaModule>> {
-        self.memory.links().load(self.memory.device(), self.region, &ptx)
+        let doorbell = self.memory.doorbell().cloned();
+        let cause = Arc::new(move || doorbell.as_ref()?.last_failure());
+        let module = self.memory.links().load(self.memory.device(), self.region, cause, &ptx);
+        self.memory.doorbell().map(Doorbell::expect_ring);
+        module
     }
 
     /// The heap as foreign code takes it. It is valid for as long as the heap is. After a
-    /// [`grow`](Self::grow), only a new one reaches the new pages.
+    /// fixed heap's [`grow`](Self::grow), only a new one reaches the new pages.
     ///
     /// ```no_run
     /// # use cuda_allocator::{KernelHeap, RawHeap};
@@ -141,23 +148,20 @@ impl KernelHeap {
         bytemuck::cast(self.region)
     }
 
-    /// Adds `bytes` to the heap. Every live block stays where it is, and the counters keep their values.
-    /// A `Heap` that a kernel or a graph stored earlier stays valid, but cannot take the new pages,
-    /// and in checked mode counts a block that lies on them as foreign. A heap grows at both ends, each
-    /// rounded to the driver's 2 MiB, so it can take up to 4 MiB more of the arena's limit than its size.
+    /// Adds `bytes` to the heap. Every live block stays where it is, and the counters keep their values. A heap grows at
+    /// both ends, each rounded to the driver's 2 MiB, so it can take up to 4 MiB more of the arena's limit than its size.
+    ///
+    /// A [growing](Self::growing) heap needs this only to spare a kernel its stalls, and takes whole multiples of 4 MiB
+    /// with their metadata. Of any other, a `Heap` that a kernel or a graph stored earlier stays valid, but cannot take
+    /// the new pages, and in checked mode counts a block that lies on them as foreign.
     ///
     /// A heap that was made while the process was short of addresses, as under `ulimit -v`, has less room to
     /// grow than the card. [`Error::HeapSize`] then says how much.
     ///
     /// ```no_run
     /// # use cuda_allocator::{KernelHeap, Result};
-    /// # fn run(mut heap: KernelHeap, launch: impl Fn(&KernelHeap)) -> Result<()> {
-    /// launch(&heap);
-    /// while heap.stats()?.failures > 0 {
-    ///     heap.grow(heap.size())?;
-    ///     heap.reset()?; // start again, with twice the room
-    ///     launch(&heap);
-    /// }
+    /// # fn run(mut heap: KernelHeap) -> Result<()> {
+    /// heap.grow(1 << 30)?;
     /// # Ok(()) }
     /// ```
     ///
@@ -166,6 +170,10 @@ impl KernelHeap {
     /// otherwise as for [`new`](Self::new). The heap then has all its blocks, and its old size unless only
     /// telling a linked module failed.
     pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        if let Some(doorbell) = self.memory.doorbell() {
+            self.grow_ahead(doorbell, bytes)?;
+            return self.memory.links().forget_notes(self.memory.context());
+        }
         let (size, largest) = (self.size.saturating_add(bytes), self.memory.largest());
         if size > largest {
             return Err(Error::HeapSize { requested: size, min: self.size, max: largest });
@@ -180,15 +188,34 @@ impl KernelHeap {
         self.memory.links().forget_notes(self.memory.context())
     }
 
-    /// Frees every block at once, zeroes the counters, and so mends a damaged heap.
+    /// Frees every block at once, zeroes the counters, and so mends a damaged heap. It keeps its memory.
     ///
     /// # Errors
     /// [`Error::Capturing`], or an earlier kernel's fault: [`Error::KernelOutOfMemory`] or
     /// [`Error::KernelPanicked`] for a linked kernel, and otherwise the driver's error.
     pub fn reset(&mut self) -> Result<()> {
-        self.memory.wait()?;
-        self.format(self.region, 0)?;
+        match self.memory.doorbell() {
+            Some(doorbell) => self.reset_growing(doorbell),
+            None => self.memory.wait().and_then(|()| self.format(self.region, 0)),
+        }?;
         self.memory.links().forget_notes(self.memory.context())
+    }
+
+    /// Fails if a call has given null since the heap was made or reset. It costs a wait and one small copy.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{KernelHeap, Result};
+    /// # fn run(heap: KernelHeap, launch: fn(&KernelHeap)) -> Result<()> {
+    /// launch(&heap);
+    /// heap.check()?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::KernelCallsFailed`], with the reason why a growing heap did not grow. [`Error::HeapDamaged`] if a
+    /// null came from damage, and otherwise as for [`reset`](Self::reset).
+    pub fn check(&self) -> Result<()> {
+        self.refuse_failures(&self.inspect_control()?)
     }
 
     /// What the heap holds, and why a `malloc` gave null. It checks all the metadata.
@@ -206,7 +233,7 @@ impl KernelHeap {
     /// launched by another thread during this call. [`Error::System`] if the host has no room for a digest
     /// of the metadata, and otherwise as for [`reset`](Self::reset).
     pub fn stats(&self) -> Result<HeapStats> {
-        self.inspect()?.census()?.stats()
+        self.stats_of(&self.inspect()?)
     }
 
     /// A map of the heap's pages. Free slots in slabs, which serve only their own size, show as cached.
@@ -259,23 +286,71 @@ impl KernelHeap {
         &self.kernels.lists
     }
 
-    /// The address of the first page, and the number of pages.
-    pub(crate) fn pages(&self) -> (u64, u64) {
-        (self.region.base, self.region.pages.into())
+    /// The address of the first page, and the number of pages once the stream has done its work so far.
+    ///
+    /// # Safety
+    /// The stream is of the heap's context.
+    pub(crate) unsafe fn pages(&self, stream: StreamRef<'_>) -> Result<(u64, u64)> {
+        // SAFETY: the caller's promise.
+        let region = *unsafe { self.inspect_through(stream) }?.region();
+        Ok((region.base, region.pages.into()))
+    }
+
+    pub(super) fn stats_of(&self, inspector: &Inspector<'_>) -> Result<HeapStats> {
+        Ok(HeapStats { size: self.size() as u64, peak: self.peak()? as u64, ..inspector.census()?.stats()? })
+    }
+
+    pub(super) fn refuse_failures(&self, control: &Control) -> Result<()> {
+        check_reports(control)?;
+        let cause = self.memory.doorbell().and_then(Doorbell::last_failure).map(Box::new);
+        match control.failures.value {
+            0 => Ok(()),
+            failures => Err(Error::KernelCallsFailed { failures, cause }),
+        }
     }
 
     /// Waits for the context, and then reads through its default stream.
     pub(super) fn inspect(&self) -> Result<Inspector<'_>> {
         self.memory.wait()?;
         // SAFETY: the stream is of the heap's context.
-        Ok(unsafe { self.inspect_through(StreamRef::default_of(self.memory.context())) })
+        unsafe { self.inspect_through(StreamRef::default_of(self.memory.context())) }
+    }
+
+    /// The same for the control block alone.
+    pub(super) fn inspect_control(&self) -> Result<Control> {
+        self.memory.wait()?;
+        // SAFETY: the stream is of the heap's context.
+        unsafe { self.control_through(StreamRef::default_of(self.memory.context())) }
     }
 
     /// # Safety
     /// The stream is of the heap's context.
-    pub(super) unsafe fn inspect_through<'a>(&'a self, stream: StreamRef<'a>) -> Inspector<'a> {
+    pub(super) unsafe fn control_through(&self, stream: StreamRef<'_>) -> Result<Control> {
+        // SAFETY: the caller's promise, and every heap has a control block.
+        unsafe { self.inspector(self.region.with_groups(0), stream) }.control()
+    }
+
+    /// A growing heap is taken at the size that it has after the stream's work so far.
+    ///
+    /// # Safety
+    /// The stream is of the heap's context.
+    pub(super) unsafe fn inspect_through<'a>(&'a self, stream: StreamRef<'a>) -> Result<Inspector<'a>> {
+        let mut region = self.region;
+        if let Some(doorbell) = self.memory.doorbell() {
+            // SAFETY: the caller's promise.
+            let seen = Extent(unsafe { self.control_through(stream) }?.growth.published());
+            // Kernels can write anything there.
+            region = region.with_groups(seen.groups().min(doorbell.lock()?.groups.len()));
+        }
+        // SAFETY: the caller's promise, and the heap has at least that size.
+        Ok(unsafe { self.inspector(region, stream) })
+    }
+
+    /// # Safety
+    /// The stream is of the heap's context, and `region` is the heap's or a part of it.
+    pub(super) unsafe fn inspector<'a>(&'a self, region: Region, stream: StreamRef<'a>) -> Inspector<'a> {
         // SAFETY: the caller's promise, and the borrow keeps the heap mapped.
-        unsafe { Inspector::new(&self.region, &self.kernels, stream) }
+        unsafe { Inspector::new(region, &self.kernels, stream) }
     }
 }
 
@@ -284,6 +359,7 @@ impl KernelHeap {
 unsafe impl<'a, 'b: 'a> PushKernelArg<&'b KernelHeap> for LaunchArgs<'a> {
     fn arg(&mut self, heap: &'b KernelHeap) -> &mut Self {
         heap.memory.lend_to_capture();
+        heap.memory.doorbell().map(Doorbell::expect_ring);
         self.arg(&heap.region)
     }
 }

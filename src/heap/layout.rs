@@ -6,12 +6,15 @@ use bytemuck::{Pod, Zeroable};
 use cudarc::driver::DeviceRepr;
 use static_assertions::const_assert_eq;
 
+use crate::sys::driver::doorbell::GrowthState;
+
 pub(super) const UNIT_BYTES: usize = 16;
 pub(super) const PAGE_BYTES: usize = 64 << 10;
 pub(super) const GROUP_PAGES: usize = 64;
+pub(super) const GROUP_BYTES: usize = GROUP_PAGES * PAGE_BYTES;
 pub(super) const CLASSES: usize = 192;
 pub(super) const SET_LEVELS: usize = 3;
-const SETS: usize = KEPT_SET + 1;
+pub(super) const SETS: usize = KEPT_SET + 1;
 /// The set of free pages. Set `kind` holds that class's slabs with room.
 pub(super) const FREE_SET: usize = 0;
 /// The slabs that stayed open when they emptied.
@@ -36,7 +39,7 @@ const FOLLOWER: u8 = 255;
 const FULL_PRECISION: u32 = 4;
 const ONE_PAGE_SLAB_BYTES: usize = 8 << 10;
 
-/// The `Heap` that a kernel receives.
+/// The `Heap` that a kernel receives. That of a growing heap has a nominal size, which `extent.cuh` explains.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Region {
@@ -44,7 +47,8 @@ pub(super) struct Region {
     pub(super) pages: u32,
     pub(super) groups: u32,
     pub(super) multiprocessors: u32,
-    precision: u32,
+    precision: u16,
+    grows: u16,
 }
 
 // SAFETY: it is `repr(C)` plain numbers, with the layout of the header's struct.
@@ -54,8 +58,26 @@ impl Region {
     pub(super) fn new(base: u64, pages: usize, multiprocessors: u32) -> Self {
         let groups = pages.div_ceil(GROUP_PAGES) as u32;
         // Each class in use costs a page, so a small heap has fewer of them.
-        let precision = [32, 64, 256, 1024].into_iter().filter(|&least| pages >= least).count() as u32;
-        Self { base, pages: pages as u32, groups, multiprocessors, precision }
+        let precision = [32, 64, 256, 1024].into_iter().filter(|&least| pages >= least).count() as u16;
+        Self { base, pages: pages as u32, groups, multiprocessors, precision, grows: 0 }
+    }
+
+    pub(super) fn growing(self) -> Self {
+        Self { grows: 1, ..self }
+    }
+
+    pub(super) fn grows(&self) -> bool {
+        self.grows != 0
+    }
+
+    /// A growing heap at its real size, for the host's own use.
+    pub(super) fn with_groups(self, groups: usize) -> Self {
+        Self { pages: (groups * GROUP_PAGES) as u32, groups: groups as u32, ..self }
+    }
+
+    /// How many of a growing heap's first pages hold its hints. It has a row for each nominal group.
+    pub(super) fn hint_pages(&self) -> usize {
+        (self.groups as usize * size_of::<[u32; CLASSES]>()).div_ceil(PAGE_BYTES)
     }
 
     pub(super) fn page_address(&self, page: usize) -> u64 {
@@ -109,6 +131,8 @@ pub(super) fn pages_in(bytes: usize) -> usize {
 pub(super) enum Role {
     /// Free, or inside a large block.
     Unused,
+    /// The first of some pages of a growing heap that hold its hints, or have no memory.
+    Withheld { pages: usize },
     /// The first page of a slab, or of a large block, which has one slot and no class.
     First { class: Option<usize>, block_bytes: usize, slots: usize, pages: usize },
     /// A later page of a slab.
@@ -133,6 +157,10 @@ impl State {
     pub(super) const IS_YOUNG: u64 = 1 << 50;
     pub(super) const IS_KEPT: u64 = 1 << 51;
 
+    pub(super) fn withheld(pages: usize) -> Self {
+        Self((pages as u64) << Self::EXTENT_SHIFT)
+    }
+
     pub(super) fn count(self) -> usize {
         self.0 as usize & ((1 << Self::KIND_SHIFT) - 1)
     }
@@ -146,7 +174,8 @@ impl State {
     pub(super) fn role(self) -> Option<Role> {
         let extent = (self.0 & ((1 << Self::TICKET_SHIFT) - 1)) as usize >> Self::EXTENT_SHIFT;
         match self.kind() {
-            0 => (self.0 == 0).then_some(Role::Unused),
+            0 if self.0 == 0 => Some(Role::Unused),
+            0 => (self.0 == Self::withheld(extent).0).then_some(Role::Withheld { pages: extent }),
             _ if extent == 0 => None,
             FOLLOWER => Some(Role::Follower { distance: extent }),
             kind if CHUNKS.contains(&kind) => (extent == 1)
@@ -262,6 +291,7 @@ pub(super) struct Control {
     pub(super) evictions: Counter,
     /// The bytes of all live `Local`s' regions.
     promised: Counter,
+    pub(super) growth: GrowthState,
 }
 
 const_assert_eq!(size_of::<Region>(), 24);
@@ -272,7 +302,7 @@ const_assert_eq!(size_of::<Group>(), 45056);
 const_assert_eq!(offset_of!(Group, sets), 768);
 const_assert_eq!(offset_of!(Group, lacks_run), 10032);
 const_assert_eq!(offset_of!(Group, pages), 10176);
-const_assert_eq!(size_of::<Control>(), 1920);
+const_assert_eq!(size_of::<Control>(), 2176);
 const_assert_eq!(offset_of!(Control, failures), 256);
 const_assert_eq!(offset_of!(Control, opening), 896);
 

@@ -8,6 +8,7 @@ use std::{
 };
 
 use super::{
+    growing::supplier::HeapSupplier,
     layout::{PAGE_BYTES, metadata_bytes, pages_in},
     link::Links,
 };
@@ -21,14 +22,14 @@ use crate::{
     error::{Error, Result},
     sys::{
         device::Device,
-        driver::{Activity, Context, memory, stream::StreamRef, vmm},
+        driver::{Activity, Context, doorbell::Doorbell, memory, stream::StreamRef, vmm},
         os::GRANULE,
     },
 };
 
 pub(super) const SMALLEST_HEAP: usize = 1 << 20;
 /// A page's state word has 23 bits for a length in pages.
-const LARGEST_HEAP: usize = 512 << 30;
+pub(super) const LARGEST_HEAP: usize = 512 << 30;
 
 #[derive(Debug)]
 enum Storage {
@@ -36,6 +37,8 @@ enum Storage {
     Mapped { mappings: Mappings, granule: usize },
     /// One allocation, where the device has no virtual memory management.
     Fixed { address: u64 },
+    /// It has its own charges, and goes on growing after the heap's drop, for modules and graphs.
+    Growing(Doorbell<HeapSupplier>),
 }
 
 /// What is left of a heap that has been dropped.
@@ -53,10 +56,19 @@ impl Dropped {
         self.links.has_a_module() || self.graphs.strong_count() > 0
     }
 
+    fn bytes(&self) -> usize {
+        match &self.storage {
+            Storage::Growing(doorbell) => doorbell.lock().map_or(0, |supplier| supplier.groups.held()),
+            _ => self.charges.iter().map(Charge::bytes).sum(),
+        }
+    }
+
     /// # Safety
     /// No kernel uses it or will, and it is not called again.
     unsafe fn release(&mut self) -> Result<()> {
         match &mut self.storage {
+            // SAFETY: no kernel uses the groups.
+            Storage::Growing(doorbell) => unsafe { doorbell.lock()?.groups.close() },
             // SAFETY: no kernel uses the mappings.
             Storage::Mapped { mappings, .. } => unsafe { mappings.unmap_all() },
             // SAFETY: it is our allocation, which no kernel uses.
@@ -67,7 +79,11 @@ impl Dropped {
 
 impl PendingRelease for Dropped {
     fn try_release(&mut self, patience: Patience) -> Result<bool> {
+        // The thread that answers kernels gets here when it makes room, perhaps with this heap's own lock.
+        let is_answering =
+            |storage: &Storage| matches!(storage, Storage::Growing(it) if it.try_lock().is_none());
         let is_unused = !self.is_reachable()
+            && (patience == Patience::Wait || !is_answering(&self.storage))
             && match patience {
                 Patience::Glance => false,
                 Patience::Probe => self.context.wait_until_idle(Duration::ZERO) == Activity::Idle,
@@ -140,6 +156,25 @@ impl HeapMemory {
         Ok(heap)
     }
 
+    /// Memory that `doorbell`'s supplier has or will have.
+    pub(super) fn growing(
+        pool: &Arc<SharedPool>,
+        base: u64,
+        doorbell: Doorbell<HeapSupplier>,
+    ) -> Result<Self> {
+        let (context, pool) = (pool.device().gpu("a kernel heap")?.clone(), pool.clone());
+        let (storage, (charges, links, graphs)) = (Some(Storage::Growing(doorbell)), Default::default());
+        Ok(Self { context, pool, storage, charges, links, graphs, base, largest: LARGEST_HEAP })
+    }
+
+    /// `None` unless the heap grows while kernels run.
+    pub(super) fn doorbell(&self) -> Option<&Doorbell<HeapSupplier>> {
+        match &self.storage {
+            Some(Storage::Growing(doorbell)) => Some(doorbell),
+            _ => None,
+        }
+    }
+
     pub(super) fn context(&self) -> &Context {
         &self.context
     }
@@ -197,15 +232,7 @@ impl HeapMemory {
         let missing: Vec<_> = missing.collect();
 
         let charge = self.pool.charge(missing.iter().map(Range::len).sum())?;
-        for (done, part) in missing.iter().enumerate() {
-            if let Err(error) = mappings.map(part.clone()) {
-                for part in &missing[..done] {
-                    // SAFETY: it was mapped just now, and no kernel knows of it.
-                    let _ = unsafe { mappings.unmap(part.start) };
-                }
-                return Err(error);
-            }
-        }
+        mappings.map_all(&missing)?;
         self.charges.push(charge);
         Ok(())
     }
@@ -233,7 +260,7 @@ impl HeapMemory {
     }
 
     fn release_later(&self, dropped: Dropped, may_wait: bool) {
-        let refund = dropped.charges.iter().map(Charge::bytes).sum();
+        let refund = dropped.bytes();
         if self.pool.release_later(dropped, refund).is_some_and(|it| may_wait && it.release(Patience::Wait)) {
             release_pending();
         }
@@ -249,7 +276,9 @@ impl HeapMemory {
 impl Drop for HeapMemory {
     fn drop(&mut self) {
         // If `new` was refused, there is no memory and no kernel to wait for.
-        if !self.charges.is_empty() {
+        if !self.charges.is_empty()
+            || self.doorbell().is_some_and(|it| it.lock().is_ok_and(|it| it.groups.held() > 0))
+        {
             self.leave_to_pool(true);
         }
     }

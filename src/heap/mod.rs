@@ -2,6 +2,7 @@
 
 pub(crate) mod compile;
 mod format;
+mod growing;
 mod inspect;
 mod kernel_heap;
 mod layout;

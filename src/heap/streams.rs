@@ -11,6 +11,7 @@ use super::{
         stats::HeapStats,
     },
     kernel_heap::KernelHeap,
+    layout::Control,
 };
 use crate::{
     error::{Error, Result},
@@ -23,12 +24,10 @@ impl KernelHeap {
     ///
     /// ```no_run
     /// # use cuda_allocator::{KernelHeap, Result, cudarc::driver::CudaStream};
-    /// # fn run(heap: &mut KernelHeap, stream: &CudaStream, launch: fn(&KernelHeap)) -> Result<()> {
+    /// # fn run(heap: &KernelHeap, stream: &CudaStream, launch: fn(&KernelHeap)) -> Result<()> {
     /// let before = heap.failures_on(stream)?;
     /// launch(heap);
-    /// if heap.failures_on(stream)? > before {
-    ///     heap.grow(heap.size())?;
-    /// }
+    /// println!("{} calls of this launch gave null", heap.failures_on(stream)? - before);
     /// # Ok(()) }
     /// ```
     ///
@@ -37,11 +36,23 @@ impl KernelHeap {
     /// [`Error::WrongDevice`], [`Error::Capturing`] if this stream captures a graph, which stays valid, or
     /// an earlier kernel's fault, as for [`reset`](Self::reset).
     pub fn failures_on(&self, stream: &CudaStream) -> Result<u64> {
-        let stream = self.waitable(stream)?;
-        // The copy follows the stream's work, so one wait serves for both.
-        // SAFETY: `waitable` has checked the stream's context.
-        let control = unsafe { self.inspect_through(stream) }.control()?;
+        let control = self.control_on(stream)?;
         check_reports(&control).map(|()| control.failures.value)
+    }
+
+    /// [`check`](Self::check), waiting only for `stream`.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{KernelHeap, Result, cudarc::driver::CudaStream};
+    /// # fn run(heap: &KernelHeap, stream: &CudaStream) -> Result<()> {
+    /// heap.check_on(stream)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::KernelCallsFailed`], and otherwise as for [`failures_on`](Self::failures_on).
+    pub fn check_on(&self, stream: &CudaStream) -> Result<()> {
+        self.refuse_failures(&self.control_on(stream)?)
     }
 
     /// [`stats`](Self::stats), waiting only for `streams`. Name every stream that may still be using the
@@ -59,7 +70,7 @@ impl KernelHeap {
     /// [`Error::NoStreams`], and otherwise as for [`stats`](Self::stats) and
     /// [`failures_on`](Self::failures_on).
     pub fn stats_on(&self, streams: &[&CudaStream]) -> Result<HeapStats> {
-        self.inspect_on(streams)?.census()?.stats()
+        self.stats_of(&self.inspect_on(streams)?)
     }
 
     /// [`read`](Self::read), waiting only for `streams`. Kernels on other streams may go on using the
@@ -137,6 +148,12 @@ impl KernelHeap {
         stream.refuse_capture("waiting for a kernel heap").map(|()| stream)
     }
 
+    /// The copy follows the stream's work, so one wait serves for both.
+    fn control_on(&self, stream: &CudaStream) -> Result<Control> {
+        // SAFETY: `waitable` has checked the stream's context.
+        unsafe { self.control_through(self.waitable(stream)?) }
+    }
+
     fn wait_on(&self, streams: &[&CudaStream]) -> Result<()> {
         streams.iter().try_for_each(|stream| self.waitable(stream)?.synchronize())
     }
@@ -147,6 +164,6 @@ impl KernelHeap {
         let first = StreamRef::within(self.memory.context(), streams.first().ok_or(Error::NoStreams)?)?;
         self.wait_on(streams)?;
         // SAFETY: `within` has checked the stream's context.
-        Ok(unsafe { self.inspect_through(first) })
+        unsafe { self.inspect_through(first) }
     }
 }

@@ -16,6 +16,7 @@ mod differential;
 #[cfg(target_os = "linux")]
 mod drop_in;
 mod features;
+mod growing;
 mod host;
 mod kernel_costs;
 mod kernels_compile;

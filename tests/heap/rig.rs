@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use cuda_allocator::{
-    Device, DeviceArenaAlloc, IntoDevice, KernelHeap, OnDevice, Result,
+    Device, DeviceArenaAlloc, HeapStats, IntoDevice, KernelHeap, OnDevice, Result,
     collections::Vec,
     cudarc::driver::{CudaFunction, CudaModule, CudaStream, LaunchConfig, PushKernelArg},
 };
@@ -85,6 +85,10 @@ impl Rig {
         self.heap(bytes).map(Audited::from)
     }
 
+    pub fn growing_heap(&self) -> Result<Audited> {
+        KernelHeap::growing(&self.arena).map(Audited::from)
+    }
+
     /// Runs `work` on an aged heap that is half full. It must get no null, and leave the other blocks whole.
     pub fn on_an_aged_heap(&self, work: impl FnOnce(&KernelHeap) -> Result<()>) -> benchmark::Result<()> {
         let (workloads, heap) = (self.workloads()?, self.audited_heap(4 * GIB)?);
@@ -142,11 +146,18 @@ impl Rig {
     }
 }
 
-/// The metadata is consistent, and all of the heap is one free block.
+/// The metadata is consistent, and has no block.
 #[track_caller]
-pub fn assert_like_new(heap: &KernelHeap) {
+pub fn assert_empty(heap: &KernelHeap) -> HeapStats {
     let stats = heap.stats().unwrap();
     assert_eq!((stats.in_use, stats.blocks, stats.double_frees, stats.foreign_pointers), (0, 0, 0, 0));
+    stats
+}
+
+/// All of a fixed heap is one free block.
+#[track_caller]
+pub fn assert_like_new(heap: &KernelHeap) {
+    let stats = assert_empty(heap);
     assert_eq!(stats.largest_free, stats.free);
     assert!(stats.free as usize >= heap.size() / 100 * 98 - 2 * PAGE as usize, "{stats}");
 }

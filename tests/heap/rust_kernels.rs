@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 
 use bytemuck::Pod;
 use cuda_allocator::{
-    Error, KernelHeap, KernelVector, Result, collections,
+    DeviceArenaAlloc, Error, KernelHeap, KernelVector, Result, collections,
     cudarc::driver::{CudaModule, PushKernelArg},
 };
 
@@ -98,6 +98,26 @@ fn collections_and_allocators_work_in_an_aged_heap_at_scale() -> benchmark::Resu
 
 #[test]
 #[ignore = "needs a GPU and rust-src"]
+fn collections_and_allocators_work_in_a_heap_that_grows() -> Result<()> {
+    let rig = Rig::new()?;
+    let mut heap = rig.growing_heap()?;
+    let module = link(&heap)?;
+    for (threads, alignment_bits) in [(60_000, 10), (900, 21)] {
+        check_digests(&Kernels { rig: &rig, heap: &heap, module: module.clone() })?;
+        assert!(heap.trim()? > 0);
+        check_every_call(
+            &Kernels { rig: &rig, heap: &heap, module: module.clone() },
+            threads,
+            alignment_bits,
+        )?;
+        assert_eq!((heap.check(), heap.stats()?.blocks), (Ok(()), 0));
+        assert!(heap.trim()? > 0);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU and rust-src"]
 fn a_huge_estimate_causes_no_null_at_any_fill() -> Result<()> {
     let rig = Rig::new()?;
     let heap = rig.audited_heap(GIB)?;
@@ -159,11 +179,15 @@ fn try_reserve_survives_a_full_heap_and_goes_on_after_growth() -> Result<()> {
 
 /// A trap ends the context for good, so the calling test runs again in a process of its own.
 fn after_a_trap(how: u32, check: impl FnOnce(&Error)) -> Result<()> {
+    after_a_trap_in(|rig| rig.heap(4 * MIB), how, check)
+}
+
+fn after_a_trap_in(heap: fn(&Rig) -> Result<KernelHeap>, how: u32, check: impl FnOnce(&Error)) -> Result<()> {
     if !crate::support::alone::is_alone(|_| {}) {
         return Ok(());
     }
     let rig = Rig::new()?;
-    let heap = rig.heap(4 * MIB)?;
+    let heap = heap(&rig)?;
     let (kernels, mut results) = (Kernels::new(&rig, &heap)?, rig.zeroed::<u64>(900_000)?);
     kernels.launch("fail", &mut results, 900_000, how)?;
     let error = Error::from(rig.stream.synchronize().unwrap_err());
@@ -189,6 +213,17 @@ fn a_trap_tells_of_a_request_that_is_too_large() -> Result<()> {
 fn a_trap_tells_of_a_global_heap_that_filled() -> Result<()> {
     after_a_trap(1, |error| {
         assert!(matches!(error, Error::KernelOutOfMemory { requested: 1000, .. }), "{error}")
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU and rust-src"]
+fn a_trap_tells_why_a_heap_could_not_grow() -> Result<()> {
+    let limited =
+        |rig: &Rig| KernelHeap::growing(&DeviceArenaAlloc::builder(&rig.device).limit(100 * MIB).build()?);
+    after_a_trap_in(limited, 1, |error| {
+        let Error::KernelOutOfMemory { requested: 1000, cause, .. } = error else { panic!("{error}") };
+        assert!(matches!(cause.as_deref(), Some(Error::LimitReached { .. })), "{error}");
     })
 }
 

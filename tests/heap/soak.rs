@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use cuda_allocator::{DeviceArenaAlloc, KernelHeap};
+
 use crate::{
     benchmark::{
         Result,
@@ -45,5 +47,28 @@ fn an_aged_heap_through_wrappers_at_scale() -> Result<()> {
     println!("{operations} operations in {:.1?}", start.elapsed());
     population.clear()?;
     assert_like_new(&heap);
+    Ok(())
+}
+
+/// Each round starts from what a `trim` has left, at a limit that some rounds reach.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_heap_that_grows_and_is_trimmed_again_and_again_at_scale() -> Result<()> {
+    let rig = Rig::new()?;
+    let arena = DeviceArenaAlloc::builder(&rig.device).limit(3 * GIB).build()?;
+    let (mut heap, mut random) = (KernelHeap::growing(&arena)?, fastrand::Rng::with_seed(1));
+    let (mut survivors, mut nulls, mut released) = (vec![0; 20_000], 0, 0);
+    for round in 0..300 {
+        let sizes: Vec<_> = survivors.iter().map(|_| 16 << random.u32(..13)).collect();
+        nulls += rig.allocate(&heap, &mut survivors, &sizes)?;
+        let (threads, octaves) = (1 << random.u32(8..19), random.u32(3..15));
+        nulls += stress(&rig, [&heap, &heap], threads, 8, octaves)?.nulls;
+        rig.release(&heap, &mut survivors, if round % 10 == 9 { 0 } else { 500 })?;
+        released += heap.trim()?;
+        let (stats, live) = (heap.stats()?, survivors.iter().filter(|&&block| block != 0).count());
+        assert_eq!((stats.failures, stats.blocks, arena.stats().reserved), (nulls, live as u64, heap.size()));
+    }
+    println!("{} GiB went back, and {nulls} calls gave null", released / GIB);
+    assert!(released > 30 * GIB);
     Ok(())
 }

@@ -63,7 +63,9 @@ fn new_delete_and_virtual_functions_use_the_heap() -> Result<()> {
         make_and_measure_shapes(&rig, &heap, flag)?;
         assert_like_new(&heap);
     }
-    Ok(())
+    let growing = rig.growing_heap()?;
+    make_and_measure_shapes(&rig, &growing, "-DPLAIN")?;
+    growing.check()
 }
 
 #[test]

@@ -84,6 +84,15 @@ impl Job<'_> {
             bench.row(&labels(bytes), bytes, |_, heap| times(heap));
         }
         bench.report(&(labels(used.size()) + ", used"), times(used));
+        let growing = || {
+            let heap = bench.growing_heap()?;
+            let kernel = self.link(&heap)?;
+            let ((first, results), (later, _)) =
+                (self.run(bench, &kernel, Grid::Resident, 1)?, self.run(bench, &kernel, Grid::Resident, 3)?);
+            let cells = format!("{later:.1}, and {first:.1} from empty to {} MiB | | |", heap.size() >> 20);
+            if results == expected { Ok(cells) } else { Err("a checksum is wrong".into()) }
+        };
+        bench.report(&format!("`{}`, {} | {cpu:.0} | growing", self.kernel, self.items), growing());
     }
 }
 

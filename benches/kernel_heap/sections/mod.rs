@@ -4,6 +4,7 @@ mod aged;
 mod costs;
 mod crates;
 mod few_threads;
+mod growth;
 mod linked;
 mod local;
 mod new_heap;
@@ -16,8 +17,9 @@ pub type Section = (&'static str, fn(&mut Bench) -> Result<()>);
 /// The sections that run CUDA's `malloc`.
 pub const WITH_CUDA_MALLOC: [&str; 2] = ["headline", "linked"];
 
-pub const SECTIONS: [Section; 11] = [
+pub const SECTIONS: [Section; 12] = [
     ("headline", new_heap::headline),
+    ("growth", growth::run),
     ("sizes", new_heap::sizes),
     ("fills", new_heap::fills),
     ("registers", new_heap::registers),

@@ -9,14 +9,14 @@ use crate::{
 };
 
 const FILL_HEAP: usize = 2 << 30;
-const BURST: u32 = 1 << 20;
-const CHURN: u32 = 10_000_000;
+pub const BURST: u32 = 1 << 20;
+pub const CHURN: u32 = 10_000_000;
 /// CUDA's `malloc` would take minutes on more.
 const CUDA_THREADS: u32 = 1 << 14;
 
 const BUMP: &str = include_str!("../bump.cu");
 
-fn size_name(size: u32) -> String {
+pub fn size_name(size: u32) -> String {
     if size == MIXED { "mixed".into() } else { launch::size_name(size.into()) }
 }
 

@@ -14,7 +14,7 @@ enum End : u32 { bottom, top };
 // Whether pages that are freed pull the cursors back to them.
 enum class Cursors { follow, stay };
 
-// The pages as one end sees them: a position counts pages from that end.
+// The pages as one end sees them: a position counts pages from that end. Its region is a `present` one.
 struct Buddy {
   Region region;
   End end;
@@ -41,6 +41,7 @@ struct Buddy {
   // one back only if it is the nearest in its group to that end, or completes the group.
   template <Cursors cursors>
   static CUDA_ALLOCATOR_FN void free(Region region, u32 page, u32 length) {
+    region = present(region);
 #pragma unroll 1
     for (u32 end = page + length; page < end; page = next_group_start(page)) {
       u64 before = FreeRuns{region}.insert(page, end), bits = run_bits(page, end);
@@ -58,7 +59,7 @@ struct Buddy {
   // twice as long. The free pages that it passes are left to a search, or to the cursor's next pass.
   static CUDA_ALLOCATOR_FN u32 claim_near_top_cursor(Region region) {
     constexpr u32 MOST_STRIDES = 48, STRIDE_PAGES = 8;
-    Buddy buddy = {region, top};
+    Buddy buddy = {region = present(region), top};
     FreeRuns runs = {region};
 #pragma unroll 1
     for (u32 strides = 0; strides < MOST_STRIDES; strides++) {

@@ -53,6 +53,9 @@ CUDA_ALLOCATOR_FN Claim claim_offer(Region region, ChunkClass size, u32 page, u3
 // The free cells of chunks serve only small blocks of Rust kernels. So pages are opened only while half of the heap is
 // free, and until they are a quarter of it. Every lane of `lanes` calls this together.
 CUDA_ALLOCATOR_FN bool may_open_chunks(Region region, u32 lanes) {
+  Extent extent = Extent::of(region);
+  if (ballot(lanes, extent.can_double())) return true;
+  region = extent.applied_to(region);
   u32 counts = 0;
 #pragma unroll 4
   for (u32 sample = rank_in(lanes); sample < SAMPLE_COUNT; sample += count_ones(lanes)) {

@@ -47,6 +47,14 @@ char* indexed(char* base, int index) {
 // `value`, once `loaded` has arrived. It keeps loads whose only purpose is to fill the cache.
 CUDA_ALLOCATOR_FN u32 once_loaded(u32 loaded, u32 value) { return value + (loaded & unknown_zero()); }
 
+// Numbers that lie in local memory, and so take no registers between their uses.
+template <u32 count>
+struct Parked {
+  volatile u32 values[count];
+
+  CUDA_ALLOCATOR_FN volatile u32& operator[](u32 index) { return values[unknown_zero() + index]; }
+};
+
 // Makes a call that is rare and takes many registers, with `values` waiting in local memory meanwhile.
 // The compiler would hold them in registers of their own, and every caller would pay for those.
 template <class Call, class... Values>

@@ -4,8 +4,7 @@
 // promises of all grids. They stay within a quarter of the heap, and within what it has free beyond its half.
 #pragma once
 
-#include "cuda_allocator/detail/atomics.cuh"
-#include "cuda_allocator/detail/layout.cuh"
+#include "cuda_allocator/detail/extent.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -71,10 +70,12 @@ CUDA_ALLOCATOR_FN u32 sampled_page(Region region, u32 sample) {
 
 // How many bytes all promises together may have now.
 CUDA_ALLOCATOR_FN u64 promisable_bytes(Region region, u32 lanes, u32 peers) {
+  Extent extent = Extent::of(region);
+  if (!extent.can_double() || extent.groups() > region.groups) region = extent.applied_to(region);
   u32 free_samples = 0;
 #pragma unroll 2
   for (u32 sample = rank_in(peers); sample < SAMPLE_COUNT; sample += count_ones(peers)) {
-    free_samples += looks_free(region, sampled_page(region, sample));
+    free_samples += extent.can_double() || looks_free(region, sampled_page(region, sample));
   }
   u32 spare_samples = saturating_sub(sum_among(lanes, peers, free_samples), SAMPLE_COUNT / 2);
   return u64(smaller(spare_samples, SAMPLE_COUNT / 4) * region.pages) * (PAGE_BYTES / SAMPLE_COUNT);

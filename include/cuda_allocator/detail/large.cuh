@@ -38,9 +38,23 @@ CUDA_ALLOCATOR_FN void* allocate_large(Region region, u32 pages, u32 alignment) 
   return open_large(region, page + before, pages);
 }
 
+// Whether the heap reaches to `end`. One that grows does so for it, if nothing lies from `first` on. A vector that
+// doubles would otherwise leave as much memory behind it as it has.
+CUDA_ALLOCATOR_FN bool reaches(Region region, u32 first, u32 end) {
+#pragma unroll 1
+  for (;;) {
+    Extent seen = Extent::of(region);
+    Region now = seen.applied_to(region);
+    if (end <= now.pages) return true;
+    if (!region.grows || obstacle(now, first, now.pages) == IN_USE) return false;
+    if (!await_pages(now, seen, end - now.pages, ONLY_AT_END)) return false;
+  }
+}
+
 // Returns the block's last pages, or claims the free pages after it.
 CUDA_ALLOCATOR_OUTLINED bool resize_large(Region region, u32 page, u32 from, u32 to) {
-  if (to > from && !(page + to <= region.pages && claim_place(region, page + from, page + to))) return false;
+  if (to > from && !(reaches(region, page + from, page + to) && claim_place(region, page + from, page + to)))
+    return false;
   fetch_add<relaxed>(&region.page(page)->state, State::shape(0, to) - State::shape(0, from));
   if (to < from) return_pages(region, page + to, from - to);
   return true;

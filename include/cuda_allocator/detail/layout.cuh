@@ -5,10 +5,13 @@
 //
 // Metadata grows downwards and pages upwards, so a heap grows without moving anything. All-zero
 // metadata, plus a bit for each page in the free set, is an empty heap.
+//
+// A heap that grows while kernels run has more rows of hints than groups, so its first pages hold them.
 #pragma once
 
 #include "cuda_allocator/detail/bits.cuh"
 #include "cuda_allocator/detail/compiler.cuh"
+#include "cuda_allocator/detail/growth.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -21,7 +24,7 @@ constexpr u32 WORD_SLOTS = 32;
 constexpr u32 NO_PAGE = ~0u;
 
 // A page's kind. Kinds 1 to CLASSES are the first page of a slab of that size class.
-constexpr u32 UNUSED = 0;  // free, or a later page of a large block
+constexpr u32 UNUSED = 0;  // free, withheld, or a later page of a large block
 constexpr u32 CLASSES = 192;
 constexpr u32 FIRST_CHUNKS_KIND = 251;  // a page of chunks of the first class; the other classes follow
 constexpr u32 CHUNK_CLASSES = 3;
@@ -49,7 +52,8 @@ constexpr u32 RUN_RANKS = 18;
 //
 //   count        live blocks + slots reserved + visitors, which are threads that will take back what they added
 //   ticket       slots reserved so far, wrapping: the slot that is most likely to be free
-//   pages        a large block's length, a follower's distance from its slab, or 1 for a page of chunks
+//   pages        a large block's length, a follower's distance from its slab, or 1 for a page of chunks. In an unused
+//                page, how many from it on the host withholds, because they hold hints or have no memory
 //   IS_YOUNG     the slab was opened for a multiprocessor's home row, and has not been full yet
 //   IS_KEPT      the young slab has been empty and stayed open, so it is in the kept set
 //   IS_UNLISTED  the slab was opened for another row, which may never come back, so an early free lists it as drained
@@ -115,18 +119,25 @@ struct Control {
   u32 opening[CLASSES];  // threads that may hold pages for a slab that no set lists yet
   Counter evictions;     // of kept slabs: those under way in the low half, and those finished in the high
   Counter promised;      // the bytes of all live `Local`s' regions, whether they have taken them yet or not
+  Growth growth;
 };
 
-// The heap as a kernel argument.
+// The heap as a kernel argument. If it `grows`, its size here is the nominal one of extent.cuh.
 struct Region {
   char* base;
   u32 pages;
   u32 groups;
   u32 multiprocessors;
-  u32 precision;  // 2^precision size classes are in use for each doubling
+  u16 precision;  // 2^precision size classes are in use for each doubling
+  u16 grows;
 
   CUDA_ALLOCATOR_FN Control* control() const { return reinterpret_cast<Control*>(recomputed(base)) - 1; }
-  CUDA_ALLOCATOR_FN u32* hint(u32 row, u32 kind) const { return in_group<u32, 0>(row, kind - 1); }
+  CUDA_ALLOCATOR_FN u32* hint(u32 row, u32 kind) const {
+    // One address is worked out for both layouts, which saves registers.
+    constexpr u32 GROUP_0_TO_BASE = (sizeof(Group) + sizeof(Control)) / sizeof(u32);
+    u32 index = grows ? GROUP_0_TO_BASE + row * CLASSES : -row * u32(sizeof(Group) / sizeof(u32));
+    return in_group<u32, 0>(0, index + kind - 1);
+  }
   CUDA_ALLOCATOR_FN u64* set_word(u32 set, u32 level, u32 index) const {
     return in_group<u64, SETS_OFFSET>(index, level * SETS + set);
   }
@@ -153,7 +164,7 @@ struct Region {
 static_assert(sizeof(Region) == 24 && alignof(Region) == 8);
 static_assert(sizeof(Page) == 544);
 static_assert(sizeof(Group) == 45056);
-static_assert(sizeof(Control) == 1920);
+static_assert(sizeof(Control) == 2176);
 #if !defined(__CUDACC_RTC__)  // NVRTC has no offsetof
 static_assert(__builtin_offsetof(Region, pages) == 8 && __builtin_offsetof(Region, precision) == 20);
 static_assert(__builtin_offsetof(Group, sets) == SETS_OFFSET && __builtin_offsetof(Group, pages) == PAGES_OFFSET);

@@ -39,7 +39,7 @@ CUDA_ALLOCATOR_FN u32 grow_list(ListHead* list, ListState ticket, u32 wanted, u3
 }
 
 // Waits for the thread that is growing the list. False if the heap refused it, or if it seems to have stopped.
-CUDA_ALLOCATOR_FN bool await_list_growth(const ListHead* list, ListState ticket) {
+CUDA_ALLOCATOR_FN bool await_list_growth(Region region, const ListHead* list, ListState ticket) {
   // The looks of a whole grid would hold up the grower's own atomics on the head, so they thin out.
   constexpr u32 MOST_PAUSES = 32, MOST_LOOKS = 64 * PATIENCE;
 #pragma unroll 1
@@ -49,6 +49,7 @@ CUDA_ALLOCATOR_FN bool await_list_growth(const ListHead* list, ListState ticket)
     ListState now = {load<relaxed>(&list->state.bits)};
     if (now.level() != ticket.level()) return true;
     if (now.refusals() != ticket.refusals() || !now.is_growing()) break;
+    if (looks == MOST_LOOKS && is_growing(region)) looks /= 2;
   }
   return false;
 }
@@ -73,7 +74,7 @@ CUDA_ALLOCATOR_FN void* append_to_list(Region region, ListHead* list, u32 elemen
     }
     // Another warp may be waiting for this one, so all its growing comes before any of its waiting.
     converge(lanes);
-    if (waits) fails = !await_list_growth(list, ticket);
+    if (waits) fails = !await_list_growth(region, list, ticket);
     ChunkLink newest = {leads && !waits ? load<acquire>(&list->newest.bits) : 0};
     converge(lanes);
 

@@ -7,8 +7,7 @@
 // the word and restores the bit. The other lists of the heap are kept whole by the same second look.
 #pragma once
 
-#include "cuda_allocator/detail/atomics.cuh"
-#include "cuda_allocator/detail/layout.cuh"
+#include "cuda_allocator/detail/extent.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -57,22 +56,22 @@ struct PageSet {
   CUDA_ALLOCATOR_FN void forget(u32 page) const { clear_bits(word(0, page / 64), bit(page)); }
 
   CUDA_ALLOCATOR_FN bool looks_empty() const {
+    // The first word is loaded before the heap's size is known, so that both loads are under way at once.
+    u64 members = load<relaxed>(word(TOP, 0));
 #pragma unroll 1
-    for (u32 index = 0; index < top_words(); index++) {
-      if (load<relaxed>(word(TOP, index))) return false;
-    }
-    return true;
+    for (u32 index = top_words() - 1; index && !members; index--) members = load<relaxed>(word(TOP, index));
+    return !members;
   }
 
   // A member chosen by `seed`. Threads with different seeds spread over the members.
   CUDA_ALLOCATOR_FN Pick any(u32 seed) const {
-    return descend(seed >> 16, [&seed](u64 bits) { return random_set_bit(bits, seed = scramble(seed)); }, 1);
+    return descend(seed >> 16, [&seed](u64 bits) { return random_set_bit(bits, seed = scramble(seed)); }, false);
   }
 
   // The highest member, or the lowest.
   CUDA_ALLOCATOR_FN Pick outermost(bool high) const {
     auto choose = [high](u64 bits) { return high ? highest(bits) : lowest(bits); };
-    return descend(high ? top_words() - 1 : 0, choose, high ? top_words() - 1 : 1);
+    return descend(0, choose, high);
   }
 
   // Clears the summary bit of a word that was seen to be zero, and so on upwards.
@@ -86,13 +85,14 @@ struct PageSet {
   }
 
  private:
-  CUDA_ALLOCATOR_FN u32 top_words() const { return (region.groups + TOP_WORD_GROUPS - 1) / TOP_WORD_GROUPS; }
+  CUDA_ALLOCATOR_FN u32 top_words() const { return (present(region).groups + TOP_WORD_GROUPS - 1) / TOP_WORD_GROUPS; }
 
-  // Follows the bits that `choose` names, down from the first top word of `first`, `first + step` and so on
-  // that has any.
+  // Follows the bits that `choose` names, down from the first top word that has any. It tries them in a circle from
+  // `first` on, which counts from the last word if it goes `backwards`.
   template <class Choose>
-  CUDA_ALLOCATOR_FN Pick descend(u32 first, Choose choose, u32 step) const {
-    u32 level = TOP, index = top_words() > 1 ? modulo(first, top_words()) : 0, tried = 0;
+  CUDA_ALLOCATOR_FN Pick descend(u32 first, Choose choose, bool backwards) const {
+    u32 level = TOP, words = top_words(), index = words > 1 ? modulo(first, words) : 0, tried = 0;
+    if (backwards) index = words - 1 - index;
 #pragma unroll 1
     for (;;) {
       if (u64 bits = load<deferred>(word(level, index))) {
@@ -100,10 +100,10 @@ struct PageSet {
         if (level-- == 0) return {Pick::member, index};
       } else if (level < TOP) {
         break;
-      } else if (++tried == top_words()) {
+      } else if (++tried == words) {
         return {Pick::empty, NO_PAGE};
       } else {
-        index = modulo(index + step, top_words());
+        index = modulo(index + (backwards ? words - 1 : 1), words);
       }
     }
     prune(level, index);

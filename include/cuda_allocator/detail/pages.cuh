@@ -4,6 +4,7 @@
 // when it is in the way of a run, so that an emptied heap packs runs as tightly as a new one.
 #pragma once
 
+#include "cuda_allocator/detail/more_pages.cuh"
 #include "cuda_allocator/detail/slab.cuh"
 
 namespace cuda_allocator {
@@ -89,19 +90,21 @@ CUDA_ALLOCATOR_FN u32 find_run(Buddy buddy, u32 start, u32 length) {
 
 // Whether a search for a slab's pages might succeed.
 CUDA_ALLOCATOR_OUTLINED u32 may_have_pages(Region region, u32 length) {
+  if (region.grows) return true;
   return !PageSet::kept(region).looks_empty() || u32(load<relaxed>(&region.control()->evictions.value)) ||
          Buddy{region, top}.may_have_run(ranks_reached(length) - 1);
 }
 
 // The first page of `length` free pages, now claimed, or NO_PAGE. It tries the place at the cursor, and then
-// those that searches find. When a search finds none, it evicts kept slabs: one for a page, and all for a run.
+// those that searches find. When a search finds none, it `evicts` kept slabs: one for a page, and all for a run.
 //
 // It is one flat loop, with each of those parts in it once. Nested calls would take a dozen more registers.
-CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 end, u32 length) {
+CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 end, u32 length, bool evicts) {
   if (length > region.pages) return NO_PAGE;
   auto buddy = [&] { return Buddy{region, End(recomputed(end))}; };
   u32 victim = NO_PAGE;
-  u32 tried = NO_PAGE, position = NO_PAGE, lost = 0, passes = 0, evictions = 0;
+  u32 tried = NO_PAGE, position = NO_PAGE, lost = 0, evictions = 0;
+  u32 passes = evicts ? 0 : region.pages + MOST_LOST_RUNS;
 #pragma unroll 1
   while (lost < MOST_LOST_RUNS) {
     if (victim != NO_PAGE) {
@@ -149,6 +152,31 @@ CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 end, u32 length) {
   }
   buddy().pull_back(tried);
   return NO_PAGE;
+}
+
+// `find_pages`, for which a heap that grows asks the host until it has some or is refused.
+//
+// While memory is plentiful it grows rather than evict a kept slab for another. Otherwise a few threads would settle in
+// a heap that is just large enough, and open a slab for almost every call.
+CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 end, u32 length) {
+  // `find_pages` has no registers to spare.
+  enum { grows, from, pages, seen, must_evict, parked_values };
+  Parked<parked_values> parked;
+  parked[grows] = region.grows, parked[from] = end, parked[pages] = length;
+  parked[must_evict] = end == bottom || length > 1;
+#pragma unroll 1
+  for (;;) {
+    region.grows = parked[grows];
+    Extent extent = Extent::of(region);
+    region = extent.applied_to(region), parked[seen] = extent.published;
+    u32 page = find_pages(region, parked[from], parked[pages], parked[must_evict] || !extent.can_double());
+    if (page != NO_PAGE || !parked[grows]) return page;
+
+    length = parked[pages];
+    if (await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length)) continue;
+    if (parked[must_evict] || !Extent{parked[seen]}.can_double()) return NO_PAGE;
+    parked[must_evict] = true;
+  }
 }
 
 // Claims [first, end), for which it evicts the kept slabs there.

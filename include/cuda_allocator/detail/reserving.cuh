@@ -170,7 +170,8 @@ struct Reserving {
 #pragma unroll 1
     for (;; pause()) {
       hint = load<relaxed>(word);
-      waits++;
+      // A slow host would otherwise have every warp open a slab for each of its classes.
+      if (++waits == PATIENCE && is_growing(region)) waits = 0;
       if (!awaits_opener()) return;
     }
   }

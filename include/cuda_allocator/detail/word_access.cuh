@@ -1,4 +1,4 @@
-// Atomic loads and stores of a table's words, beyond those of atomics.cuh.
+// Atomic loads and stores of words and of pairs of them, beyond those of atomics.cuh.
 #pragma once
 
 #include "cuda_allocator/detail/atomics.cuh"

@@ -41,6 +41,44 @@ impl Mappings {
         Some(start..last + memory.len())
     }
 
+    /// The offsets of each mapping, in order.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = Range<usize>> {
+        self.mapped.iter().map(|(&start, memory)| start..start + memory.len())
+    }
+
+    /// [`Self::map`] for each of `parts`, or for none.
+    pub(crate) fn map_all(&mut self, parts: &[Range<usize>]) -> Result<()> {
+        for (done, part) in parts.iter().enumerate() {
+            if let Err(error) = self.map(part.clone()) {
+                // SAFETY: those were mapped just now, and nobody has seen them.
+                parts[..done].iter().for_each(|part| _ = unsafe { self.unmap(part.start) });
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts other memory, by its offsets, within the place of the mapping that starts at `offset`. After a failure
+    /// that mapping is back, unless the driver refuses that too.
+    ///
+    /// # Safety
+    /// As for [`Self::unmap`].
+    pub(crate) unsafe fn replace(
+        &mut self,
+        offset: usize,
+        others: Vec<(usize, Arc<Physical>)>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let Some(old) = unsafe { self.unmap(offset) }? else { return Ok(()) };
+        let placed = others.iter().try_for_each(|(at, memory)| self.place(*at, memory.clone()));
+        if placed.is_err() {
+            // SAFETY: they were mapped just now, and nobody has seen them.
+            others.iter().try_for_each(|(at, _)| unsafe { self.unmap(*at) }.map(drop))?;
+            self.place(offset, old)?;
+        }
+        placed
+    }
+
     /// Backs unused offsets with new memory, as one mapping. A failure changes nothing.
     pub(crate) fn map(&mut self, part: Range<usize>) -> Result<()> {
         let wanted = self.peers.abilities()?;

@@ -114,7 +114,9 @@ fn gather<L: Gather>(
     let mut offsets = unsafe { Buffer::uninit(arena.clone(), count + 1, home) }?;
     let (heads, _reading) = ordered(lists.device_ptr(home), count)?;
     let element_bytes = size_of::<L::Item>() as u64;
-    let passes = Passes { heap, home, stream, heads, count, kind: L::KIND, element_bytes };
+    // SAFETY: `waitable` has checked the stream's context. The stream now follows the kernels that filled the lists.
+    let pages = unsafe { heap.pages(stream) }?;
+    let passes = Passes { heap, pages, home, stream, heads, count, kind: L::KIND, element_bytes };
 
     // SAFETY: the stream is of the heap's context and may read the heads, and the buffers have those lengths.
     let total = unsafe { passes.measure(&mut offsets, &mut summary) }?;
@@ -149,6 +151,8 @@ fn to_write<'a, T: AnyBitPattern>(
 /// heap keeps its memory mapped under them.
 struct Passes<'a> {
     heap: &'a KernelHeap,
+    /// The address of the first, and their number.
+    pages: (u64, u64),
     home: &'a CudaStream,
     stream: StreamRef<'a>,
     heads: u64,
@@ -165,7 +169,7 @@ impl Passes<'_> {
     /// that, and the summary is zeroed and has a word for each tile. Both buffers have that home.
     unsafe fn measure(&self, offsets: &mut Buffer<u64>, summary: &mut Buffer<u64>) -> Result<usize> {
         let &Self { heap, home, stream, heads, element_bytes, .. } = self;
-        let (kernels, (base, pages)) = (heap.list_kernels(), heap.pages());
+        let (kernels, (base, pages)) = (heap.list_kernels(), self.pages);
         let (kind, count, tiles) = (self.kind as u64, self.count as u64, blocks(tiles_for(self.count))?);
         let queued = {
             let ((offsets, _writing), (summary, _noting)) =
@@ -193,7 +197,7 @@ impl Passes<'_> {
         values: &mut Buffer<T>,
     ) -> Result<()> {
         let &Self { heap, home, stream, heads, element_bytes, .. } = self;
-        let ((base, pages), kind, count) = (heap.pages(), self.kind as u64, self.count as u64);
+        let ((base, pages), kind, count) = (self.pages, self.kind as u64, self.count as u64);
         let bytes = values.len() * size_of::<T>();
         let queued = {
             let (offsets, _reading) = ordered(offsets.device_ptr(home), offsets.len())?;

@@ -90,7 +90,7 @@ fn next_batch(pieces: &[Piece], mut room: usize) -> usize {
 /// Reads one heap through one stream. Each call waits for that stream and for no other.
 #[derive(Debug)]
 pub(super) struct Inspector<'a> {
-    region: &'a Region,
+    region: Region,
     kernels: &'a Kernels,
     stream: StreamRef<'a>,
 }
@@ -98,12 +98,12 @@ pub(super) struct Inspector<'a> {
 impl<'a> Inspector<'a> {
     /// # Safety
     /// `region` is mapped while this lives, and it, `kernels` and `stream` are of one context.
-    pub(super) unsafe fn new(region: &'a Region, kernels: &'a Kernels, stream: StreamRef<'a>) -> Self {
+    pub(super) unsafe fn new(region: Region, kernels: &'a Kernels, stream: StreamRef<'a>) -> Self {
         Self { region, kernels, stream }
     }
 
     pub(super) fn region(&self) -> &Region {
-        self.region
+        &self.region
     }
 
     pub(super) fn control(&self) -> Result<Control> {
@@ -137,14 +137,14 @@ impl<'a> Inspector<'a> {
         assert!(pages.iter().all(|&page| page < self.region.pages as usize));
         let mut pieces = try_vec(pages.len())?;
         pieces.extend(
-            pages.iter().map(|&page| Piece { address: address(self.region, page), len: size_of::<T>() }),
+            pages.iter().map(|&page| Piece { address: address(&self.region, page), len: size_of::<T>() }),
         );
         // SAFETY: the heap has these pages, and there is a piece for each element.
         unsafe { self.gather(&pieces, pages.len()) }
     }
 
     pub(super) fn census(&self) -> Result<Census> {
-        Ok(Census { region: *self.region, control: self.control()?, digests: self.digests()? })
+        Ok(Census { region: self.region, control: self.control()?, digests: self.digests()? })
     }
 
     /// A digest of every group.

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::fmt;
+use std::{cell::Cell, fmt};
 
 use super::census::Census;
 use crate::{
@@ -15,12 +15,16 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct HeapStats {
+    /// As [`KernelHeap::size`](crate::KernelHeap::size).
+    pub size: u64,
+    /// The greatest `size` since the heap was made or reset.
+    pub peak: u64,
     /// In live blocks, each at its usable size.
     pub in_use: u64,
     /// In free pages, which serve any size, in free slots, which serve only their class, and in free cells of
     /// chunks, which serve only Rust's `GlobalHeap`. A slab that stayed open when it emptied counts as a free page.
     pub free: u64,
-    /// The largest block that `malloc` can give now.
+    /// The largest block that `malloc` can give now, without growing.
     pub largest_free: u64,
     /// The number of live blocks.
     pub blocks: u64,
@@ -54,6 +58,7 @@ impl fmt::Display for HeapStats {
         let Self { in_use, free, largest_free, blocks, failures, double_frees, foreign_pointers, .. } = self;
         write!(out, "{in_use} B in {blocks} blocks, {free} B free, largest free block {largest_free} B, ")?;
         write!(out, "{failures} failures, {double_frees} double frees, {foreign_pointers} foreign pointers")?;
+        write!(out, "\n{:>10} B in all, and {} at the peak", self.size, self.peak)?;
         if self.in_chunks > 0 {
             write!(out, "\n{:>10} B in chunks", self.in_chunks)?;
         }
@@ -112,21 +117,24 @@ impl Census {
         let mut records = records.iter();
 
         let mut ranges: Vec<MemoryRange> = Vec::new();
-        let mut reached = self.region.base;
+        let reached = Cell::new(self.region.base);
         let mut extend_to = |end: u64, state: RangeState| {
-            let len = (end - reached) as usize;
+            let (address, len) = (reached.get(), (end - reached.replace(end)) as usize);
             match ranges.last_mut() {
-                Some(last) if last.state == state => last.len += len,
-                _ if len > 0 => ranges.push(MemoryRange { address: reached, len, state }),
+                Some(last) if last.state == state && last.address + last.len as u64 == address => {
+                    last.len += len
+                }
+                _ if len > 0 => ranges.push(MemoryRange { address, len, state }),
                 _ => {}
             }
-            reached = end;
         };
         for span in spans {
             let start = self.region.page_address(span.page);
             let slot_end = |slot: usize| start + ((slot + 1) * span.block_bytes) as u64;
             extend_to(start, RangeState::Free);
-            if span.live == span.slots {
+            if span.slots == 0 {
+                reached.set(self.region.page_address(span.page + span.pages));
+            } else if span.live == span.slots {
                 extend_to(slot_end(span.slots - 1), RangeState::Used);
             } else if let Some(record) = records.next() {
                 for slot in 0..span.slots {

@@ -29,7 +29,10 @@ use crate::{
     sys::{
         device::Device,
         driver,
-        driver::{Context, Feature, jit, linear, report::Mailbox},
+        driver::{
+            Context, Feature, jit, linear,
+            report::{Mailbox, WhyFull},
+        },
         lock,
     },
 };
@@ -87,7 +90,13 @@ pub(super) struct Links {
 }
 
 impl Links {
-    pub(super) fn load(&self, device: &Device, heap: Region, ptx: &Ptx) -> Result<Arc<CudaModule>> {
+    pub(super) fn load(
+        &self,
+        device: &Device,
+        heap: Region,
+        why_full: WhyFull,
+        ptx: &Ptx,
+    ) -> Result<Arc<CudaModule>> {
         let context = device.gpu("linking a kernel")?;
         driver::refuse_inherited()?;
         let capability = device.capabilities().compute_capability;
@@ -110,7 +119,7 @@ impl Links {
 
         let mut modules = self.modules()?;
         if self.mailbox.get().is_none() {
-            let mailbox = Mailbox::new(context)?;
+            let mailbox = Mailbox::new(context, why_full)?;
             self.mailbox.get_or_init(|| mailbox);
         }
         let linked = Linked { module: Arc::downgrade(&module), link, noted };

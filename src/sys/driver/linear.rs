@@ -40,6 +40,25 @@ pub(crate) unsafe fn zero(context: &Context, address: u64, len: usize) -> Result
     }
 }
 
+/// Zeroes `count` rows of `len` bytes that lie `stride` bytes apart, and waits.
+///
+/// # Safety
+/// They are device memory that the caller owns, and all the numbers but `count` are multiples of four.
+pub(crate) unsafe fn zero_rows(
+    context: &Context,
+    first: u64,
+    stride: usize,
+    count: usize,
+    len: usize,
+) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        call!(cuMemsetD2D32_v2(first, stride, 0, len / 4, count))?;
+        call!(cuStreamSynchronize(ptr::null_mut()))
+    }
+}
+
 /// Sets `count` words that lie `stride` bytes apart to `value`, and waits.
 ///
 /// # Safety

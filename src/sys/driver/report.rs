@@ -2,6 +2,7 @@
 //! host's. Any later call can be the first to fail, so every mailbox is listed here for [`super::describe`].
 
 use std::{
+    fmt,
     mem::offset_of,
     ptr,
     sync::{Arc, Mutex, MutexGuard, Weak},
@@ -18,6 +19,9 @@ use crate::{
 
 const EXHAUSTION: u32 = 1;
 const PANIC: u32 = 2;
+
+/// Says why a heap could not grow, if it was to. It makes no driver call.
+pub(crate) type WhyFull = Arc<dyn Fn() -> Option<Error> + Send + Sync>;
 
 /// As in `calls.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -45,7 +49,8 @@ impl Report {
         !self.is_of_a_trap() && self.null_bytes == 0 && self.stack_bytes == 0
     }
 
-    fn error(&self, status: u32, fault: &str) -> Option<Error> {
+    fn error(&self, status: u32, fault: &str, why_full: Option<Error>) -> Option<Error> {
+        let cause = why_full.map(Box::new);
         let text = |padded: &[u8]| String::from_utf8_lossy(padded).trim_end_matches('\0').to_owned();
         // An overflow is a bad address, and never a trap.
         let may_be_overflow =
@@ -55,12 +60,12 @@ impl Report {
                 location: format!("{}:{}:{}", text(&self.file), self.line, self.column),
                 message: text(&self.message),
             },
-            EXHAUSTION => Error::KernelOutOfMemory { requested: self.bytes, fault: fault.into() },
+            EXHAUSTION => Error::KernelOutOfMemory { requested: self.bytes, fault: fault.into(), cause },
             _ if may_be_overflow => {
                 Error::KernelStackOverflow { reserved: self.stack_bytes, fault: fault.into() }
             }
             _ if self.null_bytes > 0 => {
-                Error::KernelOutOfMemory { requested: self.null_bytes, fault: fault.into() }
+                Error::KernelOutOfMemory { requested: self.null_bytes, fault: fault.into(), cause }
             }
             _ => return None,
         })
@@ -69,9 +74,9 @@ impl Report {
 
 enum Listed {
     /// The address of a [`Mailbox`], which changes this entry before it frees the memory.
-    Open(usize),
+    Open(usize, WhyFull),
     /// What a mailbox held when it was dropped in a context that had ended.
-    Closed(Box<Report>),
+    Closed(Box<(Report, Option<Error>)>),
 }
 
 struct Entry {
@@ -81,11 +86,11 @@ struct Entry {
 }
 
 impl Entry {
-    fn report(&self) -> Report {
+    fn report(&self) -> (Report, Option<Error>) {
         match &self.listed {
             // SAFETY: an entry is reached only under the list's lock, so the mailbox still has its memory.
-            Listed::Open(address) => unsafe { read(*address) },
-            Listed::Closed(report) => **report,
+            Listed::Open(address, why_full) => (unsafe { read(*address) }, why_full()),
+            Listed::Closed(report) => (**report).clone(),
         }
     }
 }
@@ -144,14 +149,14 @@ pub(super) fn cause_of(status: u32, name: &str) -> Option<Error> {
         return None;
     }
     let reported = |entry: &Entry| {
-        let report = Some(entry.report()).filter(|report| !report.is_empty())?;
+        let report = Some(entry.report()).filter(|(report, _)| !report.is_empty())?;
         Some((Context::new(entry.context.upgrade()?), report))
     };
     let mut reports: Vec<_> = entries()?.iter().filter_map(reported).collect();
     if reports.is_empty() {
         return None;
     }
-    reports.sort_by_key(|(_, report)| !report.is_of_a_trap());
+    reports.sort_by_key(|(_, (report, _))| !report.is_of_a_trap());
 
     // A call fails with its context current. An error of cudarc's carries no context, though, and can be converted
     // later or on another thread. If the current context is sound, the fault is therefore that of an ended one.
@@ -163,19 +168,26 @@ pub(super) fn cause_of(status: u32, name: &str) -> Option<Error> {
         let is_from_elsewhere = current.is_null() || !has_ended(current);
         reports.iter().find(|(context, _)| is_from_elsewhere && has_ended(context.cudarc().cu_ctx()))
     });
-    found.and_then(|(_, report)| report.error(status, name))
+    found.and_then(|(_, (report, why_full))| report.error(status, name, why_full.clone()))
 }
 
 /// Room for one report, which the GPU can write.
-#[derive(Debug)]
 pub(crate) struct Mailbox {
     context: Context,
     buffer: PinnedBuffer,
     device_address: u64,
+    /// The list's share is never the last, since dropping that may call the driver.
+    why_full: WhyFull,
+}
+
+impl fmt::Debug for Mailbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Mailbox").field(&self.device_address).finish()
+    }
 }
 
 impl Mailbox {
-    pub(crate) fn new(context: &Context) -> Result<Self> {
+    pub(crate) fn new(context: &Context, why_full: WhyFull) -> Result<Self> {
         let buffer = PinnedBuffer::new(context, size_of::<Report>())?;
         // SAFETY: the buffer has that many bytes, and no kernel knows of it yet.
         unsafe { buffer.as_ptr().write_bytes(0, size_of::<Report>()) };
@@ -183,8 +195,11 @@ impl Mailbox {
         let device_address = pinned_device_address(context, address)?;
         let mut entries = entries().ok_or(Error::Forked)?;
         entries.retain(|entry| entry.context.strong_count() > 0);
-        entries.push(Entry { context: Arc::downgrade(context.cudarc()), listed: Listed::Open(address) });
-        Ok(Self { context: context.clone(), buffer, device_address })
+        entries.push(Entry {
+            context: Arc::downgrade(context.cudarc()),
+            listed: Listed::Open(address, why_full.clone()),
+        });
+        Ok(Self { context: context.clone(), buffer, device_address, why_full })
     }
 
     pub(crate) fn device_address(&self) -> u64 {
@@ -218,10 +233,12 @@ impl Drop for Mailbox {
         // The fault goes on failing calls after the heap has gone.
         let is_kept = !report.is_empty() && has_ended(context.cu_ctx());
         let Some(mut entries) = entries() else { return };
-        entries.retain(|entry| !matches!(entry.listed, Listed::Open(open) if open == address));
+        entries.retain(|entry| !matches!(entry.listed, Listed::Open(open, _) if open == address));
         if is_kept {
-            entries
-                .push(Entry { context: Arc::downgrade(context), listed: Listed::Closed(Box::new(report)) });
+            entries.push(Entry {
+                context: Arc::downgrade(context),
+                listed: Listed::Closed(Box::new((report, (self.why_full)()))),
+            });
         }
     }
 }
@@ -236,13 +253,15 @@ mod tests {
         report.file[..6].copy_from_slice(b"lib.rs");
         assert!(report.is_empty() && Report { cause: 9, ..report }.is_empty());
         report.null_bytes = 40;
-        let text = |cause, report| Report { cause, ..report }.error(0, "FAULT").unwrap().to_string();
+        let text = |cause, report| Report { cause, ..report }.error(0, "FAULT", None).unwrap().to_string();
         assert!(text(0, report).contains("40 bytes") && text(0, report).contains("FAULT"));
         assert!(text(EXHAUSTION, report).contains("96 bytes"));
         let deep = Report { stack_bytes: 4096, ..report };
         assert!(text(0, deep).contains("4096 bytes of stack") && text(EXHAUSTION, deep).contains("96 bytes"));
         let trap = sys::CUresult::CUDA_ERROR_LAUNCH_FAILED as u32;
-        assert_eq!(Report { null_bytes: 0, ..deep }.error(trap, "FAULT"), None);
+        assert_eq!(Report { null_bytes: 0, ..deep }.error(trap, "FAULT", None), None);
+        let late = report.error(trap, "FAULT", Some(Error::HostTooSlow { milliseconds: 7 }));
+        assert!(late.unwrap().to_string().contains("did not answer"));
         report.message = [0xff; 256];
         report.message[..4].copy_from_slice(b"oops");
         assert!(text(PANIC, report).contains("lib.rs:12:5 (oops\u{fffd}"));

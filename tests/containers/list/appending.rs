@@ -36,6 +36,18 @@ fn a_million_threads_fill_a_list_each() -> Result<()> {
     model.finish(&rig, &heap)
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn lists_grow_their_heap_from_empty() -> Result<()> {
+    let rig = Rig::new()?;
+    for (lists, kernel) in [(2, "push"), (MILLION, "push_divergently")] {
+        let (heap, mut model) = (KernelHeap::growing(&rig.arena)?, Model::new(&rig, lists)?);
+        assert_eq!(model.push(&rig, &heap, kernel, &skewed(10 * MILLION, lists, 1))?, 0);
+        model.finish(&rig, &heap)?;
+    }
+    Ok(())
+}
+
 /// Lists of every length, which are cleared and then filled again from their old chunks.
 pub fn fill_clear_and_refill(rig: &Rig, heap: &KernelHeap, kernel: &str, pushes: usize) -> Result<()> {
     for lists in [3, 100, pushes / 8] {

@@ -35,6 +35,13 @@ struct Choices {
   u32 operator()() { return ++calls <= 2 ? bits >> 8 * (calls - 1) & 0xff : scramble(bits + calls); }
 };
 
+// From 16 bytes to 8 MiB.
+inline size_t size_for(const Setup& setup, const Step& step, u32 lane) {
+  const u8* size = setup.sizes[(step.size + lane * (step.size >> 6)) % 4];
+  size_t low = size_t(16) << size[0] % 19;
+  return low + low * size[1] / 256;
+}
+
 class Program {
  public:
   explicit Program(const Setup& setup)
@@ -53,7 +60,7 @@ class Program {
       workers_[thread].random() = {u32(step.choices[0] | step.choices[1] << 8) | thread << 16};
       // The checked mode takes a block beyond its copy's pages for a foreign pointer.
       workers_[thread].use(!CHECKED && (step.size & OLD_COPY) == OLD_COPY ? old_copy_ : test_.heap());
-      workers_[thread].step(size_for(step, thread % 32));
+      workers_[thread].step(size_for(setup_, step, thread % 32));
     });
     require_accounted(test_, workers_, mailboxes_);
   }
@@ -70,13 +77,6 @@ class Program {
   }
 
  private:
-  // From 16 bytes to 8 MiB.
-  size_t size_for(const Step& step, u32 lane) const {
-    const u8* size = setup_.sizes[(step.size + lane * (step.size >> 6)) % 4];
-    size_t low = size_t(16) << size[0] % 19;
-    return low + low * size[1] / 256;
-  }
-
   Setup setup_;
   u32 first_pages_, most_pages_, warps_, width_;
   TestHeap test_;

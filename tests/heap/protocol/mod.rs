@@ -11,11 +11,15 @@ macro_rules! sources {
 
 const SOURCES: &[(&str, &str)] = &sources!(
     "coroutine.h",
+    "growing_heap.h",
     "heap_cases.cpp",
     "heap_chunks.cpp",
     "heap_copies.cpp",
     "heap_crowded.cpp",
     "heap_damage.cpp",
+    "heap_growth.cpp",
+    "heap_growth_threads.cpp",
+    "heap_growth_script.h",
     "heap_interleaved.cpp",
     "heap_kept_slabs.cpp",
     "heap_local.cpp",
@@ -97,6 +101,11 @@ tests! {
     two_threads_in_every_order: "heap_interleaved.cpp", [], [];
     warps_under_thread_sanitizer: "heap_ordering.cpp", ["-fsanitize=thread"], ["0", "100"];
     random_scripts: "scripted.cpp", ["-DCUDA_ALLOCATOR_PATIENCE=16"], ["0", "3000"];
+    growth_under_a_seeded_scheduler: "heap_growth.cpp", [], ["0", "150"];
+    growth_in_checked_mode: "heap_growth.cpp", [CHECKED], ["150", "40"];
+    growth_while_warps_run_out_of_patience: "heap_growth.cpp", ["-DCUDA_ALLOCATOR_PATIENCE=3"], ["200", "60"];
+    growth_under_thread_sanitizer: "heap_growth_threads.cpp", ["-fsanitize=thread"], ["20"];
+    growth_in_random_scripts: "scripted.cpp", ["-DON_GROWTH", "-DCUDA_ALLOCATOR_PATIENCE=16"], ["0", "1000"];
     lists_and_vectors_on_one_thread: "list_cases.cpp", [SANITIZED], [];
     lists_and_vectors_in_checked_mode: "list_cases.cpp", [CHECKED], [];
     lists_under_a_seeded_scheduler: "list_scheduled.cpp", [], ["0", "400"];

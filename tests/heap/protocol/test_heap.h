@@ -30,7 +30,7 @@ class TestHeap {
     char* end = base + size_t(most_pages) * PAGE_BYTES;
     ASAN_POISON_MEMORY_REGION(memory_, base - metadata - memory_);
     ASAN_POISON_MEMORY_REGION(end, memory_ + total - end);
-    region = {base, 0, 0, multiprocessors, precision};
+    region = {base, 0, 0, multiprocessors, u16(precision), false};
     grow(pages);
   }
   TestHeap(const TestHeap&) = delete;
@@ -46,9 +46,11 @@ class TestHeap {
     }
   }
 
+  const Region& handle() const { return nominal_.grows ? nominal_ : region; }
+
   Heap heap() const {
     Heap heap;
-    std::memcpy(static_cast<void*>(&heap), &region, sizeof heap);
+    std::memcpy(static_cast<void*>(&heap), &handle(), sizeof heap);
     return heap;
   }
 
@@ -58,7 +60,7 @@ class TestHeap {
 
   u32 page_of(const void* block) const { return region.offset(block) / PAGE_BYTES; }
   State state_of(const void* block) const { return {region.page(page_of(block))->state}; }
-  SizeClass class_of(u32 bytes) const { return SizeClass::of_bytes(region, bytes); }
+  SizeClass class_of(u32 bytes) const { return SizeClass::of_bytes(handle(), bytes); }
 
   u32 free_pages() const {
     u32 pages = 0;
@@ -86,6 +88,11 @@ class TestHeap {
         page++;
         continue;
       }
+      if (nominal_.grows && state.kind() == UNUSED) {
+        REQUIRE(state.pages() > 0 && state.bits == State::shape(UNUSED, state.pages()));
+        for (u32 end = page + state.pages(); ++page < end;) REQUIRE(!in_set(0, page) && !region.page(page)->state);
+        continue;
+      }
       if (state.is_chunks()) {
         live += validate_chunks(page++, state);
         continue;
@@ -109,7 +116,7 @@ class TestHeap {
     }
     for (u32 kind = 1; kind <= CLASSES; kind++) {
       REQUIRE(region.control()->opening[kind - 1] == 0);
-      for (u32 row = 0; row < region.groups; row++) REQUIRE(*region.hint(row, kind) != OPENING_SLAB);
+      for (u32 row = 0; row < handle().groups; row++) REQUIRE(*handle().hint(row, kind) != OPENING_SLAB);
     }
     for (u32 set = FREE_SET + 1; set < SETS; set++) {
       for (u32 level = 0, words = region.groups; level + 1 < SET_LEVELS; level++, words = (words + 63) / 64) {
@@ -133,6 +140,10 @@ class TestHeap {
   }
 
   Region region;
+
+ protected:
+  // The handle of a heap that grows while kernels run. `region` then has its present size.
+  Region nominal_ = {};
 
  private:
   u32 validate_chunks(u32 page, State state) const {

@@ -53,6 +53,16 @@ fn blocks_pass_between_the_threads_of_kernels_that_run_at_once() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU and rust-src"]
+fn blocks_pass_between_threads_while_the_heap_grows() -> Result<()> {
+    let rig = Rig::new()?;
+    let heap = rig.growing_heap()?;
+    trade_on_four_streams(&rig, &heap)?;
+    assert_eq!((heap.check(), heap.stats()?.blocks), (Ok(()), 0));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU and rust-src"]
 fn blocks_pass_between_threads_in_an_aged_heap_at_scale() -> benchmark::Result<()> {
     let rig = Rig::new()?;
     rig.on_an_aged_heap(|heap| trade_on_four_streams(&rig, heap))

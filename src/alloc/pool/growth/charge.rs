@@ -36,6 +36,18 @@ impl Charge {
         self.bytes
     }
 
+    /// Takes over another charge of the same pool.
+    pub(crate) fn merge(&mut self, mut other: Self) {
+        debug_assert!(Arc::ptr_eq(&self.growth, &other.growth));
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
+    /// Ends the count of `bytes` of it.
+    pub(crate) fn refund(&mut self, bytes: usize) {
+        self.keep(bytes);
+        self.growth.refund(bytes);
+    }
+
     /// Takes over the count of a withdrawn region's memory.
     pub(super) fn for_region(growth: &Arc<Growth>, region: &Leaving) -> Self {
         let (bytes, mut central) = (region.region().len, growth.caches.central());

@@ -35,7 +35,7 @@ pub(in crate::heap) fn check_reports(control: &Control) -> Result<()> {
     }
 }
 
-/// A slab, a large block, or a page of chunks, whose slots are its cells.
+/// A slab, a large block, or a page of chunks, whose slots are its cells. Withheld pages have no slots.
 pub(in crate::heap) struct Span {
     pub(in crate::heap) page: usize,
     pub(in crate::heap) pages: usize,
@@ -72,7 +72,7 @@ pub(in crate::heap) struct Census {
 }
 
 impl Census {
-    /// Checks everything, and visits each span that has a live block, in address order. The pages between
+    /// Checks everything, and visits each span that has a live block or is withheld, in address order. The pages between
     /// them are free, or are kept slabs, which kernels take back before they give null.
     pub(in crate::heap) fn check(&self, mut visit: impl FnMut(Span)) -> Result<()> {
         check_reports(&self.control)?;
@@ -93,7 +93,7 @@ impl Census {
             }
             let span = self.span_at(page)?;
             page += span.as_ref().map_or(1, |span| span.pages);
-            if let Some(span) = span.filter(|span| span.live > 0) {
+            if let Some(span) = span.filter(|span| span.live > 0 || span.slots == 0) {
                 visit(span);
             }
         }
@@ -143,6 +143,27 @@ impl Census {
                         .map_err(|fault| damaged(page + distance, fault))?;
                 }
                 Ok(Some(span))
+            }
+            Some(Role::Withheld { pages })
+                if self.region.grows() && page % GROUP_PAGES + pages <= GROUP_PAGES =>
+            {
+                let is_blank = |(distance, it): (usize, PageDigest)| {
+                    (distance == 0 || it.state.0 == 0) && it.taken == 0 && !it.is(MARKED_FREE)
+                };
+                if !(0..pages).map(|distance| (distance, self.page(page + distance))).all(is_blank) {
+                    return Err(damaged(page, "it has no room for blocks, but is not blank"));
+                }
+                let (block_bytes, slots, live, blocks) = (0, 0, 0, 0);
+                Ok(Some(Span {
+                    page,
+                    pages,
+                    class: None,
+                    block_bytes,
+                    slots,
+                    live,
+                    blocks,
+                    is_chunks: false,
+                }))
             }
             Some(Role::Chunks { cell_bytes: block_bytes }) => {
                 let (slots, live) = (PAGE_BYTES / block_bytes, first.state.count() / CELL_WEIGHT);

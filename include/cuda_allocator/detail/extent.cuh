@@ -1,0 +1,49 @@
+// The size of a heap that grows while kernels run.
+//
+// Its handle never changes, so that graphs and linked modules can keep one. The handle has a nominal size, from which
+// the classes, the rows and the threads' shares follow, and so a call that finds a slab loads nothing more than in
+// a fixed heap. Only code that deals in pages asks what the heap has now.
+#pragma once
+
+#include "cuda_allocator/detail/growth.cuh"
+#include "cuda_allocator/detail/layout.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+// What the host publishes of such a heap. The crate's `growing/supplier.rs` writes it.
+//
+//    31      19      18      17       0
+//   +----------+------------+----------+
+//   |  grants  | CAN_DOUBLE |  groups  |
+//   +----------+------------+----------+
+struct Extent {
+  static constexpr u32 CAN_DOUBLE = 1 << 18;
+
+  u32 published;  // 0 in a fixed heap
+
+  // The metadata of its groups is reached only by addresses that follow from this load.
+  static CUDA_ALLOCATOR_FN Extent of(Region region) {
+    return {region.grows ? GrowthStatus{load<deferred>(&region.control()->growth.status)}.published() : 0};
+  }
+
+  CUDA_ALLOCATOR_FN u32 groups() const { return published % CAN_DOUBLE; }
+
+  // Whether the host had as much again to give, when it last answered. The heap then counts as mostly free.
+  CUDA_ALLOCATOR_FN bool can_double() const { return published & CAN_DOUBLE; }
+
+  // The heap as a fixed one of this size. It serves for pages and sets, but not for hints and classes.
+  CUDA_ALLOCATOR_FN Region applied_to(Region region) const {
+    if (region.grows) region.groups = groups(), region.pages = groups() * GROUP_PAGES;
+    region.grows = false;
+    return region;
+  }
+};
+
+CUDA_ALLOCATOR_FN Region present(Region region) { return Extent::of(region).applied_to(region); }
+
+// A thread that waits for another does not lose patience while that one may be waiting for the host.
+CUDA_ALLOCATOR_FN bool is_growing(Region region) { return region.grows && is_awaiting_host(&region.control()->growth); }
+
+}  // namespace detail
+}  // namespace cuda_allocator

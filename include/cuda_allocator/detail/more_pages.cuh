@@ -1,0 +1,73 @@
+// Getting more pages from the host, for a heap that grows while kernels run.
+//
+// The host maps whole groups: after the last, or where a `trim` has left a hole. The metadata of a hole stays, with
+// none of its pages in the free set, and with each group's first page saying that 64 are withheld.
+#pragma once
+
+#include "cuda_allocator/detail/buddy.cuh"
+#include "cuda_allocator/detail/word_access.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+// The chores of an answer, which has one for each group from `words[0]` on. The heap had `words[1]` groups.
+struct NewGroups {
+  Region region;
+
+  CUDA_ALLOCATOR_FN void prepare(const Answer& answer, u32 chore, u32 rank, u32 lanes) const {
+    u32 group = u32(answer.words[0]) + chore;
+    if (group >= answer.words[1]) format(group, rank, lanes);
+    else if (rank == 0) fill_hole(group);
+  }
+
+  CUDA_ALLOCATOR_FN void finish(const Answer& answer) const {
+    u32 first = u32(answer.words[0]), above = Extent{answer.published}.groups() - first - answer.chores;
+    exchange<relaxed>(Buddy{region, top}.cursor(), u64(above * GROUP_PAGES));
+    Buddy{region, bottom}.pull_back(first * GROUP_PAGES);
+  }
+
+ private:
+  // No other thread looks at the group until it is published.
+  CUDA_ALLOCATOR_FN void format(u32 group, u32 rank, u32 lanes) const {
+    constexpr u32 FREE_WORD = SETS_OFFSET / sizeof(u64) + FREE_SET;
+    static_assert(FREE_WORD % 2 == 0);
+    u64* words = region.in_group<u64, 0>(group, 0);
+#pragma unroll 4
+    for (u32 word = 2 * rank; word < sizeof(Group) / sizeof(u64); word += 2 * lanes) {
+      store_pair(words + word, {word == FREE_WORD ? ~0ull : 0, 0});
+    }
+  }
+
+  // An answer for several holes also lists the groups between them.
+  CUDA_ALLOCATOR_FN void fill_hole(u32 group) const {
+    u64* first = &region.page(group * GROUP_PAGES)->state;
+    State state = {load<relaxed>(first)};
+    if (state.kind() != UNUSED || state.pages() != GROUP_PAGES) return;
+    fetch_add<relaxed>(first, -State::shape(UNUSED, GROUP_PAGES));
+    release_fence();
+    FreeRuns{region}.insert(group * GROUP_PAGES, (group + 1) * GROUP_PAGES);
+  }
+};
+
+// How many of the last `most` pages are free or kept, with no others after them.
+CUDA_ALLOCATOR_FN u32 free_at_end(Region region, u32 most) {
+  u32 pages = 0;
+#pragma unroll 1
+  for (u32 group = region.groups, run = GROUP_PAGES; group-- && run == GROUP_PAGES && pages < most; pages += run) {
+    run = high_run(load<relaxed>(FreeRuns{region}.word(group)) | load<relaxed>(PageSet::kept(region).word(0, group)));
+  }
+  return smaller(pages, most);
+}
+
+// What `await_pages` takes for a run that no hole would serve.
+constexpr u32 ONLY_AT_END = ~0u;
+
+// Waits until the heap has grown beyond `seen`, for which it asks for `at_end` more pages or a hole of `anywhere`.
+// False if it cannot grow.
+CUDA_ALLOCATOR_FN bool await_pages(Region region, Extent seen, u32 at_end, u32 anywhere) {
+  Ask ask = {(at_end - 1) / GROUP_PAGES + 1, (anywhere - 1) / GROUP_PAGES + 1};
+  return await_growth(&region.control()->growth, seen.published, ask, NewGroups{region});
+}
+
+}  // namespace detail
+}  // namespace cuda_allocator

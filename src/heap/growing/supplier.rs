@@ -1,0 +1,185 @@
+//! How much a growing heap gives a kernel that asks, and where.
+
+use std::ops::Range;
+
+use super::groups::Groups;
+use crate::{
+    alloc::pool::without_waiting,
+    error::Result,
+    heap::layout::GROUP_BYTES,
+    sys::driver::doorbell::{Ask, Grant, Supplier},
+};
+
+const GROUPS_IN_A_GIB: usize = (1 << 30) / GROUP_BYTES;
+
+/// What kernels read of the heap's size. `extent.cuh` draws its fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::heap) struct Extent(pub(in crate::heap) u32);
+
+impl Extent {
+    const CAN_DOUBLE: u32 = 1 << 18;
+    const ONE_GRANT: u32 = 1 << 19;
+
+    pub(in crate::heap) fn groups(self) -> usize {
+        (self.0 % Self::CAN_DOUBLE) as usize
+    }
+
+    fn grants(self) -> u32 {
+        self.0 / Self::ONE_GRANT
+    }
+}
+
+#[derive(Debug)]
+pub(in crate::heap) struct HeapSupplier {
+    pub(in crate::heap) groups: Groups,
+    /// The most bytes held.
+    pub(super) peak: usize,
+    grants: u32,
+    can_double: bool,
+    /// The runs of the last grant to a kernel, and the heap's length before it.
+    last_grant: Option<(Vec<Range<usize>>, usize)>,
+}
+
+impl HeapSupplier {
+    pub(super) fn new(groups: Groups) -> Self {
+        Self { groups, peak: 0, grants: 0, can_double: false, last_grant: None }
+    }
+
+    /// Adds groups at the end, for the host to format.
+    pub(super) fn extend(&mut self, groups: usize) -> Result<()> {
+        let len = self.groups.len();
+        self.map(&Vec::from_iter((groups > 0).then_some(len..len + groups)))
+    }
+
+    /// Takes back a grant that came after its kernel had given up, so that the host has just what the device has `seen`.
+    ///
+    /// # Safety
+    /// No kernel uses the heap, and the doorbell is restarted before the next.
+    pub(super) unsafe fn revoke_unseen(&mut self, seen: Extent) -> Result<()> {
+        let is_unseen = seen.grants() != Extent(self.published()).grants();
+        let Some((runs, len)) = self.last_grant.take().filter(|_| is_unseen) else { return Ok(()) };
+        // SAFETY: no kernel has learnt of these groups. Each run is a step of its own.
+        unsafe {
+            runs.iter().try_for_each(|run| self.groups.thin(run, &[]))?;
+            self.groups.truncate(len)
+        }
+    }
+
+    /// Looks at how much the arena has left.
+    pub(super) fn review(&mut self) {
+        self.can_double = self.groups.obtainable().is_ok_and(|groups| groups >= self.held_groups());
+    }
+
+    fn held_groups(&self) -> usize {
+        self.groups.held() / GROUP_BYTES
+    }
+
+    fn map(&mut self, runs: &[Range<usize>]) -> Result<()> {
+        self.groups.map(runs)?;
+        (self.peak, self.last_grant) = (self.peak.max(self.groups.held()), None);
+        Ok(())
+    }
+
+    fn grant(&mut self, ask: Ask) -> Result<Grant> {
+        let (len, obtainable) = (self.groups.len(), self.groups.obtainable()?);
+        // Half of what is left, so that the arena's other users are not starved for memory that may never be used.
+        let wanted = step(self.held_groups()).min(obtainable / 2);
+        let mut choices = choices(&self.groups.holes(), len, ask, wanted).into_iter();
+        let runs = loop {
+            let runs = choices.next().expect("the last choice's refusal ends the loop");
+            match self.map(&runs) {
+                Ok(()) => break runs,
+                Err(_) if choices.len() > 0 => {}
+                Err(refusal) => return Err(refusal),
+            }
+        };
+        let (first, end) = (runs[0].start, runs[runs.len() - 1].end);
+        self.can_double = obtainable >= self.held_groups() + runs.iter().map(Range::len).sum::<usize>();
+        (self.grants, self.last_grant) = (self.grants.wrapping_add(1), Some((runs, len)));
+        Ok(Grant { words: [first as u64, len as u64], chores: (end - first) as u32 })
+    }
+}
+
+impl Supplier for HeapSupplier {
+    fn answer(&mut self, ask: Ask) -> Result<Grant> {
+        without_waiting(|| self.grant(ask)).inspect_err(|_| self.review())
+    }
+
+    fn published(&self) -> u32 {
+        let can_double = if self.can_double { Extent::CAN_DOUBLE } else { 0 };
+        self.grants.wrapping_mul(Extent::ONE_GRANT) | can_double | self.groups.len() as u32
+    }
+}
+
+/// The groups to add to so many. Each step stalls a kernel for about as long, so a small heap takes long strides. Beyond
+/// a GiB the unused part of the last step is what counts.
+fn step(groups: usize) -> usize {
+    if groups < GROUPS_IN_A_GIB / 4 { 3 * groups } else { (GROUPS_IN_A_GIB / 4).max(groups / 5) }
+}
+
+/// The runs of groups that would serve an ask, the best first: `wanted` groups and then just enough, from holes and then
+/// at the end. `ask.least` groups are enough at the end, and `ask.detail` in a hole.
+fn choices(holes: &[Range<usize>], len: usize, ask: Ask, wanted: usize) -> Vec<Vec<Range<usize>>> {
+    let [at_end, in_hole] = [ask.least, ask.detail].map(|groups| groups.max(1) as usize);
+    // Kernels fill every hole between the first run and the last, so none may be left out.
+    let holes = &holes[holes.iter().position(|hole| hole.len() >= in_hole).unwrap_or(holes.len())..];
+    let from_holes = |mut left: usize| {
+        let take = |hole: &Range<usize>| {
+            let taken = hole.len().min(left);
+            left -= taken;
+            (taken > 0).then_some(hole.start..hole.start + taken)
+        };
+        holes.iter().map_while(take).collect()
+    };
+    let from_end = |groups: usize| Vec::from_iter(std::iter::once(len..len + groups));
+    let mut choices = vec![
+        from_holes(wanted.max(in_hole)),
+        from_holes(in_hole),
+        from_end(wanted.max(at_end)),
+        from_end(at_end),
+    ];
+    choices.retain(|runs| !runs.is_empty());
+    choices.dedup();
+    choices
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn few_steps_lead_to_any_size_and_leave_little_unused() {
+        let sizes: Vec<_> =
+            std::iter::successors(Some(1), |&groups| Some(groups + step(groups))).take(50).collect();
+        assert!(sizes[20] > 8 * GROUPS_IN_A_GIB && sizes[49] > 512 * GROUPS_IN_A_GIB);
+        assert!(sizes.windows(2).all(|it| it[0] < GROUPS_IN_A_GIB || 4 * it[1] <= 5 * it[0]));
+    }
+
+    proptest! {
+            #![proptest_config(crate::seeded::seeded(2000))]
+
+            #[test]
+            fn every_choice_serves_the_ask_and_skips_no_hole(
+                stretches in prop::collection::vec((1..5usize, 1..9usize), 0..6),
+                (least, detail, wanted) in (0..12u32, 0..12u32, 0..30usize),
+            ) {
+                let mut len = 0;
+                let hole = |&(used, free): &(usize, usize)| {
+                    len += used + free;
+                    len - free..len
+                };
+                let holes: Vec<_> = stretches.iter().map(hole).collect();
+                let choices = choices(&holes, len, Ask { least, detail }, wanted);
+                prop_assert_eq!(&choices.last().unwrap()[0], &(len..len + least.max(1) as usize));
+                for runs in choices {
+                    let (first, end) = (runs[0].start, runs.last().unwrap().end);
+                    let enough = if first == len { least } else { detail };
+    prop_assert!(runs[0].len() >= enough.max(1) as usize);
+                    let absent = (first..end).filter(|group| *group >= len || holes.iter().any(|it| it.contains(group)));
+                    prop_assert!(absent.eq(runs.into_iter().flatten()));
+                }
+            }
+        }
+}

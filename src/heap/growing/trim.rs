@@ -1,0 +1,92 @@
+//! Giving a growing heap's free memory back.
+
+use std::{mem::offset_of, ops::Range};
+
+use super::{Locked, supplier::HeapSupplier};
+use crate::{
+    error::Result,
+    heap::{
+        KernelHeap,
+        layout::{Control, GROUP_PAGES},
+    },
+    sys::driver::{doorbell::Doorbell, linear, stream::StreamRef},
+};
+
+impl KernelHeap {
+    /// Gives a [growing](Self::growing) heap's free memory back to its arena, and says how many bytes that was. Live
+    /// blocks keep their addresses and contents, and kernels take memory again as they need it. A heap from
+    /// [`new`](Self::new) gives none.
+    ///
+    /// An empty heap returns to its first size. Any other keeps its metadata, and each aligned 4 MiB that has a live
+    /// block. Those are copied to other memory behind the same addresses, so no kernel or copy may touch a block during
+    /// this call. What stays of one step of growth is briefly held twice, which the limit does not count.
+    ///
+    /// ```no_run
+    /// # use cuda_allocator::{KernelHeap, Result};
+    /// # fn run(mut heap: KernelHeap) -> Result<()> {
+    /// let released = heap.trim()?;
+    /// println!("{released} bytes went back, of a peak of {}", heap.stats()?.peak);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`stats`](Self::stats). The heap then has all its blocks.
+    pub fn trim(&mut self) -> Result<usize> {
+        let Some(doorbell) = self.memory.doorbell() else { return Ok(0) };
+        self.memory.wait()?;
+        let before = self.size();
+        self.change(doorbell, |supplier| self.trim_locked(doorbell, supplier))?;
+        Ok(before.saturating_sub(self.size()))
+    }
+
+    fn trim_locked(&self, doorbell: &Doorbell<HeapSupplier>, supplier: &mut Locked<'_>) -> Result<()> {
+        let (context, region) = (self.memory.context(), self.region.with_groups(supplier.groups.len()));
+        // SAFETY: the stream is of the heap's context, and the supplier has those groups.
+        let census = unsafe { self.inspector(region, StreamRef::default_of(context)) }.census()?;
+        let mut is_used = vec![false; supplier.groups.len()];
+        census.check(|span| {
+            if span.live > 0 {
+                is_used[span.page / GROUP_PAGES..(span.page + span.pages).div_ceil(GROUP_PAGES)].fill(true);
+            }
+        })?;
+
+        if !is_used.contains(&true) {
+            // SAFETY: no kernel is running, and the metadata is written anew below.
+            let truncated = unsafe { supplier.groups.truncate(1) };
+            self.format_growing(doorbell, supplier)?;
+            let counters = offset_of!(Control, failures)..offset_of!(Control, opening);
+            let address = region.control_address() + counters.start as u64;
+            // SAFETY: it is the heap's own metadata, and the check has found that the other counters here are zero.
+            return truncated.and(unsafe {
+                linear::upload(context, &bytemuck::bytes_of(&census.control)[counters], address)
+            });
+        }
+        // It holds the hints.
+        is_used[0] = true;
+        let mut steps = supplier.groups.steps();
+        // Those that need the least memory for their copies go first, and make room for the others.
+        steps.sort_by_cached_key(|step| runs(step, &is_used, true).iter().map(Range::len).sum::<usize>());
+        for step in steps {
+            let free = runs(&step, &is_used, false);
+            if free.is_empty() {
+                continue;
+            }
+            // SAFETY: no kernel is running, and the caller's launches keep off the blocks meanwhile.
+            match unsafe { supplier.groups.thin(&step, &runs(&step, &is_used, true)) } {
+                Err(error) if error.is_out_of_memory() => {}
+                thinned => thinned.and_then(|()| free.into_iter().try_for_each(|run| self.withhold(run)))?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The longest runs within `groups` whose flags are `wanted`.
+fn runs(groups: &Range<usize>, flags: &[bool], wanted: bool) -> Vec<Range<usize>> {
+    let mut start = groups.start;
+    let run = |alike: &[bool]| {
+        start += alike.len();
+        (alike[0] == wanted).then_some(start - alike.len()..start)
+    };
+    flags[groups.clone()].chunk_by(|left, right| left == right).filter_map(run).collect()
+}

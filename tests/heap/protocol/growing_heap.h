@@ -1,0 +1,95 @@
+// A heap in ordinary memory that grows while its threads run, and the host that feeds and trims it.
+#pragma once
+
+#include <vector>
+
+#include "test_heap.h"
+#include "test_host.h"
+
+class GrowingHeap : public TestHeap {
+ public:
+  // It has addresses for `most_groups`. `patience` is in nanoseconds.
+  GrowingHeap(u32 nominal_groups, u32 most_groups, u32 multiprocessors, u64 patience)
+      : TestHeap(GROUP_PAGES, FULL_PRECISION, multiprocessors, most_groups * GROUP_PAGES),
+        limit(most_groups),
+        has_memory_(1, true),
+        most_groups_(most_groups),
+        host_(&region.control()->growth, published(), patience, [this](Ask ask) { return supply(ask); }) {
+    nominal_ = {region.base, nominal_groups * GROUP_PAGES, nominal_groups, multiprocessors, FULL_PRECISION, true};
+    u32 hint_pages = pages_for(nominal_groups * sizeof(Group::hints));
+    std::memset(region.base, 0, hint_pages * PAGE_BYTES);
+    *FreeRuns{region}.word(0) = ~0ull << hint_pages;
+    region.page(0)->state = State::shape(UNUSED, hint_pages);
+    // New memory may hold anything.
+    std::memset(region.in_group<u64, 0>(most_groups - 1, 0), 0xa5, (most_groups - 1) * sizeof(Group));
+  }
+
+  // The most groups that may have memory, and how many the host gives beyond those that are asked for.
+  u32 limit, surplus = 0;
+
+  TestHost& host() { return host_; }
+  u32 held_groups() const { return std::count(has_memory_.begin(), has_memory_.end(), true); }
+
+  // For the checks, once no thread is in the heap. Every page that can be given out must have memory.
+  GrowingHeap& settled() {
+    Region now = present(nominal_);
+    region.pages = now.pages, region.groups = now.groups;
+    GrowthStatus status = {region.control()->growth.status};
+    REQUIRE(now.groups <= has_memory_.size() && status.phase() != GrowthStatus::busy);
+    for (u32 group = 0; group < now.groups; group++) {
+      // A grant is unseen only while its ask is open.
+      bool may_be_unseen = status.phase() == GrowthStatus::asked;
+      REQUIRE(has_memory_[group] ? !is_hole(group) || may_be_unseen : is_hole(group));
+    }
+    return *this;
+  }
+
+  // As the crate's `trim`: groups with no live block lose their memory, their records and their words of the sets.
+  // It leaves a heap with an open ask alone.
+  void trim() {
+    if (GrowthStatus{settled().region.control()->growth.status}.phase() == GrowthStatus::asked) return;
+    std::vector<bool> is_used(region.groups);
+    for (u32 page = 0; page < region.pages; page++) {
+      State state = {region.page(page)->state};
+      u32 pages = state.kind() == LARGE ? state.pages() : state.count() > 0;
+      for (u32 distance = 0; distance < pages; distance++) is_used[(page + distance) / GROUP_PAGES] = true;
+    }
+    for (u32 group = 1; group < region.groups; group++) {
+      if (is_used[group]) continue;
+      has_memory_[group] = false;
+      std::memset(region.set_word(0, 0, group), 0, SETS * sizeof(u64));
+      std::memset(region.page(group * GROUP_PAGES), 0, sizeof(Group::pages));
+      region.page(group * GROUP_PAGES)->state = State::shape(UNUSED, GROUP_PAGES);
+      for (u32 rank = 0; rank < RUN_RANKS; rank++) *region.lacks_run(rank, group / 64) |= PageSet::bit(group);
+    }
+  }
+
+ private:
+  bool is_hole(u32 group) const { return region.page(group * GROUP_PAGES)->state == State::shape(UNUSED, GROUP_PAGES); }
+
+  u32 published() const {
+    return grants_ * 2 * Extent::CAN_DOUBLE | (2 * held_groups() <= limit) * Extent::CAN_DOUBLE | has_memory_.size();
+  }
+
+  // The first hole that is long enough and those after it, or else groups at the end.
+  Answer supply(Ask ask) {
+    u32 groups = has_memory_.size(), room = saturating_sub(limit, held_groups());
+    u32 first = ask.detail > room
+                    ? groups
+                    : std::search_n(has_memory_.begin(), has_memory_.end(), ask.detail, false) - has_memory_.begin();
+    u32 end = first;
+    if (first < groups) {
+      for (u32 left = smaller(ask.detail + surplus, room); left && end < groups; end++) left -= !has_memory_[end];
+    } else if (ask.least <= smaller(room, most_groups_ - groups)) {
+      end += smaller(ask.least + surplus, smaller(room, most_groups_ - groups));
+    }
+    has_memory_.resize(larger(groups, end));
+    std::fill(has_memory_.begin() + first, has_memory_.begin() + end, true);
+    grants_ += end > first;
+    return {{first, groups}, end - first, published()};
+  }
+
+  std::vector<bool> has_memory_;
+  u32 most_groups_, grants_ = 0;
+  TestHost host_;
+};
