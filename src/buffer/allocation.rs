@@ -16,8 +16,11 @@ use crate::{
         SharedPool,
         pool::{Bundle, Fence},
     },
-    sys::lock,
+    sys::{driver::doorbell::kernels_may_ask, lock},
 };
+
+/// Smaller blocks share the event of a later drop or call.
+const WORTH_AN_EVENT: usize = 1 << 20;
 
 pub(super) enum Allocation {
     Block(Extent),
@@ -59,6 +62,12 @@ impl Allocation {
                 // No later call may come to record the event that its other owner is waiting for.
                 Self::Storage(ref storage) if storage.is_shared() => timeline.home().want_exact_drop(),
                 _ => {}
+            }
+            // An event that is recorded later would follow the next kernel, which could then not grow into this memory.
+            if kernels_may_ask()
+                && !matches!(self, Self::Block(Extent { layout, .. }) if layout.size() < WORTH_AN_EVENT)
+            {
+                timeline.home().want_exact_drop();
             }
             if let Some(fence) = timeline.end_of_lone_home() {
                 // SAFETY: the caller's promise.

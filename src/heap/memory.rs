@@ -79,11 +79,7 @@ impl Dropped {
 
 impl PendingRelease for Dropped {
     fn try_release(&mut self, patience: Patience) -> Result<bool> {
-        // The thread that answers kernels gets here when it makes room, perhaps with this heap's own lock.
-        let is_answering =
-            |storage: &Storage| matches!(storage, Storage::Growing(it) if it.try_lock().is_none());
         let is_unused = !self.is_reachable()
-            && (patience == Patience::Wait || !is_answering(&self.storage))
             && match patience {
                 Patience::Glance => false,
                 Patience::Probe => self.context.wait_until_idle(Duration::ZERO) == Activity::Idle,

@@ -57,6 +57,7 @@ impl KernelHeap {
         let doorbell = Doorbell::new(context, HeapSupplier::new(groups))?;
         let memory = HeapMemory::growing(pool, base, doorbell.clone())?;
 
+        pool.account().record_drops();
         let mut supplier = doorbell.lock()?;
         let nominal = supplier.extend(1).and_then(|()| supplier.groups.obtainable());
         drop(supplier);

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::groups::Groups;
 use crate::{
-    alloc::pool::without_waiting,
     error::Result,
     heap::layout::GROUP_BYTES,
     sys::driver::doorbell::{Ask, Grant, Supplier},
@@ -102,7 +101,7 @@ impl HeapSupplier {
 
 impl Supplier for HeapSupplier {
     fn answer(&mut self, ask: Ask) -> Result<Grant> {
-        without_waiting(|| self.grant(ask)).inspect_err(|_| self.review())
+        self.grant(ask).inspect_err(|_| self.review())
     }
 
     fn published(&self) -> u32 {

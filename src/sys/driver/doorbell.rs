@@ -3,11 +3,12 @@
 //! A kernel cannot interrupt the host, so it writes to a doorbell in pinned memory, and one thread polls them all.
 
 use std::{
+    cell::Cell,
     fmt, ptr,
     sync::{
         Arc, Mutex, MutexGuard, TryLockError, Weak,
         atomic::{
-            AtomicU64,
+            AtomicU64, AtomicUsize,
             Ordering::{Acquire, Relaxed, Release},
         },
     },
@@ -34,6 +35,22 @@ const PATIENCE_WITH_WATCHDOG: Duration = Duration::from_millis(750);
 
 const DOORBELLS_IN_A_BUFFER: usize = 1024;
 
+thread_local! {
+    static IS_ANSWERING: Cell<bool> = const { Cell::new(false) };
+}
+static DOORBELLS: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether this is the thread that answers kernels. It must not wait for the GPU, nor call anything on a stream.
+pub(crate) fn is_answering() -> bool {
+    IS_ANSWERING.get()
+}
+
+/// Whether any kernel of the process could ask for memory.
+#[inline]
+pub(crate) fn kernels_may_ask() -> bool {
+    DOORBELLS.load(Relaxed) != 0
+}
+
 /// The owner of the memory says what the numbers mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ask {
@@ -52,8 +69,8 @@ pub(crate) struct Grant {
 
 /// The host's side of a heap or a table that grows.
 pub(crate) trait Supplier: Send + 'static {
-    /// It runs on the polling thread while the kernel waits, so it must not wait for the GPU, nor for a lock that is
-    /// held across such a wait. Kernels can write any numbers there.
+    /// It runs on the polling thread while the kernel waits, so see [`is_answering`]. A pool's charges heed that.
+    /// Kernels can write any numbers there.
     fn answer(&mut self, ask: Ask) -> Result<Grant>;
 
     /// What kernels read once they have taken the last answer. It changes with every grant.
@@ -156,6 +173,7 @@ impl Drop for Place {
         if is_inherited() {
             return;
         }
+        DOORBELLS.fetch_sub(1, Relaxed);
         let mut registry = registry();
         let is_own = |buffer: &Buffer| buffer.memory.as_ptr().addr() == self.buffer;
         let at = registry.buffers.iter().position(is_own).expect("a place keeps its buffer");
@@ -220,6 +238,7 @@ impl<S: Supplier + ?Sized> Listener<S> {
 
 /// Answers every doorbell that has rung. True once there are none left to poll.
 fn answer_all() -> bool {
+    IS_ANSWERING.set(true);
     let mut registry = registry();
     let mut rung = Vec::new();
     for buffer in &registry.buffers {
@@ -263,6 +282,7 @@ impl<S: Supplier> Doorbell<S> {
         };
         let buffer = &mut registry.buffers[at];
         buffer.words(index).clear();
+        DOORBELLS.fetch_add(1, Relaxed);
         let place = Place {
             buffer: buffer.memory.as_ptr().addr(),
             index,
@@ -304,11 +324,6 @@ impl<S: Supplier> Doorbell<S> {
     pub(crate) fn lock(&self) -> Result<MutexGuard<'_, S>> {
         refuse_inherited()?;
         Ok(lock(&self.0.supplier))
-    }
-
-    /// `None` during an answer. A release that the polling thread itself may make needs this.
-    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, S>> {
-        refuse_inherited().ok().and_then(|()| self.0.try_lock())
     }
 
     /// Has the thread look often for a while, since a kernel that may ring is about to be launched.

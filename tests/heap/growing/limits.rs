@@ -50,16 +50,38 @@ fn exhaustion_corrupts_nothing_and_is_counted() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn the_next_kernel_gets_what_the_host_has_just_freed() -> Result<()> {
     let rig = Growing::new()?;
-    for _ in 0..20 {
+    for round in 0..20 {
         let arena = rig.limited(256 * MIB)?;
         let heap = KernelHeap::growing(&arena)?;
         let buffer = DeviceVec::<u8>::zeroed(arena.clone(), 200 * MIB, &rig.stream)?;
         rig.leak(&heap, 100_000, 1024)?;
         let failures = heap.failures_on(&rig.stream)?;
         drop(buffer);
+        // Its event comes after the kernel. Looking at its stream blocks while this thread's copy waits there.
+        if round % 5 == 0 {
+            drop(DeviceVec::<u8>::zeroed(rig.arena.clone(), 100, &rig.stream)?);
+        }
         rig.leak(&heap, 100_000, 1024)?;
         assert!(failures > 0 && heap.failures_on(&rig.stream)? == failures, "{}", heap.stats()?);
     }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn memory_that_waits_behind_the_kernel_is_refused_and_not_waited_for() -> Result<()> {
+    let rig = Growing::new()?;
+    let arena = rig.limited(256 * MIB)?;
+    let heap = KernelHeap::growing(&arena)?;
+    // They are too small to get events of their own.
+    let buffers = (0..400).map(|_| DeviceVec::<u8>::zeroed(arena.clone(), MIB / 2, &rig.stream));
+    drop(buffers.collect::<cuda_allocator::Result<Vec<_>>>()?);
+    rig.linger(20)?;
+    rig.leak(&heap, 200_000, 1024)?;
+    let failures = heap.failures_on(&rig.stream)?;
+    assert!(failures == 0 || matches!(cause(&heap), Error::LimitReached { .. }), "{:?}", heap.check());
+    rig.leak(&heap, 30_000, 1024)?;
+    assert_eq!(heap.failures_on(&rig.stream)?, failures);
     Ok(())
 }
 

@@ -74,7 +74,7 @@ static void a_slow_host_costs_no_memory(u32 seed) {
   while (rig.free_pages()) rig.leaked.push_back(rig.heap().malloc(PAGE_BYTES)), stamp(rig.leaked.back(), 16, 0);
   rig.answer_after(60 * PATIENCE);
   REQUIRE(rig.leak(1, 4000, [] { return 0; }) == 0 && rig.host().grants == 1);
-  REQUIRE((1 + rig.surplus) * GROUP_PAGES - rig.free_pages() <= rig.region.multiprocessors);
+  REQUIRE((1 + rig.surplus) * GROUP_PAGES - rig.free_pages() <= simulation::multiprocessors);
 }
 
 // The heap fills, its refusals cost few asks, and the next launch gets what has come free.

@@ -91,12 +91,19 @@ pub(crate) struct Account(pub(in crate::alloc::pool) Arc<Growth>);
 
 impl Account {
     /// Counts memory that the caller takes from the pool's device against its limit. It may wait for the GPU, except
-    /// [`without_waiting`](super::without_waiting).
+    /// in an answer to a kernel.
     pub(crate) fn charge(&self, bytes: usize) -> Result<Charge> {
         if self.0.id.is_inherited() {
             return Err(Error::Forked);
         }
         Charge::new(&self.0, bytes).inspect_err(|error| self.0.record(error.clone()))
+    }
+
+    /// Gives the buffers that were dropped so far their events. One that came after a kernel could not serve that kernel.
+    pub(crate) fn record_drops(&self) {
+        if !self.0.id.is_inherited() {
+            self.0.budget.tenants().iter().for_each(|pool| _ = pool.settle(true, 0));
+        }
     }
 
     /// About how many more bytes could be charged now, if all that is idle were given back.

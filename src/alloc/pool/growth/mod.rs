@@ -4,6 +4,7 @@
 
 mod acquire;
 mod charge;
+mod for_kernels;
 mod pending;
 mod prefetches;
 mod release;

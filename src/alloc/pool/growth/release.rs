@@ -13,7 +13,10 @@ use crate::{
         },
     },
     error::{Error, Result},
-    sys::{driver::Activity, os},
+    sys::{
+        driver::{Activity, doorbell::is_answering},
+        os,
+    },
 };
 
 /// Proof that the caller holds [`Growth::releasing`].
@@ -84,6 +87,8 @@ impl Growth {
     pub(super) fn release_idle(&self, releasing: &Releasing<'_>, bytes: usize, spare: &Spare) -> usize {
         let may_go = || match may_wait() {
             true => self.wait_until_idle(Duration::MAX) != Activity::Busy,
+            // The kernel that asks is running.
+            false if is_answering() => !self.source.release_waits,
             false => self.wait_until_idle(Duration::ZERO) == Activity::Idle,
         };
         self.release_idle_if(may_go, releasing, bytes, spare)
@@ -269,9 +274,13 @@ impl Tenant for Growth {
         central.held.saturating_sub(in_blocks.max(central.secured)) + self.spans.spare().min(unsecured)
     }
 
+    fn settle(&self, probing: bool, bytes: usize) -> usize {
+        self.catch_up(if probing { Patience::Probe } else { Patience::Glance });
+        self.release_spare_chunks(bytes.min(self.idle()))
+    }
+
     fn give_back(&self, bytes: usize) -> usize {
-        self.catch_up(Patience::Probe);
-        let chunks = self.release_spare_chunks(bytes.min(self.idle()));
+        let chunks = if is_answering() { 0 } else { self.settle(true, bytes) };
         let (reclaimed, rest) = (self.caches.reclaim(), bytes.saturating_sub(chunks));
         let regions =
             self.lock_releasing().map_or(0, |it| self.release_idle(&it, rest, &Spare::SecuredAnd(0..0)));

@@ -24,7 +24,7 @@ use crate::{
         },
     },
     error::{Error, Result},
-    sys::os::GRANULE,
+    sys::{driver::doorbell::is_answering, os::GRANULE},
 };
 
 thread_local! {
@@ -32,7 +32,7 @@ thread_local! {
 }
 
 pub(super) fn may_wait() -> bool {
-    MAY_WAIT.get()
+    MAY_WAIT.get() && !is_answering()
 }
 
 /// Runs `action`, in which this thread's allocations give an [out-of-memory error](Error::is_out_of_memory) where they
@@ -89,7 +89,7 @@ pub(super) enum Need {
 }
 
 impl Need {
-    fn size(self) -> usize {
+    pub(super) fn size(self) -> usize {
         match self {
             Self::Run(Shape { size, .. }) | Self::Bytes(size) => size,
         }
@@ -184,7 +184,10 @@ impl Growth {
         }
         let ticket = self.deferred.next_ticket();
         attempt().or_else(|_| {
-            let outcome = self.with_room_reclaimed(need, ticket, &attempt);
+            let outcome = match is_answering() {
+                true => self.with_room_for_a_kernel(need, &attempt),
+                false => self.with_room_reclaimed(need, ticket, &attempt),
+            };
             // What was given back to make room may have been more than was needed.
             if self.source.peers.is_some() {
                 self.restore_reserve();
@@ -244,7 +247,7 @@ impl Growth {
     }
 
     /// Whether the request could fit if all that has been dropped were free, here and in the other pools.
-    fn could_fit(&self, need: Need, refusal: &Error) -> bool {
+    pub(super) fn could_fit(&self, need: Need, refusal: &Error) -> bool {
         let live = self.live().saturating_sub(self.own_refunds());
         let fits_the_memory = |free: usize| {
             let idle: usize = self.budget.tenants().iter().map(|tenant| tenant.idle()).sum();
@@ -259,7 +262,7 @@ impl Growth {
 
     /// Gives idle regions back and repeats `attempt`, for as long as that can help. None go if even all would
     /// not do, because what was reserved should stay so.
-    fn with_own_idle<T>(
+    pub(super) fn with_own_idle<T>(
         &self,
         need: Need,
         mut refusal: Error,
@@ -276,7 +279,7 @@ impl Growth {
                 _ if self.caches.central().has_idle(in_regions) => missing,
                 _ => 0,
             };
-            let released = self.release_spare_chunks(goal);
+            let released = if is_answering() { 0 } else { self.release_spare_chunks(goal) };
             let released =
                 released + self.release_idle(&releasing, goal.saturating_sub(released), &Spare::Nothing);
             match attempt() {
@@ -288,7 +291,7 @@ impl Growth {
 
     /// Has the other pools give back idle regions and repeats `attempt`, for as long as that can help. It holds
     /// none of this pool's locks meanwhile, since one of them may be doing the same.
-    fn with_others_idle<T>(
+    pub(super) fn with_others_idle<T>(
         &self,
         need: Need,
         mut refusal: Error,
