@@ -36,6 +36,7 @@ pub(super) const CELL_WEIGHT: usize = 2;
 pub(super) const CHUNKS: RangeInclusive<u8> = 251..=253;
 const LARGE: u8 = 254;
 const FOLLOWER: u8 = 255;
+const GROWS_ITSELF: u32 = 1 << 31;
 const FULL_PRECISION: u32 = 4;
 const ONE_PAGE_SLAB_BYTES: usize = 8 << 10;
 
@@ -47,8 +48,8 @@ pub(super) struct Region {
     pub(super) pages: u32,
     pub(super) groups: u32,
     pub(super) multiprocessors: u32,
-    precision: u16,
-    grows: u16,
+    /// The precision of the size classes, plus [`GROWS_ITSELF`].
+    traits: u32,
 }
 
 // SAFETY: it is `repr(C)` plain numbers, with the layout of the header's struct.
@@ -58,16 +59,16 @@ impl Region {
     pub(super) fn new(base: u64, pages: usize, multiprocessors: u32) -> Self {
         let groups = pages.div_ceil(GROUP_PAGES) as u32;
         // Each class in use costs a page, so a small heap has fewer of them.
-        let precision = [32, 64, 256, 1024].into_iter().filter(|&least| pages >= least).count() as u16;
-        Self { base, pages: pages as u32, groups, multiprocessors, precision, grows: 0 }
+        let precision = [32, 64, 256, 1024].into_iter().filter(|&least| pages >= least).count() as u32;
+        Self { base, pages: pages as u32, groups, multiprocessors, traits: precision }
     }
 
     pub(super) fn growing(self) -> Self {
-        Self { grows: 1, ..self }
+        Self { traits: self.traits | GROWS_ITSELF, ..self }
     }
 
     pub(super) fn grows(&self) -> bool {
-        self.grows != 0
+        self.traits & GROWS_ITSELF != 0
     }
 
     /// A growing heap at its real size, for the host's own use.
@@ -296,7 +297,7 @@ pub(super) struct Control {
 
 const_assert_eq!(size_of::<Region>(), 24);
 const_assert_eq!(offset_of!(Region, pages), 8);
-const_assert_eq!(offset_of!(Region, precision), 20);
+const_assert_eq!(offset_of!(Region, traits), 20);
 const_assert_eq!(size_of::<Page>(), 544);
 const_assert_eq!(size_of::<Group>(), 45056);
 const_assert_eq!(offset_of!(Group, sets), 768);
@@ -328,7 +329,7 @@ mod tests {
         let mut source =
             String::from("#include <cuda_allocator/host.hpp>\nusing namespace cuda_allocator::detail;\n");
         for bytes in small.chain((27..=39).map(|shift| 1 << shift)) {
-            let Region { pages, groups, precision, .. } = Region::new(0, pages_in(bytes), 1);
+            let Region { pages, groups, traits: precision, .. } = Region::new(0, pages_in(bytes), 1);
             source += &format!(
                 "static_assert(pages_in({bytes}) == {pages} && groups_for({pages}) == {groups} && \
                  precision_for({pages}) == {precision} && metadata_bytes({pages}) == {});\n",

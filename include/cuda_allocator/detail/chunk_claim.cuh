@@ -69,7 +69,9 @@ CUDA_ALLOCATOR_FN bool may_open_chunks(Region region, u32 lanes) {
 // A new page whose first chunks are for `holders` lanes, or NO_PAGE.
 CUDA_ALLOCATOR_FN u32 open_chunks(Region region, ChunkClass size, u32 holders) {
   u32 page = Buddy::claim_near_top_cursor(region);
-  if (page == NO_PAGE) page = take_pages(region, top, 1);
+  if (page == NO_PAGE) page = HAS_GROWN;
+#pragma unroll 1
+  while (page == HAS_GROWN) page = take_pages(region, top, 1);
   if (page == NO_PAGE) return NO_PAGE;
   move_units(reinterpret_cast<Unit*>(region.address(page, 0)), nullptr, size.page_chunks() / 2, 0, 1);
   u64 others = low_bits<u64>(size.page_chunks()) & ~low_bits<u64>(holders);

@@ -24,7 +24,7 @@ struct Extent {
 
   // The metadata of its groups is reached only by addresses that follow from this load.
   static CUDA_ALLOCATOR_FN Extent of(Region region) {
-    return {region.grows ? GrowthStatus{load<deferred>(&region.control()->growth.status)}.published() : 0};
+    return {region.grows() ? GrowthStatus{load<deferred>(&region.control()->growth.status)}.published() : 0};
   }
 
   CUDA_ALLOCATOR_FN u32 groups() const { return published % CAN_DOUBLE; }
@@ -34,8 +34,8 @@ struct Extent {
 
   // The heap as a fixed one of this size. It serves for pages and sets, but not for hints and classes.
   CUDA_ALLOCATOR_FN Region applied_to(Region region) const {
-    if (region.grows) region.groups = groups(), region.pages = groups() * GROUP_PAGES;
-    region.grows = false;
+    if (region.grows()) region.groups = groups(), region.pages = groups() * GROUP_PAGES;
+    region.traits = region.precision();
     return region;
   }
 };
@@ -43,7 +43,7 @@ struct Extent {
 CUDA_ALLOCATOR_FN Region present(Region region) { return Extent::of(region).applied_to(region); }
 
 // A thread that waits for another does not lose patience while that one may be waiting for the host.
-CUDA_ALLOCATOR_FN bool is_growing(Region region) { return region.grows && is_awaiting_host(&region.control()->growth); }
+CUDA_ALLOCATOR_FN bool is_growing(Region region) { return region.grows() && is_awaiting_host(&region.control()->growth); }
 
 }  // namespace detail
 }  // namespace cuda_allocator

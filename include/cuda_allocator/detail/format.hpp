@@ -35,7 +35,7 @@ constexpr size_t padded(size_t bytes) { return bytes + PAGE_BYTES; }
 inline Region region_in(void* memory, size_t bytes, int multiprocessors) {
   const size_t pages = pages_in(bytes);
   char* base = static_cast<char*>(memory) + (0 - u64(memory)) % PAGE_BYTES + metadata_bytes(pages);
-  return {base, u32(pages), u32(groups_for(pages)), u32(multiprocessors), u16(precision_for(pages)), false};
+  return {base, u32(pages), u32(groups_for(pages)), u32(multiprocessors), precision_for(pages)};
 }
 
 inline char* control_address(Region region) { return region.base - sizeof(Control); }

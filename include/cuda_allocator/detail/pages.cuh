@@ -90,7 +90,7 @@ CUDA_ALLOCATOR_FN u32 find_run(Buddy buddy, u32 start, u32 length) {
 
 // Whether a search for a slab's pages might succeed.
 CUDA_ALLOCATOR_OUTLINED u32 may_have_pages(Region region, u32 length) {
-  if (region.grows) return true;
+  if (region.grows()) return true;
   return !PageSet::kept(region).looks_empty() || u32(load<relaxed>(&region.control()->evictions.value)) ||
          Buddy{region, top}.may_have_run(ranks_reached(length) - 1);
 }
@@ -154,29 +154,24 @@ CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 end, u32 length, bool evicts
   return NO_PAGE;
 }
 
-// `find_pages`, for which a heap that grows asks the host until it has some or is refused.
+// What `take_pages` gives once the heap has grown. The caller asks again. A loop within the function would nest too deep
+// for the GPU's 16 convergence barriers, and every call site would spill some, which makes churn a twentieth slower.
+constexpr u32 HAS_GROWN = NO_PAGE - 1;
+
+// `find_pages`, after which a heap that grows asks the host.
 //
 // While memory is plentiful it grows rather than evict a kept slab for another. Otherwise a few threads would settle in
 // a heap that is just large enough, and open a slab for almost every call.
 CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 end, u32 length) {
-  // `find_pages` has no registers to spare.
-  enum { grows, from, pages, seen, must_evict, parked_values };
-  Parked<parked_values> parked;
-  parked[grows] = region.grows, parked[from] = end, parked[pages] = length;
-  parked[must_evict] = end == bottom || length > 1;
-#pragma unroll 1
-  for (;;) {
-    region.grows = parked[grows];
-    Extent extent = Extent::of(region);
-    region = extent.applied_to(region), parked[seen] = extent.published;
-    u32 page = find_pages(region, parked[from], parked[pages], parked[must_evict] || !extent.can_double());
-    if (page != NO_PAGE || !parked[grows]) return page;
-
-    length = parked[pages];
-    if (await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length)) continue;
-    if (parked[must_evict] || !Extent{parked[seen]}.can_double()) return NO_PAGE;
-    parked[must_evict] = true;
-  }
+  enum { seen, wanted };
+  Parked<2> parked;
+  Extent extent = Extent::of(region);
+  region = extent.applied_to(region);
+  parked[seen] = extent.published, parked[wanted] = length;
+  u32 page = find_pages(region, end, length, end == bottom || length > 1 || !extent.can_double());
+  if (page != NO_PAGE || !parked[seen]) return page;
+  length = parked[wanted];
+  return await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length) ? HAS_GROWN : NO_PAGE;
 }
 
 // Claims [first, end), for which it evicts the kept slabs there.

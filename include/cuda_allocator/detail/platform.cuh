@@ -24,7 +24,6 @@ namespace cuda_allocator {
 namespace detail {
 
 using u8 = unsigned char;
-using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using size_t = decltype(sizeof 0);

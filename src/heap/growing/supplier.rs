@@ -101,7 +101,11 @@ impl HeapSupplier {
 
 impl Supplier for HeapSupplier {
     fn answer(&mut self, ask: Ask) -> Result<Grant> {
-        self.grant(ask).inspect_err(|_| self.review())
+        self.grant(ask).inspect_err(|_| {
+            self.review();
+            // Kernels evict no kept slab for a single page while this is set.
+            self.can_double &= ask.least > 1;
+        })
     }
 
     fn published(&self) -> u32 {

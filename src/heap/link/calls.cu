@@ -48,7 +48,7 @@ __device__ Noted __cuda_allocator_noted;
 // Calls on a given heap. Compilers agree on how to pass numbers, but not structs, so it comes as three words.
 
 static CUDA_ALLOCATOR_FN Region region_of(u64 a, u64 b, u64 c) {
-  return {reinterpret_cast<char*>(a), u32(b), u32(b >> 32), u32(c), u16(c >> 32), u16(c >> 48)};
+  return {reinterpret_cast<char*>(a), u32(b), u32(b >> 32), u32(c), u32(c >> 32)};
 }
 
 static CUDA_ALLOCATOR_FN Heap heap_of(u64 a, u64 b, u64 c) {

@@ -30,7 +30,7 @@ class TestHeap {
     char* end = base + size_t(most_pages) * PAGE_BYTES;
     ASAN_POISON_MEMORY_REGION(memory_, base - metadata - memory_);
     ASAN_POISON_MEMORY_REGION(end, memory_ + total - end);
-    region = {base, 0, 0, multiprocessors, u16(precision), false};
+    region = {base, 0, 0, multiprocessors, precision};
     grow(pages);
   }
   TestHeap(const TestHeap&) = delete;
@@ -46,7 +46,7 @@ class TestHeap {
     }
   }
 
-  const Region& handle() const { return nominal_.grows ? nominal_ : region; }
+  const Region& handle() const { return nominal_.grows() ? nominal_ : region; }
 
   Heap heap() const {
     Heap heap;
@@ -88,7 +88,7 @@ class TestHeap {
         page++;
         continue;
       }
-      if (nominal_.grows && state.kind() == UNUSED) {
+      if (nominal_.grows() && state.kind() == UNUSED) {
         REQUIRE(state.pages() > 0 && state.bits == State::shape(UNUSED, state.pages()));
         for (u32 end = page + state.pages(); ++page < end;) REQUIRE(!in_set(0, page) && !region.page(page)->state);
         continue;
