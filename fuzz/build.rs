@@ -1,11 +1,12 @@
-//! Compiles the C++ of the targets `heap`, `lists` and `table`. It needs clang, since GCC has none of libFuzzer's
-//! counters.
+//! Compiles the C++ of the targets `growth`, `heap`, `lists` and `table`. It needs clang, since GCC has none of
+//! libFuzzer's counters.
 //!
 //! `CXX` names another clang, and `CXXFLAGS=-DCUDA_ALLOCATOR_CHECKED` fuzzes the checked mode.
 
 use std::env;
 
-const SOURCES: [&str; 3] = ["fuzz_targets/heap.cpp", "fuzz_targets/lists.cpp", "fuzz_targets/table.cpp"];
+const SOURCES: [&str; 4] =
+    ["fuzz_targets/growth.cpp", "fuzz_targets/heap.cpp", "fuzz_targets/lists.cpp", "fuzz_targets/table.cpp"];
 const INCLUDES: [&str; 2] = ["../include", "../tests/heap/protocol"];
 
 fn main() {

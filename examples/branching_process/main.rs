@@ -16,7 +16,7 @@ use cuda_allocator::{
 use model::Outcome;
 
 const GENERATIONS: u32 = 10;
-const HEAP_BYTES: usize = 1 << 30;
+const CUDA_HEAP_BYTES: usize = 1 << 30;
 /// As many lineages as CUDA's `malloc` finishes in about a second.
 const FOR_CUDA_MALLOC: u32 = 100_000;
 const SAMPLE: u32 = 50_000;
@@ -28,10 +28,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let device = Device::cuda(0)?;
     let context = device.context().ok_or("no context")?;
-    context.set_limit(CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE, HEAP_BYTES)?;
+    context.set_limit(CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE, CUDA_HEAP_BYTES)?;
     let (stream, arena) = (device.default_stream()?, DeviceArenaAlloc::new(&device)?);
     let module = cuda_allocator::compile(&device, include_str!("lineage.cu"))?;
-    let heap = KernelHeap::new(&arena, HEAP_BYTES)?;
+    let heap = KernelHeap::growing(&arena)?;
 
     let few = lineages.min(FOR_CUDA_MALLOC);
     for (name, n, heap) in [

@@ -39,13 +39,10 @@ u64 middle_on_the_cpu(unsigned index) {
 
 int main() try {
   thrust::device_vector<u64> middles(NUMBERS);
-  for (std::size_t mebibytes = 4;; mebibytes *= 4) {
-    cuda_allocator::KernelHeap heap(mebibytes << 20);
-    thrust::tabulate(middles.begin(), middles.end(), MiddleOfPath{heap});
-    u64 failures = heap.failures();
-    std::printf("%4zu MiB: %llu threads found the heap full\n", mebibytes, failures);
-    if (failures == 0) break;
-  }
+  // A heap that C++ makes has one size. Only resident threads hold a path.
+  cuda_allocator::KernelHeap heap(std::size_t(2) << 30);
+  thrust::tabulate(middles.begin(), middles.end(), MiddleOfPath{heap});
+  if (heap.failures() > 0) throw std::runtime_error("the heap was too small");
 
   thrust::host_vector<u64> results = middles;
   for (unsigned index = 0; index < NUMBERS; index++) {

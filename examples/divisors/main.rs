@@ -1,4 +1,4 @@
-//! Shows how to recover when a `KernelHeap` is full: count the failures, grow the heap and launch again.
+//! Shows a `KernelHeap` that grows while its kernel runs, and how to get its memory back.
 //!
 //! A million threads each build a `Vector` of unknown length, and the CPU reads them all back. With `--nvcc`,
 //! the kernel is compiled by nvcc instead of NVRTC, as a build script would do it.
@@ -43,25 +43,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let stream = device.default_stream()?;
     let kernel = module.load_function("list_divisors")?;
     let arena = DeviceArenaAlloc::new(&device)?;
-    let mut heap = KernelHeap::new(&arena, 4 << 20)?;
+    let mut heap = KernelHeap::growing(&arena)?;
     let mut lists = DeviceVec::<KernelVector<u32>>::zeroed(arena.clone(), NUMBERS as usize, &stream)?;
     let config =
         LaunchConfig { grid_dim: (NUMBERS.div_ceil(256), 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
 
-    let mut failures = 0;
-    loop {
-        let mut launch = stream.launch_builder(&kernel);
-        // SAFETY: the arguments match the kernel's, and `lists` is on this stream.
-        unsafe { launch.arg(&heap).arg(&mut lists).arg(&NUMBERS).launch(config) }?;
-        let stats = heap.stats()?;
-        println!("{:>3} MiB: {} threads found the heap full", heap.size() >> 20, stats.failures - failures);
-        if stats.failures == failures {
-            println!("{stats}");
-            break;
-        }
-        failures = stats.failures;
-        heap.grow(heap.size())?;
-    }
+    // SAFETY: the arguments match the kernel's, and `lists` is on this stream.
+    unsafe { stream.launch_builder(&kernel).arg(&heap).arg(&mut lists).arg(&NUMBERS).launch(config) }?;
+    heap.check()?;
+    println!("{}", heap.stats()?);
 
     let divisors = heap.read_vectors(&lists.into_host()?)?;
     let mut expected = vec![vec![]; NUMBERS as usize];
@@ -72,5 +62,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("the lists differ from the CPU's".into());
     }
     println!("{} divisors in {NUMBERS} lists, all as on the CPU", divisors.values.len());
+
+    heap.reset()?;
+    println!("{} MiB went back to the arena", heap.trim()? >> 20);
     Ok(())
 }

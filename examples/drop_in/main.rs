@@ -17,7 +17,7 @@ use cuda_allocator::{
 
 const THREADS: u32 = 50_000;
 const BLOCK: u32 = 256;
-const HEAP_BYTES: usize = 1 << 30;
+const CUDA_HEAP_BYTES: usize = 1 << 30;
 
 /// The results, and the milliseconds of a launch after the first.
 fn evaluate(stream: &Arc<CudaStream>, module: &Arc<CudaModule>) -> Result<(Vec<u32>, f32), Box<dyn Error>> {
@@ -39,8 +39,8 @@ fn evaluate(stream: &Arc<CudaStream>, module: &Arc<CudaModule>) -> Result<(Vec<u
 fn main() -> Result<(), Box<dyn Error>> {
     let device = Device::cuda(0)?;
     let context = device.context().ok_or("no context")?;
-    context.set_limit(CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE, HEAP_BYTES)?;
-    let heap = KernelHeap::new(&DeviceArenaAlloc::new(&device)?, HEAP_BYTES)?;
+    context.set_limit(CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE, CUDA_HEAP_BYTES)?;
+    let heap = KernelHeap::growing(&DeviceArenaAlloc::new(&device)?)?;
 
     // PTX from any compiler will do, such as `Ptx::from_file` of what `nvcc -ptx` wrote.
     let options = CompileOptions::new().flag("-arch=compute_75");
@@ -51,8 +51,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (results, linked) = evaluate(&stream, &heap.link(ptx)?)?; // the only change
     println!("{THREADS} threads: {builtin:.1} ms on CUDA's malloc, {linked:.3} ms on a KernelHeap");
 
+    heap.check()?;
     let stats = heap.stats()?;
-    if results != expected || (stats.blocks, stats.failures) != (0, 0) {
+    if results != expected || stats.blocks != 0 {
         return Err(format!("the results differ, or the heap is not as new: {stats}").into());
     }
     println!("the results agree, and it is {:.0} times as fast", builtin / linked);

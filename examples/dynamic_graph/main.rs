@@ -36,20 +36,13 @@ impl Gpu {
         Ok(Lists::zeroed(self.arena.clone(), count, &self.stream)?)
     }
 
-    fn check_for_refusals(&self) -> Result<()> {
-        match self.heap.failures_on(&self.stream)? {
-            0 => Ok(()),
-            refused => Err(format!("the heap had no room for {refused} elements").into()),
-        }
-    }
-
     fn add_edges(&self, neighbours: &mut Lists, edges: &[[u32; 2]]) -> Result<()> {
         let (edges, count) = (DeviceVec::from_slice(self.arena.clone(), edges, &self.stream)?, edges.len());
         let kernel = self.module.load_function("add_edges")?;
         let mut launch = self.stream.launch_builder(&kernel);
         // SAFETY: the arguments match the kernel's, and every source has a list.
         unsafe { launch.arg(&self.heap).arg(neighbours).arg(&edges).arg(&count).launch(GRID) }?;
-        self.check_for_refusals()
+        Ok(self.heap.check()?)
     }
 
     fn depths_from(&self, source: u32, neighbours: &Lists) -> Result<Vec<u32>> {
@@ -76,7 +69,7 @@ impl Gpu {
             unsafe { self.stream.launch_builder(&clear).arg(&mut frontier).launch(ONE_THREAD) }?;
             mem::swap(&mut frontier, &mut next);
         }
-        self.check_for_refusals()?;
+        self.heap.check()?;
         Ok(depths.to_vec()?)
     }
 }
@@ -85,7 +78,7 @@ fn main() -> Result<()> {
     let device = Device::cuda(0)?;
     let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
     let module = cuda_allocator::compile(&device, include_str!("graph.cu"))?;
-    let gpu = Gpu { heap: KernelHeap::new(&arena, 512 << 20)?, arena, stream, module };
+    let gpu = Gpu { heap: KernelHeap::growing(&arena)?, arena, stream, module };
 
     let (mut neighbours, mut expected) = (gpu.empty_lists(VERTICES)?, vec![vec![]; VERTICES]);
     let mut edges = cpu::edges();

@@ -39,9 +39,10 @@ fn main() -> Result<(), Box<dyn Error>> {
             shared_mem_bytes: 0,
         };
 
-        let heap = KernelHeap::new(&arena, 64 << 20)?;
+        let heap = KernelHeap::growing(&arena)?;
         // SAFETY: the kernel takes just a heap.
         unsafe { stream.launch_builder(&scatter).arg(&heap).launch(grid(120, 256)) }?;
+        heap.check()?;
         heap_panel = Some(("KernelHeap", heap.snapshot()?));
         drop(heap);
 

@@ -62,8 +62,9 @@ impl Gpu {
         let numbers = numbers.into_host()?;
         let elapsed = start.elapsed();
 
+        self.heap.check()?;
         if !numbers.iter().eq(self.expected.iter().cycle().take(THREADS as usize)) {
-            return Err(format!("{name}: a wrong answer. The heap: {}", self.heap.stats()?).into());
+            return Err(format!("{name}: a wrong answer").into());
         }
         println!("{name}: {THREADS} threads each grew and freed a list in {elapsed:.0?}, and all are right");
         Ok(())
@@ -86,8 +87,7 @@ fn run() -> Result<()> {
 
     let kernel =
         cuda_allocator::compile(&device, include_str!("collatz.cu"))?.load_function("middle_of_path")?;
-    // Only resident threads hold a list, so the heap follows the GPU's size and not the thread count.
-    let heap = KernelHeap::new(&arena, device.capabilities().multiprocessors as usize * (16 << 20))?;
+    let heap = KernelHeap::growing(&arena)?;
     let gpu = Gpu { device, kernel, heap, expected: (1..=PERIOD as u64).map(middle_of_path).collect() };
     gpu.run("PinnedAlloc", &pinned)?;
     gpu.run("ManagedAlloc", &managed)?;

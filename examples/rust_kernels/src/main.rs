@@ -25,7 +25,7 @@ fn documents() -> (Vec<u8>, Vec<Span>) {
 fn on_the_gpu(device: &Device, text: &[u8], spans: &[Span]) -> cuda_allocator::Result<Vec<u64>> {
     let stream = device.default_stream()?;
     let arena = DeviceArenaAlloc::new(device)?;
-    let heap = KernelHeap::new(&arena, 4 << 30)?;
+    let heap = KernelHeap::growing(&arena)?;
     println!("loading the kernel, which the driver compiles the first time");
     let kernel = heap.link(PTX.into())?.load_function("parse")?;
 

@@ -43,7 +43,9 @@ struct Extent {
 CUDA_ALLOCATOR_FN Region present(Region region) { return Extent::of(region).applied_to(region); }
 
 // A thread that waits for another does not lose patience while that one may be waiting for the host.
-CUDA_ALLOCATOR_FN bool is_growing(Region region) { return region.grows() && is_awaiting_host(&region.control()->growth); }
+CUDA_ALLOCATOR_FN bool is_growing(Region region) {
+  return region.grows() && is_awaiting_host(&region.control()->growth);
+}
 
 }  // namespace detail
 }  // namespace cuda_allocator

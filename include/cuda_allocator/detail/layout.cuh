@@ -74,7 +74,8 @@ struct State {
   CUDA_ALLOCATOR_FN u32 pages() const { return u32(bits >> EXTENT_SHIFT) & (MOST_PAGES - 1); }
   CUDA_ALLOCATOR_FN u32 ticket() const { return u32(bits >> TICKET_SHIFT); }
   CUDA_ALLOCATOR_FN bool is_slab() const { return kind() - 1 < CLASSES; }
-  CUDA_ALLOCATOR_FN bool is_chunks() const { return kind() - FIRST_CHUNKS_KIND < CHUNK_CLASSES; }
+  CUDA_ALLOCATOR_FN bool is_chunks() const { return is_of_chunks(kind()); }
+  static CUDA_ALLOCATOR_FN bool is_of_chunks(u32 kind) { return kind - FIRST_CHUNKS_KIND < CHUNK_CLASSES; }
 
   // `extent` is the slots or the pages.
   static CUDA_ALLOCATOR_FN u64 shape(u32 kind, u32 extent) {

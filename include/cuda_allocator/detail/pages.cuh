@@ -154,6 +154,15 @@ CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 end, u32 length, bool evicts
   return NO_PAGE;
 }
 
+// Whether the top cursor has run out among kept slabs, in a heap that can easily be larger. Its strides leave free pages
+// behind there, and searching for those makes a repeated burst a third slower. Beyond 2 GiB, kept slabs are too few for that.
+CUDA_ALLOCATOR_FN bool is_cramped(Region region, Extent extent) {
+  constexpr u32 ROOMY_GROUPS = 512;
+  return extent.can_double() && region.groups < ROOMY_GROUPS &&
+         load<relaxed>(Buddy{region, top}.cursor()) >= region.pages &&
+         load<relaxed>(PageSet::kept(region).word(PageSet::TOP, 0));
+}
+
 // What `take_pages` gives once the heap has grown. The caller asks again. A loop within the function would nest too deep
 // for the GPU's 16 convergence barriers, and every call site would spill some, which makes churn a twentieth slower.
 constexpr u32 HAS_GROWN = NO_PAGE - 1;
@@ -168,7 +177,11 @@ CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 end, u32 length) {
   Extent extent = Extent::of(region);
   region = extent.applied_to(region);
   parked[seen] = extent.published, parked[wanted] = length;
-  u32 page = find_pages(region, end, length, end == bottom || length > 1 || !extent.can_double());
+  bool is_small_slab = end == top && length == 1;
+  u32 page = NO_PAGE;
+  if (!is_small_slab || !is_cramped(region, extent)) {
+    page = find_pages(region, end, length, !is_small_slab || !extent.can_double());
+  }
   if (page != NO_PAGE || !parked[seen]) return page;
   length = parked[wanted];
   return await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length) ? HAS_GROWN : NO_PAGE;

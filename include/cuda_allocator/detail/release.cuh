@@ -50,7 +50,7 @@ CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
   // The page may have closed and opened again by now. Until the bit is cleared nobody else can own it.
   u32 slot = quotient(unit, SizeClass::of_kind(packed & 0xff).units), word = slot / WORD_SLOTS;
   u32 crowded = ballot(lanes, freed >= LANES_WORTH_MERGING);
-  bool is_in_chunk = (packed & 0xff) - FIRST_CHUNKS_KIND < CHUNK_CLASSES;
+  bool is_in_chunk = State::is_of_chunks(packed & 0xff);
   u32 bits = merge_bits(lanes, crowded, peers, word, u32(!is_in_chunk) << slot % WORD_SLOTS);
   if (bits) clear_fenced(&region.page(page)->taken[word], bits);
   State after = {before.bits - freed};

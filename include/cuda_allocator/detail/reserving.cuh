@@ -165,15 +165,16 @@ struct Reserving {
     if (request.has(Request::HAS_WAITED))
       row = spread_row(region, request.size(), count_ones(same_class), count_ones(lanes));
     request = Request::of(request.kind(), row);
-    request.set(Request::HAS_WAITED);
     u32* word = request.hint(region);
 #pragma unroll 1
     for (;; pause()) {
       hint = load<relaxed>(word);
       // A slow host would otherwise have every warp open a slab for each of its classes.
       if (++waits == PATIENCE && is_growing(region)) waits = 0;
-      if (!awaits_opener()) return;
+      if (!awaits_opener()) break;
     }
+    // A wait for pages says nothing about the row.
+    if (hint != DRY) request.set(Request::HAS_WAITED);
   }
 };
 

@@ -63,7 +63,7 @@ extern "C" __global__ void digest(const Group* __restrict__ group_0, u64 first, 
 
   const u32 kind = record.state >> State::KIND_SHIFT & 0xff;
   u32 joined = 0;
-  if (kind - FIRST_CHUNKS_KIND < CHUNK_CLASSES && page < pages) {
+  if (State::is_of_chunks(kind) && page < pages) {
     const char* base = reinterpret_cast<const char*>(group_0 + 1) + sizeof(Control);
     const u64* words = reinterpret_cast<const u64*>(base + u64(page) * PAGE_BYTES);
 #pragma unroll 4

@@ -15,7 +15,8 @@ class GrowingHeap : public TestHeap {
         has_memory_(1, true),
         most_groups_(most_groups),
         host_(&region.control()->growth, published(), patience, [this](Ask ask) { return supply(ask); }) {
-    nominal_ = {region.base, nominal_groups * GROUP_PAGES, nominal_groups, multiprocessors, FULL_PRECISION | Region::GROWS_ITSELF};
+    nominal_ = {region.base, nominal_groups * GROUP_PAGES, nominal_groups, multiprocessors,
+                FULL_PRECISION | Region::GROWS_ITSELF};
     u32 hint_pages = pages_for(nominal_groups * sizeof(Group::hints));
     std::memset(region.base, 0, hint_pages * PAGE_BYTES);
     *FreeRuns{region}.word(0) = ~0ull << hint_pages;
@@ -68,7 +69,8 @@ class GrowingHeap : public TestHeap {
   bool is_hole(u32 group) const { return region.page(group * GROUP_PAGES)->state == State::shape(UNUSED, GROUP_PAGES); }
 
   u32 published() const {
-    return grants_ * 2 * Extent::CAN_DOUBLE | (2 * held_groups() <= limit && has_memory_.size() < most_groups_) * Extent::CAN_DOUBLE | has_memory_.size();
+    return grants_ * 2 * Extent::CAN_DOUBLE |
+           (2 * held_groups() <= limit && has_memory_.size() < most_groups_) * Extent::CAN_DOUBLE | has_memory_.size();
   }
 
   // The first hole that is long enough and those after it, or else groups at the end.
