@@ -5,6 +5,8 @@
 pub mod alone;
 pub mod audited;
 #[cfg(target_os = "linux")]
+pub mod doorbell;
+#[cfg(target_os = "linux")]
 pub mod fork;
 #[macro_use]
 pub mod gpu;

@@ -1,5 +1,6 @@
 //! Heaps, `link` and the compiler against the mock driver.
 
+mod growth;
 mod linking;
 mod memory;
 mod nvrtc;

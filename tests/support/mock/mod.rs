@@ -80,6 +80,7 @@ pub struct Work {
     pub stall_creation: AtomicUsize,
     pub uploads: AtomicUsize,
     pub report: AtomicUsize,
+    pub doorbell: AtomicUsize,
     pub launches: AtomicUsize,
     graphs: AtomicUsize,
 }

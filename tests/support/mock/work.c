@@ -9,7 +9,7 @@
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, NOT_SUPPORTED = 801 };
 enum { RESOURCE_SM = 1, RESOURCE_BYTES = 144, SM_COUNT_OFFSET = 96 };
-enum { LINK_BYTES = 32, SCRATCH_BYTES = 2 << 20, BLOCKS_PER_MULTIPROCESSOR = 8 };
+enum { LINK_BYTES = 32, GROWTH_BYTES = 256, SCRATCH_BYTES = 2 << 20, BLOCKS_PER_MULTIPROCESSOR = 8 };
 
 // The test's side of this is `Work`.
 struct {
@@ -20,6 +20,7 @@ struct {
   _Atomic size_t stall_creation;   // The same for `cuMemCreate`.
   _Atomic size_t uploads;          // Blocking ones, so far.
   _Atomic size_t report;           // The last word of the latest upload that could be a module's link to a heap.
+  _Atomic size_t doorbell;         // The second word of the latest that could be a heap's state of growth.
   _Atomic size_t launches;         // So far.
   _Atomic size_t graphs;           // So far. A test adds one for a capture that it only pretends.
 } work;
@@ -154,6 +155,7 @@ int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t len, uintptr_t str
 int cuMemcpyHtoD_v2(uintptr_t to, const void* from, size_t len) {
   ++work.uploads;
   if (len == LINK_BYTES) work.report = ((const uint64_t*)from)[LINK_BYTES / 8 - 1];
+  if (len == GROWTH_BYTES) work.doorbell = ((const uint64_t*)from)[1];
   if (work.stall) work.stall = 2;
   while (work.stall) usleep(1000);
   return SUCCESS;
