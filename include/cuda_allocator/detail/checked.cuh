@@ -21,7 +21,7 @@ CUDA_ALLOCATOR_FN u32 first_page(u32 page, State state) {
 CUDA_ALLOCATOR_FN bool check(Region region, const void* block, bool frees) {
   Control* control = region.control();
   u64 offset = region.offset(block);
-  if (offset >= u64(present(region).pages) * PAGE_BYTES || offset % UNIT_BYTES) {
+  if (offset >= u64(Extent::of(region).applied_to(region).pages) * PAGE_BYTES || offset % UNIT_BYTES) {
     fetch_add<relaxed>(&control->foreign_pointers.value, u64(1));
     return false;
   }

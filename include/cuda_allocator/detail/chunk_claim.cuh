@@ -51,10 +51,10 @@ CUDA_ALLOCATOR_FN Claim claim_offer(Region region, ChunkClass size, u32 page, u3
 }
 
 // The free cells of chunks serve only small blocks of Rust kernels. So pages are opened only while half of the heap is
-// free, and until they are a quarter of it. Every lane of `lanes` calls this together.
+// free, and until they are a quarter of it, or else while it can easily grow. Every lane of `lanes` calls this together.
 CUDA_ALLOCATOR_FN bool may_open_chunks(Region region, u32 lanes) {
-  Extent extent = Extent::of(region);
-  if (ballot(lanes, extent.can_double())) return true;
+  Extent extent = Extent::of<deferred>(region);
+  if (ballot(lanes, extent.has_plenty())) return true;
   region = extent.applied_to(region);
   u32 counts = 0;
 #pragma unroll 4
@@ -69,9 +69,9 @@ CUDA_ALLOCATOR_FN bool may_open_chunks(Region region, u32 lanes) {
 // A new page whose first chunks are for `holders` lanes, or NO_PAGE.
 CUDA_ALLOCATOR_FN u32 open_chunks(Region region, ChunkClass size, u32 holders) {
   u32 page = Buddy::claim_near_top_cursor(region);
-  if (page == NO_PAGE) page = HAS_GROWN;
+  if (page == NO_PAGE) page = TRY_AGAIN;
 #pragma unroll 1
-  while (page == HAS_GROWN) page = take_pages(region, top, 1);
+  while (page == TRY_AGAIN) page = take_pages(region, top, 1);
   if (page == NO_PAGE) return NO_PAGE;
   move_units(reinterpret_cast<Unit*>(region.address(page, 0)), nullptr, size.page_chunks() / 2, 0, 1);
   u64 others = low_bits<u64>(size.page_chunks()) & ~low_bits<u64>(holders);

@@ -2,9 +2,12 @@
 //
 // No other thread can use what a region leaves empty. So a region must first be promised, and the heap counts the
 // promises of all grids. They stay within a quarter of the heap, and within what it has free beyond its half.
+//
+// A heap that can easily grow promises half of what it has instead, and grows for that, up to a quarter of its nominal size.
+// It promises nothing that it has yet to get, since the host may have less by now than when it last answered.
 #pragma once
 
-#include "cuda_allocator/detail/extent.cuh"
+#include "cuda_allocator/detail/more_pages.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -68,30 +71,43 @@ CUDA_ALLOCATOR_FN u32 sampled_page(Region region, u32 sample) {
   return (sample * region.pages + offset) / SAMPLE_COUNT;
 }
 
-// How many bytes all promises together may have now.
+// How many bytes all promises together may have now, in a `present` region.
 CUDA_ALLOCATOR_FN u64 promisable_bytes(Region region, u32 lanes, u32 peers) {
-  Extent extent = Extent::of(region);
-  if (!extent.can_double() || extent.groups() > region.groups) region = extent.applied_to(region);
   u32 free_samples = 0;
 #pragma unroll 2
   for (u32 sample = rank_in(peers); sample < SAMPLE_COUNT; sample += count_ones(peers)) {
-    free_samples += extent.can_double() || looks_free(region, sampled_page(region, sample));
+    free_samples += looks_free(region, sampled_page(region, sample));
   }
   u32 spare_samples = saturating_sub(sum_among(lanes, peers, free_samples), SAMPLE_COUNT / 2);
   return u64(smaller(spare_samples, SAMPLE_COUNT / 4) * region.pages) * (PAGE_BYTES / SAMPLE_COUNT);
+}
+
+CUDA_ALLOCATOR_FN bool promise_within(Region region, u64 wanted, u64 most) {
+  if (wanted > most) return false;
+  u64* promised = &region.control()->promised.value;
+  if (fetch_add<relaxed>(promised, wanted) + wanted <= most) return true;
+  fetch_add<relaxed>(promised, -wanted);
+  return false;
+}
+
+CUDA_ALLOCATOR_FN bool promise_by_growing(Region region, u64 wanted) {
+#pragma unroll 1
+  for (Extent extent; (extent = Extent::of(region)).has_plenty();) {
+    u32 most_pages = larger(region.pages, extent.groups() * GROUP_PAGES) / 4, pages = extent.groups() * GROUP_PAGES / 2;
+    if (promise_within(region, wanted, u64(smaller(pages, most_pages)) * PAGE_BYTES)) return true;
+    if (pages >= most_pages || !await_pages(region, extent, 1, ONLY_AT_END)) break;
+  }
+  return false;
 }
 
 // The size of the region that the thread may take, or zero. A warp's lanes get their promises together or not at all.
 CUDA_ALLOCATOR_FN u32 promise_region(Region region, size_t estimate) {
   u32 lanes = active_lanes(), peers = match_address(lanes, u64(region.base));
   u32 bytes = region_bytes_for(region, estimate);
-  u64 most = promisable_bytes(region, lanes, peers), wanted = sum_among(lanes, peers, bytes);
-  bool is_granted = false;
-  if (rank_in(peers) == 0 && wanted && wanted <= most) {
-    u64* promised = &region.control()->promised.value;
-    is_granted = fetch_add<relaxed>(promised, wanted) + wanted <= most;
-    if (!is_granted) fetch_add<relaxed>(promised, -wanted);
-  }
+  Extent extent = Extent::of<deferred>(region);
+  u64 most = promisable_bytes(extent.applied_to(region), lanes, peers), wanted = sum_among(lanes, peers, bytes);
+  bool is_granted = rank_in(peers) == 0 && wanted &&
+                    (extent.has_plenty() ? promise_by_growing(region, wanted) : promise_within(region, wanted, most));
   return ballot(lanes, is_granted) & peers ? bytes : 0;
 }
 

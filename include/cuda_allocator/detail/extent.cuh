@@ -15,22 +15,23 @@ namespace detail {
 //
 //    31      19      18      17       0
 //   +----------+------------+----------+
-//   |  grants  | CAN_DOUBLE |  groups  |
+//   |  grants  | HAS_PLENTY |  groups  |
 //   +----------+------------+----------+
 struct Extent {
-  static constexpr u32 CAN_DOUBLE = 1 << 18;
+  static constexpr u32 HAS_PLENTY = 1 << 18;
 
   u32 published;  // 0 in a fixed heap
 
-  // The metadata of its groups is reached only by addresses that follow from this load.
+  // Without an acquire, only addresses that follow from the result are sure to lead to formatted metadata.
+  template <Order order = acquire>
   static CUDA_ALLOCATOR_FN Extent of(Region region) {
-    return {region.grows() ? GrowthStatus{load<deferred>(&region.control()->growth.status)}.published() : 0};
+    return {region.grows() ? GrowthStatus{load<order>(&region.control()->growth.status)}.published() : 0};
   }
 
-  CUDA_ALLOCATOR_FN u32 groups() const { return published % CAN_DOUBLE; }
+  CUDA_ALLOCATOR_FN u32 groups() const { return published % HAS_PLENTY; }
 
-  // Whether the host had as much again to give, when it last answered. The heap then counts as mostly free.
-  CUDA_ALLOCATOR_FN bool can_double() const { return published & CAN_DOUBLE; }
+  // Whether the host had as much again to give when it last answered, and half of the nominal size.
+  CUDA_ALLOCATOR_FN bool has_plenty() const { return published & HAS_PLENTY; }
 
   // The heap as a fixed one of this size. It serves for pages and sets, but not for hints and classes.
   CUDA_ALLOCATOR_FN Region applied_to(Region region) const {
@@ -40,7 +41,8 @@ struct Extent {
   }
 };
 
-CUDA_ALLOCATOR_FN Region present(Region region) { return Extent::of(region).applied_to(region); }
+// For the common paths, where this load is under way together with others.
+CUDA_ALLOCATOR_FN Region present(Region region) { return Extent::of<deferred>(region).applied_to(region); }
 
 // A thread that waits for another does not lose patience while that one may be waiting for the host.
 CUDA_ALLOCATOR_FN bool is_growing(Region region) {

@@ -16,8 +16,7 @@ namespace detail {
 
 // The owner of the memory, a heap or a table, says what the numbers mean.
 struct Ask {
-  u32 least;  // a refusal holds for any ask with as much or more
-  u32 detail;
+  u32 least, detail;  // a refusal holds for any ask with as much or more of both
 };
 
 struct Answer {
@@ -57,8 +56,8 @@ struct alignas(128) Growth {
   u64 status;
   Doorbell* doorbell;
   u64 patience;  // the nanoseconds that the host has for an answer
-  u64 deadline;  // when the ask is overdue, or when its answer is no longer recent
-  u64 asked_at, asking_grid, least;
+  u64 deadline;  // when the ask is overdue, or when its grant is no longer recent
+  u64 ask, asked_at, asking_grid, answered_at;
   alignas(128) u64 chores;  // their number in the high half, and the next one in the low
   u32 chores_done;
   Answer answer;
@@ -73,7 +72,7 @@ CUDA_ALLOCATOR_FN u32 published(const Growth* growth) {
 
 CUDA_ALLOCATOR_FN bool has_passed(u64 time) { return static_cast<long long>(nanoseconds() - time) > 0; }
 
-// Whether threads wait for the host, or have only just stopped.
+// Whether threads wait for the host, or have only just got its memory.
 CUDA_ALLOCATOR_FN bool is_awaiting_host(const Growth* growth) { return !has_passed(load<relaxed>(&growth->deadline)); }
 
 // The steps of `await_growth`. Those that take a status do nothing if it has changed since.
@@ -86,11 +85,27 @@ struct Asking {
   CUDA_ALLOCATOR_FN bool is_still(GrowthStatus status) const { return load<acquire>(&growth->status) == status.bits; }
 
   // A refusal holds for calls that began before its ask, and briefly for the later ones of that grid. A full heap then
-  // costs a kernel one ask in a millisecond, and the next kernel still finds what the host has freed in between.
+  // costs a lone kernel one ask in a millisecond, and the next kernel still finds what the host has freed in between.
   CUDA_ALLOCATOR_FN bool refusal_holds(GrowthStatus status, Ask ask, u64 began_at) const {
     bool is_for_this_call = static_cast<long long>(load<acquire>(&growth->asked_at) - began_at) > 0;
-    bool is_recent = load<acquire>(&growth->asking_grid) == grid_id() && !has_passed(load<acquire>(&growth->deadline));
-    return (is_for_this_call || is_recent) && ask.least >= load<acquire>(&growth->least) && is_still(status);
+    bool is_recent = load<acquire>(&growth->asking_grid) == grid_id() &&
+                     !has_passed(load<acquire>(&growth->answered_at) + RECENT_NANOSECONDS);
+    u64 refused = load<acquire>(&growth->ask);
+    return (is_for_this_call || is_recent) && ask.least >= u32(refused) && ask.detail >= refused >> 32 &&
+           is_still(status);
+  }
+
+  CUDA_ALLOCATOR_FN bool is_overdue() const {
+    bool is_open = GrowthStatus{load<acquire>(&growth->status)}.phase() >= GrowthStatus::busy;
+    return !is_awaiting_host(growth) && is_open;
+  }
+
+  // Whether `await_growth` would now give false at once.
+  CUDA_ALLOCATOR_FN bool is_in_vain(Ask ask) const {
+    GrowthStatus status = {load<acquire>(&growth->status)};
+    if (status.phase() == GrowthStatus::refused) return refusal_holds(status, ask, nanoseconds());
+    return status.phase() == GrowthStatus::asked && !is_awaiting_host(growth) &&
+           load_from_host(&growth->doorbell->answered) != status.round();
   }
 
   CUDA_ALLOCATOR_FN bool ring(GrowthStatus status, Ask ask) const {
@@ -99,7 +114,7 @@ struct Asking {
     exchange<release>(&growth->asked_at, nanoseconds());
     exchange<release>(&growth->deadline, nanoseconds() + growth->patience);
     exchange<release>(&growth->asking_grid, grid_id());
-    exchange<release>(&growth->least, u64(ask.least));
+    exchange<release>(&growth->ask, u64(ask.detail) << 32 | ask.least);
     store_to_host(&growth->doorbell->ask, u64(ask.detail) << 32 | ask.least);
     store_to_host(&growth->doorbell->round, next.round());
     exchange<release>(&growth->status, next.in(GrowthStatus::asked).bits);
@@ -160,7 +175,8 @@ struct Asking {
 
   CUDA_ALLOCATOR_FN void conclude(u32 published, GrowthStatus::Phase phase) const {
     u32 round = GrowthStatus{load<relaxed>(&growth->status)}.round();
-    exchange<release>(&growth->deadline, nanoseconds() + RECENT_NANOSECONDS);
+    exchange<release>(&growth->answered_at, nanoseconds());
+    exchange<release>(&growth->deadline, nanoseconds() + (phase == GrowthStatus::idle ? RECENT_NANOSECONDS : 0));
     exchange<release>(&growth->status, GrowthStatus::of(published, round, phase).bits);
   }
 };

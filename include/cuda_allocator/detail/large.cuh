@@ -33,7 +33,7 @@ CUDA_ALLOCATOR_FN void* allocate_large(Region region, u32 pages, u32 alignment) 
   u32 page;
 #pragma unroll 1
   do page = take_pages(region, bottom, pages + alignment - 1);
-  while (page == HAS_GROWN);
+  while (page == TRY_AGAIN);
   if (page == NO_PAGE) return nullptr;
   u32 before = -u32(u64(region.address(page, 0)) / PAGE_BYTES) & (alignment - 1), after = alignment - 1 - before;
   if (before) return_pages(region, page, before);
@@ -49,7 +49,7 @@ CUDA_ALLOCATOR_FN bool reaches(Region region, u32 first, u32 end) {
     Extent seen = Extent::of(region);
     Region now = seen.applied_to(region);
     if (end <= now.pages) return true;
-    if (!region.grows() || obstacle(now, first, now.pages) == IN_USE) return false;
+    if (!region.grows() || free_at_end(now, now.pages - first) < now.pages - first) return false;
     if (!await_pages(now, seen, end - now.pages, ONLY_AT_END)) return false;
   }
 }

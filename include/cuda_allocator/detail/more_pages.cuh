@@ -62,6 +62,11 @@ CUDA_ALLOCATOR_FN u32 free_at_end(Region region, u32 most) {
 // What `await_pages` takes for a run that no hole would serve.
 constexpr u32 ONLY_AT_END = ~0u;
 
+CUDA_ALLOCATOR_FN bool is_host_overdue(Region region) { return Asking{&region.control()->growth}.is_overdue(); }
+
+// Whether a thread that asked for any pages now would be turned away at once.
+CUDA_ALLOCATOR_FN bool cannot_grow_now(Region region) { return Asking{&region.control()->growth}.is_in_vain({1, 1}); }
+
 // Waits until the heap has grown beyond `seen`, for which it asks for `at_end` more pages or a hole of `anywhere`.
 // False if it cannot grow.
 CUDA_ALLOCATOR_FN bool await_pages(Region region, Extent seen, u32 at_end, u32 anywhere) {

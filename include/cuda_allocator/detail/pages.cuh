@@ -90,7 +90,8 @@ CUDA_ALLOCATOR_FN u32 find_run(Buddy buddy, u32 start, u32 length) {
 
 // Whether a search for a slab's pages might succeed.
 CUDA_ALLOCATOR_OUTLINED u32 may_have_pages(Region region, u32 length) {
-  if (region.grows()) return true;
+  if (region.grows() && !cannot_grow_now(region)) return true;
+  region = present(region);
   return !PageSet::kept(region).looks_empty() || u32(load<relaxed>(&region.control()->evictions.value)) ||
          Buddy{region, top}.may_have_run(ranks_reached(length) - 1);
 }
@@ -156,35 +157,33 @@ CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 end, u32 length, bool evicts
 
 // Whether the top cursor has run out among kept slabs, in a heap that can easily be larger. Its strides leave free pages
 // behind there, and searching for those makes a repeated burst a third slower. Beyond 2 GiB, kept slabs are too few for that.
-CUDA_ALLOCATOR_FN bool is_cramped(Region region, Extent extent) {
+CUDA_ALLOCATOR_FN bool is_cramped(Region region) {
   constexpr u32 ROOMY_GROUPS = 512;
-  return extent.can_double() && region.groups < ROOMY_GROUPS &&
-         load<relaxed>(Buddy{region, top}.cursor()) >= region.pages &&
+  return region.groups < ROOMY_GROUPS && load<relaxed>(Buddy{region, top}.cursor()) >= region.pages &&
          load<relaxed>(PageSet::kept(region).word(PageSet::TOP, 0));
 }
 
-// What `take_pages` gives once the heap has grown. The caller asks again. A loop within the function would nest too deep
+// What `take_pages` gives after a wait for the host. A loop within the function would nest too deep
 // for the GPU's 16 convergence barriers, and every call site would spill some, which makes churn a twentieth slower.
-constexpr u32 HAS_GROWN = NO_PAGE - 1;
+constexpr u32 TRY_AGAIN = NO_PAGE - 1;
 
 // `find_pages`, after which a heap that grows asks the host.
 //
 // While memory is plentiful it grows rather than evict a kept slab for another. Otherwise a few threads would settle in
 // a heap that is just large enough, and open a slab for almost every call.
 CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 end, u32 length) {
-  enum { seen, wanted };
-  Parked<2> parked;
+  enum { seen, wanted, has_spared };
+  Parked<3> parked;
   Extent extent = Extent::of(region);
   region = extent.applied_to(region);
-  parked[seen] = extent.published, parked[wanted] = length;
-  bool is_small_slab = end == top && length == 1;
-  u32 page = NO_PAGE;
-  if (!is_small_slab || !is_cramped(region, extent)) {
-    page = find_pages(region, end, length, !is_small_slab || !extent.can_double());
-  }
+  bool spares = end == top && length == 1 && extent.has_plenty() && !is_host_overdue(region);
+  parked[seen] = extent.published, parked[wanted] = length, parked[has_spared] = spares;
+  u32 page = spares && is_cramped(region) ? NO_PAGE : find_pages(region, end, length, !spares);
   if (page != NO_PAGE || !parked[seen]) return page;
   length = parked[wanted];
-  return await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length) ? HAS_GROWN : NO_PAGE;
+  bool has_grown = await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length);
+  // The host has refused and so has no plenty, or is overdue. Either way the next try spares nothing.
+  return has_grown | parked[has_spared] ? TRY_AGAIN : NO_PAGE;
 }
 
 // Claims [first, end), for which it evicts the kept slabs there.

@@ -47,7 +47,7 @@ struct Reserving {
 
  private:
   // What `open_slabs` leaves in `own.page` when another lane is opening the slab. The lanes then start again.
-  static constexpr u32 HINT_IS_TAKEN = HAS_GROWN;
+  static constexpr u32 HINT_IS_TAKEN = TRY_AGAIN;
 
   CUDA_ALLOCATOR_FN bool is_active() const { return same_class; }
   CUDA_ALLOCATOR_FN bool leads() const { return is_active() && rank_in(own.peers) == 0; }
@@ -144,14 +144,14 @@ struct Reserving {
     }
     own.page = request.size().slab_pages() == 1 ? Buddy::claim_near_top_cursor(region) : NO_PAGE;
     if (own.page == NO_PAGE) own.page = parked([&] { return take_pages(region, top, request.size().slab_pages()); });
-    if (own.page < HAS_GROWN) {
+    if (own.page < TRY_AGAIN) {
       SizeClass size = request.size();
       u64 flag = !for_hint ? 0 : keeps_its_slab(region, size, request.row()) ? State::IS_YOUNG : State::IS_UNLISTED;
       State empty = {State::shape(request.kind(), size.slab_slots()) | flag};
       own.grant = Grant::of(empty, request.kind(), wanted());
       open_slab(region, own.page, size.slab_pages(), {empty.bits + State::reservation(wanted())});
     }
-    if (for_hint) exchange<relaxed>(request.hint(region), own.page < HAS_GROWN ? FIRST_SLAB + own.page : DRY);
+    if (for_hint) exchange<relaxed>(request.hint(region), own.page < TRY_AGAIN ? FIRST_SLAB + own.page : DRY);
     if (own.grant.granted() < own.grant.slab_slots()) {
       acquire_deferred();
       PageSet::with_room(region, request.kind()).insert(own.page);

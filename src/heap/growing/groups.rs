@@ -1,10 +1,10 @@
 //! The memory of a growing heap, which comes and goes in whole groups of pages.
 
-use std::{mem, ops::Range};
+use std::{mem, ops::Range, sync::Arc};
 
 use crate::{
     alloc::{
-        memory::{Mappings, reserve_to_fit},
+        memory::{Mappings, Physical, reserve_to_fit},
         pool::{Account, Charge},
     },
     error::{Error, Result},
@@ -17,6 +17,9 @@ use crate::{
         os::GRANULE,
     },
 };
+
+/// Memory, and the offset that it is for.
+type Replacement = (usize, Arc<Physical>);
 
 /// Metadata is mapped for every group below [`len`](Self::len), and pages for all of them but the holes.
 #[derive(Debug)]
@@ -68,7 +71,7 @@ impl Groups {
     /// About how many more groups could be had.
     pub(super) fn obtainable(&self) -> Result<usize> {
         let mapped: usize = self.steps().iter().map(Range::len).sum();
-        Ok((self.account.obtainable()? / GROUP_BYTES).min(self.most - mapped))
+        Ok((self.account.obtainable()? / GROUP_BYTES).min(self.most.saturating_sub(mapped)))
     }
 
     /// The groups of each mapping of pages, in order. A mapping goes only as a whole.
@@ -105,30 +108,29 @@ impl Groups {
         Ok(())
     }
 
-    /// Gives back all of a step but the runs of groups that `stay`. Those move to new memory at the same addresses,
-    /// which is briefly taken outside the limit, since a heap is most in need of this at the limit. A failure changes nothing.
+    /// A copy of a run of groups in new memory. That is outside the limit, since a heap most needs a trim at the limit.
+    pub(super) fn copy(&self, run: &Range<usize>) -> Result<Replacement> {
+        let (run, stream) = (self.offsets(run), StreamRef::default_of(&self.context));
+        let mut scratch = Mappings::reserve(&self.context, run.len(), self.granule)?;
+        scratch.map(0..run.len())?;
+        let (memory, from) = (scratch.memory_at(0).clone(), self.mappings.base() + run.start as u64);
+        // SAFETY: the scratch is ours, and the copy is waited for before it is unmapped. The driver refuses a source that
+        // is not mapped.
+        unsafe {
+            let copied = stream.copy(scratch.base(), from, run.len()).and(stream.synchronize());
+            scratch.unmap_all().and(copied).map(|()| (run.start, memory))
+        }
+    }
+
+    /// Gives back a step, and puts the copies of the runs that stay at their addresses.
     ///
     /// # Safety
     /// No work uses the step.
-    pub(super) unsafe fn thin(&mut self, step: &Range<usize>, stay: &[Range<usize>]) -> Result<()> {
-        let whole = self.offsets(step);
-        let mut copies = Vec::new();
-        for run in stay.iter().map(|run| self.offsets(run)) {
-            let stream = StreamRef::default_of(&self.context);
-            let mut scratch = Mappings::reserve(&self.context, run.len(), self.granule)?;
-            scratch.map(0..run.len())?;
-            let from = self.mappings.base() + run.start as u64;
-            // SAFETY: both ranges are mapped and ours, and the copy is waited for before the scratch is unmapped.
-            let (copied, memory) = unsafe {
-                let copied = stream.copy(scratch.base(), from, run.len()).and(stream.synchronize());
-                (copied, scratch.unmap(0)?)
-            };
-            copied?;
-            copies.extend(memory.map(|memory| (run.start, memory)));
-        }
+    pub(super) unsafe fn thin(&mut self, step: &Range<usize>, stay: Vec<Replacement>) -> Result<()> {
+        let (whole, kept) = (self.offsets(step), stay.iter().map(|(_, memory)| memory.len()).sum::<usize>());
         // SAFETY: the caller's promise.
-        unsafe { self.mappings.replace(whole.start, copies) }?;
-        self.charge.refund(whole.len() - stay.iter().map(Range::len).sum::<usize>() * GROUP_BYTES);
+        unsafe { self.mappings.replace(whole.start, stay) }?;
+        self.charge.refund(whole.len() - kept);
         Ok(())
     }
 

@@ -59,9 +59,10 @@ impl KernelHeap {
 
         pool.account().record_drops();
         let mut supplier = doorbell.lock()?;
-        let nominal = supplier.extend(1).and_then(|()| supplier.groups.obtainable());
+        supplier.extend(1)?;
+        supplier.nominal = (1 + supplier.groups.obtainable()?).min(MOST_NOMINAL_BYTES / GROUP_BYTES);
+        let nominal = supplier.nominal * GROUP_PAGES;
         drop(supplier);
-        let nominal = (1 + nominal?).min(MOST_NOMINAL_BYTES / GROUP_BYTES) * GROUP_PAGES;
         let region = Region::new(base, nominal, capabilities.multiprocessors).growing();
         let heap = Self { memory, kernels, region, size: 0 };
         heap.format_growing(&doorbell, &mut doorbell.lock()?)?;
@@ -73,7 +74,9 @@ impl KernelHeap {
             let before = supplier.groups.len();
             // No arena has more, so the sums below cannot overflow.
             supplier.extend(bytes.min(usize::MAX / 4).div_ceil(GROUP_BYTES))?;
-            self.format(self.region.with_groups(supplier.groups.len()), before * GROUP_PAGES)
+            let formatted = self.format(self.region.with_groups(supplier.groups.len()), before * GROUP_PAGES);
+            // SAFETY: kernels must not learn of groups whose metadata a failure left unwritten, and none has.
+            formatted.inspect_err(|_| _ = unsafe { supplier.groups.truncate(before) })
         })
     }
 

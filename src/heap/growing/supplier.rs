@@ -16,11 +16,11 @@ const GROUPS_IN_A_GIB: usize = (1 << 30) / GROUP_BYTES;
 pub(in crate::heap) struct Extent(pub(in crate::heap) u32);
 
 impl Extent {
-    const CAN_DOUBLE: u32 = 1 << 18;
+    const HAS_PLENTY: u32 = 1 << 18;
     const ONE_GRANT: u32 = 1 << 19;
 
     pub(in crate::heap) fn groups(self) -> usize {
-        (self.0 % Self::CAN_DOUBLE) as usize
+        (self.0 % Self::HAS_PLENTY) as usize
     }
 
     fn grants(self) -> u32 {
@@ -33,15 +33,17 @@ pub(in crate::heap) struct HeapSupplier {
     pub(in crate::heap) groups: Groups,
     /// The most bytes held.
     pub(super) peak: usize,
+    /// The groups that the heap is laid out for.
+    pub(super) nominal: usize,
     grants: u32,
-    can_double: bool,
+    has_plenty: bool,
     /// The runs of the last grant to a kernel, and the heap's length before it.
     last_grant: Option<(Vec<Range<usize>>, usize)>,
 }
 
 impl HeapSupplier {
     pub(super) fn new(groups: Groups) -> Self {
-        Self { groups, peak: 0, grants: 0, can_double: false, last_grant: None }
+        Self { groups, peak: 0, nominal: 0, grants: 0, has_plenty: false, last_grant: None }
     }
 
     /// Adds groups at the end, for the host to format.
@@ -59,14 +61,18 @@ impl HeapSupplier {
         let Some((runs, len)) = self.last_grant.take().filter(|_| is_unseen) else { return Ok(()) };
         // SAFETY: no kernel has learnt of these groups. Each run is a step of its own.
         unsafe {
-            runs.iter().try_for_each(|run| self.groups.thin(run, &[]))?;
-            self.groups.truncate(len)
+            self.groups.truncate(len)?;
+            runs.iter().filter(|run| run.start < len).try_for_each(|run| self.groups.thin(run, Vec::new()))
         }
     }
 
     /// Looks at how much the arena has left.
     pub(super) fn review(&mut self) {
-        self.can_double = self.groups.obtainable().is_ok_and(|groups| groups >= self.held_groups());
+        self.has_plenty = self.groups.obtainable().is_ok_and(|groups| self.is_plenty(groups));
+    }
+
+    fn is_plenty(&self, obtainable: usize) -> bool {
+        obtainable >= self.held_groups().max(self.nominal / 2)
     }
 
     fn held_groups(&self) -> usize {
@@ -93,7 +99,7 @@ impl HeapSupplier {
             }
         };
         let (first, end) = (runs[0].start, runs[runs.len() - 1].end);
-        self.can_double = obtainable >= self.held_groups() + runs.iter().map(Range::len).sum::<usize>();
+        self.has_plenty = self.is_plenty(obtainable.saturating_sub(runs.iter().map(Range::len).sum()));
         (self.grants, self.last_grant) = (self.grants.wrapping_add(1), Some((runs, len)));
         Ok(Grant { words: [first as u64, len as u64], chores: (end - first) as u32 })
     }
@@ -103,14 +109,14 @@ impl Supplier for HeapSupplier {
     fn answer(&mut self, ask: Ask) -> Result<Grant> {
         self.grant(ask).inspect_err(|_| {
             self.review();
-            // Kernels evict no kept slab for a single page while this is set.
-            self.can_double &= ask.least > 1;
+            // Kernels evict no kept slab for a single page while this is set, so the driver's refusal must clear it too.
+            self.has_plenty &= ask.least > 1 || ask.detail > 1;
         })
     }
 
     fn published(&self) -> u32 {
-        let can_double = if self.can_double { Extent::CAN_DOUBLE } else { 0 };
-        self.grants.wrapping_mul(Extent::ONE_GRANT) | can_double | self.groups.len() as u32
+        let has_plenty = if self.has_plenty { Extent::HAS_PLENTY } else { 0 };
+        self.grants.wrapping_mul(Extent::ONE_GRANT) | has_plenty | self.groups.len() as u32
     }
 }
 

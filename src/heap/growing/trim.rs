@@ -4,7 +4,7 @@ use std::{mem::offset_of, ops::Range};
 
 use super::{Locked, supplier::HeapSupplier};
 use crate::{
-    error::Result,
+    error::{Error, Result},
     heap::{
         KernelHeap,
         layout::{Control, GROUP_PAGES},
@@ -30,7 +30,8 @@ impl KernelHeap {
     /// ```
     ///
     /// # Errors
-    /// As for [`stats`](Self::stats). The heap then has all its blocks.
+    /// As for [`stats`](Self::stats). The heap then has all its blocks, unless the driver has refused to map
+    /// both the copies and the memory that it had just unmapped.
     pub fn trim(&mut self) -> Result<usize> {
         let Some(doorbell) = self.memory.doorbell() else { return Ok(0) };
         self.memory.wait()?;
@@ -71,11 +72,15 @@ impl KernelHeap {
             if free.is_empty() {
                 continue;
             }
+            let copies = runs(&step, &is_used, true).iter().map(|run| supplier.groups.copy(run)).collect();
+            let copies = match copies {
+                Err(error) if Error::is_out_of_memory(&error) => continue,
+                copies => copies?,
+            };
+            // In this order, a failure leaves no page in use that has no memory.
+            free.into_iter().try_for_each(|run| self.withhold(run))?;
             // SAFETY: no kernel is running, and the caller's launches keep off the blocks meanwhile.
-            match unsafe { supplier.groups.thin(&step, &runs(&step, &is_used, true)) } {
-                Err(error) if error.is_out_of_memory() => {}
-                thinned => thinned.and_then(|()| free.into_iter().try_for_each(|run| self.withhold(run)))?,
-            }
+            unsafe { supplier.groups.thin(&step, copies) }?;
         }
         Ok(())
     }

@@ -4,7 +4,9 @@
 
 use std::{
     cell::Cell,
-    fmt, ptr,
+    fmt,
+    panic::{self, AssertUnwindSafe},
+    ptr,
     sync::{
         Arc, Mutex, MutexGuard, TryLockError, Weak,
         atomic::{
@@ -51,10 +53,9 @@ pub(crate) fn kernels_may_ask() -> bool {
     DOORBELLS.load(Relaxed) != 0
 }
 
-/// The owner of the memory says what the numbers mean.
+/// The owner of the memory says what the numbers mean. A refusal holds for any ask with as much or more of both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ask {
-    /// A refusal holds for any ask with as much or more.
     pub(crate) least: u32,
     pub(crate) detail: u32,
 }
@@ -249,7 +250,8 @@ fn answer_all() -> bool {
     registry.is_polled = !registry.buffers.is_empty();
     let is_done = !registry.is_polled;
     drop(registry);
-    rung.iter().for_each(|listener| listener.answer());
+    // A bug in one supplier must not end the answers to all.
+    rung.iter().for_each(|listener| _ = panic::catch_unwind(AssertUnwindSafe(|| listener.answer())));
     is_done
 }
 

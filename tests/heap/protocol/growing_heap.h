@@ -68,9 +68,13 @@ class GrowingHeap : public TestHeap {
  private:
   bool is_hole(u32 group) const { return region.page(group * GROUP_PAGES)->state == State::shape(UNUSED, GROUP_PAGES); }
 
+  bool has_plenty() const {
+    u32 obtainable = smaller(saturating_sub(limit, held_groups()), most_groups_ - held_groups());
+    return obtainable >= larger(held_groups(), nominal_.groups / 2);
+  }
+
   u32 published() const {
-    return grants_ * 2 * Extent::CAN_DOUBLE |
-           (2 * held_groups() <= limit && has_memory_.size() < most_groups_) * Extent::CAN_DOUBLE | has_memory_.size();
+    return grants_ * 2 * Extent::HAS_PLENTY | has_plenty() * Extent::HAS_PLENTY | has_memory_.size();
   }
 
   // The first hole that is long enough and those after it, or else groups at the end.

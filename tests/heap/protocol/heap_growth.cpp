@@ -1,6 +1,8 @@
 // Growth under the seeded scheduler, with hosts that answer late, refuse or never answer.
 // Usage: heap_growth FIRST_SEED SEEDS
 #define CUDA_ALLOCATOR_WARP <simulated_warp.h>
+#include <deque>
+
 #include "growing_heap.h"
 #include "heap_workload.h"
 #include "seeds.h"
@@ -11,8 +13,10 @@ constexpr size_t GROUP_BYTES = size_t(GROUP_PAGES) * PAGE_BYTES;
 constexpr bool PATIENT = PATIENCE > 1000;
 
 struct Rig : GrowingHeap {
-  Rig(u32 seed, u32 most_groups, u64 patience)
-      : GrowingHeap(1 + seed * 7 % 90, most_groups, 1 + seed % 3, patience), random(seed), seed(seed) {
+  Rig(u32 seed, u32 most_groups, u64 patience, u32 nominal_groups = 0)
+      : GrowingHeap(nominal_groups ? nominal_groups : 1 + seed * 7 % 90, most_groups, 1 + seed % 3, patience),
+        random(seed),
+        seed(seed) {
     simulation::meanwhile = [this] { host().poll(); };
     surplus = random() % 3;
     warps = 2 + random() % 4, width = random() % 2 ? 1 + random() % 3 : 1 + random() % 32;
@@ -160,10 +164,64 @@ static void kept_slabs_stay_while_memory_is_plentiful() {
   }
 }
 
+// Lanes that fail do not queue for their hint, which would make each null as slow as there are warps.
+static void nulls_at_the_limit_are_prompt() {
+  constexpr u32 WARPS = 64, CALLS = 4;
+  Rig rig(0, 4, ENDLESS_PATIENCE);
+  rig.limit = 1;
+  while (rig.heap().malloc(PAGE_BYTES)) continue;
+  u64 steps = 0;
+  simulation::turn_nanoseconds = 10;
+  auto fail = [&](u32) {
+    for (u32 call = 0; call < CALLS; call++) REQUIRE(!rig.heap().malloc(64));
+  };
+  simulation::run(0, WARPS, 1, fail, [&] { return steps++, 0; });
+  simulation::turn_nanoseconds = TURN;
+  REQUIRE(steps < 150 * WARPS * CALLS);
+}
+
+static void a_silent_host_leaves_the_kept_slabs_to_use() {
+  Rig rig(0, 20, 100 * TURN);
+  rig.host().lateness = [] { return TestHost::NEVER; };
+  for (u32 bytes = 16; bytes <= 8192; bytes += 16) rig.heap().free(rig.heap().malloc(bytes));
+  REQUIRE(rig.failures() == 0 && rig.host().was_overdue());
+}
+
+// Regions are promised from memory that the heap has got, whatever the host had when the heap was made.
+static void regions_grow_the_heap_only_while_there_is_plenty() {
+  for (u32 limit : {4, 2000}) {
+    Rig rig(0, 2000, ENDLESS_PATIENCE, 2048);
+    rig.limit = limit;
+    std::deque<cuda_allocator::Local> locals;
+    for (u32 thread = 0; thread < 64; thread++) REQUIRE(locals.emplace_back(rig.heap(), 1 << 20).malloc(64));
+    for (u32 thread = 0; thread < 64; thread++) REQUIRE(rig.heap().malloc(100'000));
+    u64 all = 64 * region_bytes_for(rig.handle(), 1 << 20);
+    REQUIRE(limit == 4 ? rig.promised() <= 2 * GROUP_BYTES : rig.promised() == all);
+  }
+}
+
+// A block that cannot grow in place asks for nothing at the end, and a refusal there leaves the holes to others.
+static void the_end_of_the_heap_is_not_asked_for_in_vain() {
+  Rig rig(0, 8, ENDLESS_PATIENCE);
+  rig.surplus = 0;
+  Heap heap = rig.heap();
+  void *first = heap.malloc(PAGE_BYTES), *kept = heap.malloc(16), *middle = heap.malloc(5 * GROUP_BYTES);
+  void* last = heap.malloc(GROUP_BYTES);
+  heap.free(kept);
+  REQUIRE(last && !heap.realloc(first, 8 * GROUP_BYTES) && rig.held_groups() == 7);
+  REQUIRE(heap.realloc(last, 2 * GROUP_BYTES) == last);
+  heap.free(middle), rig.trim();
+  REQUIRE(heap.realloc(last, 3 * GROUP_BYTES));
+}
+
 int main(int argc, char** argv) {
   Seeds seeds(argc, argv);
   the_end_of_the_heap_is_used();
   kept_slabs_stay_while_memory_is_plentiful();
+  if (PATIENT) nulls_at_the_limit_are_prompt();
+  a_silent_host_leaves_the_kept_slabs_to_use();
+  regions_grow_the_heap_only_while_there_is_plenty();
+  the_end_of_the_heap_is_not_asked_for_in_vain();
   seeds.each([](u32 seed) {
     churn(seed);
     if (PATIENT && seed % 8 == 0) a_slow_host_costs_no_memory(seed);

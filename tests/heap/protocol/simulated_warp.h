@@ -34,8 +34,9 @@ inline std::function<void(u32)> body;
 inline Coroutine scheduler;
 inline std::mt19937 dice;
 inline u64 now;
-// The turns of earlier runs, and the number of runs so far.
-inline u64 earlier_turns, launches;
+// The time that earlier runs took, and their number.
+inline u64 earlier_nanoseconds, launches;
+inline u64 turn_nanoseconds = 1000;
 // What the host does while a lane pauses.
 inline std::function<void()> meanwhile;
 inline u32 current;
@@ -110,7 +111,7 @@ inline void run(u32 seed, u32 warps, u32 width, std::function<void(u32)> work, s
     alive.push_back(i);
   }
   running = true;
-  earlier_turns += now, launches++;
+  earlier_nanoseconds += now * turn_nanoseconds, launches++;
   for (now = 0; !alive.empty(); now++) {
     if (now > MOST_SWITCHES) fail("the lanes never finish");
     u32 choice = (in_lockstep ? now : dice()) % alive.size();
@@ -143,9 +144,9 @@ inline u32 warp_in_multiprocessor() { return simulation::warp_index() / simulati
 
 inline u32 clock_now() { return u32(simulation::running ? simulation::now : simulation::now++); }
 
-// A turn takes a microsecond.
 inline u64 nanoseconds() {
-  return 1000 * (simulation::earlier_turns + (simulation::running ? simulation::now : simulation::now++));
+  using namespace simulation;
+  return earlier_nanoseconds + turn_nanoseconds * (running ? now : now++);
 }
 inline u64 grid_id() { return 2 * simulation::launches + !simulation::running; }
 

@@ -1,6 +1,6 @@
 //! Gives idle memory back to the source.
 
-use std::{cell::Cell, mem, ops::Range, sync::Arc, time::Duration};
+use std::{cell::Cell, mem, ops::Range, sync::Arc, thread, time::Duration};
 
 use super::{Growth, PendingRelease, release_pending, shortage::may_wait};
 use crate::{
@@ -28,6 +28,8 @@ const SMALL_PAGED_STRETCH: usize = 32 << 20;
 
 /// How long a pool's drop waits for work that is not its own. A kernel could be waiting for the thread that drops it.
 const DROP_PATIENCE: Duration = Duration::from_secs(1);
+
+const TRIES_FOR_A_KERNEL: usize = 50;
 
 impl Growth {
     /// Gives back everything that holds no live block, and says how many bytes that was.
@@ -96,7 +98,15 @@ impl Growth {
 
     /// `None` if this thread must not wait for the GPU, and the lock's holder may be doing so.
     pub(super) fn lock_releasing(&self) -> Option<Releasing<'_>> {
-        if may_wait() || !self.source.release_waits {
+        if is_answering() {
+            // The holder may be held up on a stream by the kernel that has asked, but is usually about to finish.
+            (0..TRIES_FOR_A_KERNEL).find_map(|_| {
+                try_lock(&self.releasing).or_else(|| {
+                    thread::sleep(Duration::from_millis(1));
+                    None
+                })
+            })
+        } else if may_wait() || !self.source.release_waits {
             Some(lock(&self.releasing))
         } else {
             try_lock(&self.releasing)
