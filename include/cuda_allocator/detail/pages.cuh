@@ -181,9 +181,9 @@ CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 end, u32 length) {
   u32 page = spares && is_cramped(region) ? NO_PAGE : find_pages(region, end, length, !spares);
   if (page != NO_PAGE || !parked[seen]) return page;
   length = parked[wanted];
-  bool has_grown = await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length);
-  // The host has refused and so has no plenty, or is overdue. Either way the next try spares nothing.
-  return has_grown | parked[has_spared] ? TRY_AGAIN : NO_PAGE;
+  // A host that refuses has no plenty, so after that or an overdue answer the next try spares nothing.
+  u32 if_refused = parked[has_spared] ? TRY_AGAIN : NO_PAGE;
+  return await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length) ? TRY_AGAIN : if_refused;
 }
 
 // Claims [first, end), for which it evicts the kept slabs there.
