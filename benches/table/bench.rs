@@ -72,6 +72,12 @@ impl<const N: usize> Bench<N> {
         Ok(())
     }
 
+    /// The bytes that the arena holds, once it has given back what is idle.
+    pub fn reserved(&self) -> usize {
+        self.arena.trim();
+        self.arena.stats().reserved
+    }
+
     /// Makes `rows` rows with the keys from number `first` on, or with picks among `choices` of them.
     pub fn generate(&mut self, rows: usize, first: usize, choices: Option<usize>) -> Result<()> {
         self.keys.resize(rows)?;

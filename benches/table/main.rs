@@ -1,4 +1,4 @@
-//! The table that kernels insert into: new, aged, small, large and with wide keys. Needs a GPU with 20 GiB.
+//! The table that kernels insert into: new, aged, small, large, growing and with wide keys. Needs a GPU with 20 GiB.
 
 mod bench;
 #[path = "../support/mod.rs"]
@@ -78,7 +78,27 @@ fn counting<const N: usize>(bench: &mut Bench<N>, rows: usize, keys: usize, slot
     Ok(())
 }
 
-fn growth(bench: &mut Bench<1>, pairs: usize) -> Result<()> {
+/// Counts rows in a new table with room for 1,000 keys, and then again after `clear` and after `reserve`.
+fn growing<const N: usize>(bench: &mut Bench<N>, rows: usize, keys: usize) -> Result<()> {
+    bench.generate(rows, 0, Some(keys))?;
+    let [new, grown, cleared, folded, mib] = medians(REPEATS, || {
+        bench.reset(1000 * 8 / 7)?;
+        let before = bench.reserved();
+        let (new, grown) = (bench.time("tally")?, bench.time("tally")?);
+        let mib = (bench.reserved() - before) as f32 / (1 << 20) as f32;
+        bench.require_sums(rows, 2 * rows)?;
+        bench.table.clear()?;
+        let cleared = bench.time("tally")?;
+        bench.table.reserve(0)?;
+        let folded = bench.time("tally")?;
+        bench.require_sums(rows, 2 * rows).map(|()| [new, grown, cleared, folded, mib])
+    })?;
+    let name = format!("{rows} rows, {keys} keys of {} B", 8 * N);
+    println!("{name:<48}{new:>9.3}{grown:>9.3}{cleared:>9.3}{folded:>9.3}{mib:>9}");
+    Ok(())
+}
+
+fn reserving(bench: &mut Bench<1>, pairs: usize) -> Result<()> {
     bench.generate(pairs, 0, None)?;
     let [count, double] = medians(REPEATS, || {
         bench.reset(pairs * 100 / 80)?;
@@ -118,5 +138,12 @@ fn main() -> Result<()> {
     }
     counting(&mut narrow, 100 * MILLION, 10, 2000)?;
     counting(&mut narrow, MILLION, 1, 2000)?;
-    growth(&mut narrow, 10 * MILLION)
+    reserving(&mut narrow, 10 * MILLION)?;
+
+    let heading = "counting, from room for 1000 keys";
+    println!("\n{heading:<48}{:>9}{:>9}{:>9}{:>9}{:>9}", "new", "again", "cleared", "folded", "MiB");
+    for keys in [MILLION / 10, MILLION, 3 * MILLION, 10 * MILLION, 30 * MILLION] {
+        growing(&mut narrow, 100 * MILLION, keys)?;
+    }
+    growing(&mut wide, 100 * MILLION, 10 * MILLION)
 }

@@ -1,29 +1,32 @@
-// SELECT store, product, day, COUNT(*), SUM(cents) FROM sales GROUP BY store, product, day
+// SELECT city, product, day, COUNT(*), SUM(cents) FROM sales GROUP BY city, product, day
 #include <cuda_allocator.cuh>
 
-// main.rs has the same three types.
+// main.rs has the same three types. A key is plain data, so a string lies in it, padded with zeros.
 struct Group {
-  unsigned store, product, day;
+  char city[16];
+  unsigned product, day;
 };
 
 struct Sale {
-  Group group;
-  unsigned cents;
+  unsigned city_start, city_length;  // in `text`
+  unsigned product, day, cents;
 };
 
 struct Totals {
   unsigned long long sales, cents;
 };
 
-// A row that finds the table full keeps its mark in `is_left`, so a later launch can go on with just those.
-extern "C" __global__ void aggregate(cuda_allocator::Table<Group, Totals> groups, const Sale* sales, bool* is_left,
+extern "C" __global__ void aggregate(cuda_allocator::Table<Group, Totals> groups, const Sale* sales, const char* text,
                                      unsigned long long rows) {
   for (auto row : cuda_allocator::grid_stride(rows)) {
-    if (!is_left[row]) continue;
-    Totals* totals = groups.find_or_insert(sales[row].group);
-    if (!totals) continue;
-    atomicAdd(&totals->sales, 1);
-    atomicAdd(&totals->cents, sales[row].cents);
-    is_left[row] = false;
+    Sale sale = sales[row];
+    Group group = {{}, sale.product, sale.day};
+    for (unsigned i = 0; i < sizeof group.city; i++) group.city[i] = i < sale.city_length ? text[sale.city_start + i] : 0;
+
+    // It is null only if the table cannot grow, which the host's `check` reports.
+    if (Totals* totals = groups.find_or_insert(group)) {
+      atomicAdd(&totals->sales, 1);
+      atomicAdd(&totals->cents, sale.cents);
+    }
   }
 }

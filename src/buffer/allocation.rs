@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    collection::Extent,
+    collection::{Extension, Extent},
     graph::Temporaries,
     order::{AllOf, Timeline},
     storage::Storage,
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     alloc::{
         SharedPool,
-        pool::{Bundle, Fence},
+        pool::{Bundle, Fence, Fenced},
     },
     sys::{driver::doorbell::kernels_may_ask, lock},
 };
@@ -24,6 +24,7 @@ const WORTH_AN_EVENT: usize = 1 << 20;
 
 pub(super) enum Allocation {
     Block(Extent),
+    Extended(Extent, Extension),
     Blocks(Bundle),
     Storage(Storage),
 }
@@ -85,6 +86,11 @@ impl Allocation {
         match self {
             // SAFETY: the caller's promise.
             Self::Block(extent) => unsafe { pool.deallocate_after(extent.base, extent.layout, fence) },
+            Self::Extended(extent, Extension { owner, bytes }) => {
+                pool.release_later(Fenced(fence.clone(), owner), bytes);
+                // SAFETY: the fence covers the block as it does the extension.
+                unsafe { Self::Block(extent).free(pool, fence) }
+            }
             // SAFETY: the caller's promise.
             Self::Blocks(bundle) => unsafe { pool.deallocate_bundle_after(bundle, fence) },
             Self::Storage(storage) => storage.free_after(pool, fence),

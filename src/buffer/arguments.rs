@@ -114,6 +114,7 @@ unsafe impl<'a, 'b: 'a, C: IntoDevice> PushKernelArg<&'b mut OnDevice<C>> for La
     fn arg(&mut self, buffer: &'b mut OnDevice<C>) -> &mut Self {
         // This tells the timeline that no view or guard is alive.
         buffer.timeline_mut();
+        buffer.raw.collection().expect_writer();
         order_use(self, &buffer.raw.pool, buffer.timeline(), Access::Write);
         self.arg(&buffer.raw.argument)
     }

@@ -12,6 +12,7 @@ use crate::{
         pool::{Bundle, Pool},
     },
     error::{Error, Result},
+    sys::driver::stream::StreamRef,
 };
 
 /// A collection's one block, and how much of it crosses.
@@ -43,14 +44,23 @@ impl Extent {
     }
 }
 
+/// Device memory that kernels have added to a collection, or may yet add.
+pub(crate) struct Extension {
+    /// Dropping it releases the memory.
+    pub(crate) owner: Box<dyn Send + Sync>,
+    /// How much that is so far.
+    pub(crate) bytes: usize,
+}
+
 /// What the handoff needs of a collection. Being private, it seals [`IntoDevice`].
 ///
 /// # Safety
 /// The collection owns one allocator handle and at most one block, which `locate` describes and which
-/// stays put when the collection moves. Nothing else in it needs dropping, and any bytes are valid in
-/// the part that is `returned`.
+/// stays put when the collection moves. Nothing else in it needs dropping after `take_extension`, and any bytes are
+/// valid in the part that is `returned`.
 ///
-/// Or else it has many blocks of that handle's pool, in pinned or managed memory, and overrides all the provided methods.
+/// Or else it has many blocks of that handle's pool, in pinned or managed memory, and overrides the methods that
+/// concern those.
 pub(crate) unsafe trait Collection: Sized {
     type Handle: CudaAlloc;
     /// What a kernel receives.
@@ -76,6 +86,30 @@ pub(crate) unsafe trait Collection: Sized {
     fn take_blocks(&mut self) -> Option<Bundle> {
         None
     }
+
+    /// Uploads the [`Extension`]'s contents. After a failure the stream is idle.
+    ///
+    /// # Safety
+    /// No GPU has used the collection since `locate`.
+    unsafe fn send_extension(&mut self, _stream: StreamRef<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Downloads the [`Extension`]'s contents.
+    ///
+    /// # Safety
+    /// The block has come back, and no GPU will use the collection again.
+    unsafe fn fetch_extension(&mut self, _stream: StreamRef<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn take_extension(&mut self) -> Option<Extension> {
+        None
+    }
+
+    /// A kernel that may change the collection is about to be launched.
+    #[inline]
+    fn expect_writer(&self) {}
 }
 
 /// An array's elements, at the CPU's addresses.

@@ -33,6 +33,16 @@ impl<C: IntoDevice> OnDevice<C> {
         self.raw.argument
     }
 
+    /// Its block's contents are not to be touched.
+    pub(crate) fn collection(&self) -> &C {
+        self.raw.collection()
+    }
+
+    /// Its block is neither to be touched nor replaced.
+    pub(crate) fn collection_mut(&mut self) -> &mut C {
+        self.raw.collection_mut().0
+    }
+
     pub(crate) fn handle(&self) -> &C::Handle {
         self.raw.collection().handle()
     }

@@ -26,7 +26,7 @@ mod storage;
 mod transfer;
 mod view;
 
-pub(crate) use collection::{Collection, Extent};
+pub(crate) use collection::{Collection, Extension, Extent};
 pub use collection::{DeviceArray, IntoDevice, Refused, ZeroCopyAlloc};
 pub use completion::Completion;
 pub use graph::Graph;

@@ -158,6 +158,9 @@ impl<C: Collection> RawBuffer<C> {
             let transfer = self.transfer(self.extent.returned);
             // SAFETY: the download follows every use, and the buffer keeps everyone else away from both sides.
             unsafe { self.pool.staging().download(transfer, self.parts[0].timeline.home().get()) }?;
+            let (collection, parts) = self.collection_mut();
+            // SAFETY: that download has waited for every use, and no graph that holds the buffer is launched again.
+            unsafe { collection.fetch_extension(parts[0].timeline.home().get()) }?;
         }
         let moving: Vec<_> = self.parts.iter().filter(|part| self.prefetch(part, Location::Host)).collect();
         moving.iter().try_for_each(|part| part.timeline.home().get().synchronize())?;
@@ -184,7 +187,7 @@ impl<C: Collection> RawBuffer<C> {
     }
 
     /// After a failure, nothing that is queued touches the block.
-    fn send(&self) -> Result<()> {
+    fn send(&mut self) -> Result<()> {
         let first = self.parts[0].timeline.home().get();
         if self.backing() == Backing::Device {
             let transfer = self.transfer(self.extent.sent);
@@ -200,6 +203,9 @@ impl<C: Collection> RawBuffer<C> {
             if self.parts.len() > 1 {
                 first.synchronize()?;
             }
+            let (collection, parts) = self.collection_mut();
+            // SAFETY: nobody has had the buffer yet.
+            unsafe { collection.send_extension(parts[0].timeline.home().get()) }?;
         }
         for part in &self.parts {
             self.prefetch(part, Location::Device);
@@ -314,14 +320,15 @@ impl<C: Collection> Drop for RawBuffer<C> {
             // The rest is dropped as a field, so an item's destructor that panics finds the blocks safe already.
             (None, Some(bundle)) => Allocation::Blocks(bundle),
             (None, None) => {
-                let Some(collection) = self.collection.take() else { return };
+                let Some(mut collection) = self.collection.take() else { return };
                 if self.extent.layout.size() == 0 {
                     // The GPU never learned of the block, so the collection frees it as usual.
                     return self.parts.iter_mut().for_each(|part| part.timeline.set_shown(false));
                 }
-                // SAFETY: the block and the handle are all that the collection owns, and it is not used again.
+                let extension = collection.take_extension();
+                // SAFETY: the block and the handle are all that the collection still owns, and it is not used again.
                 drop(unsafe { ptr::read(ManuallyDrop::new(collection).handle()) });
-                Allocation::Block(self.extent)
+                extension.map_or(Allocation::Block(self.extent), |it| Allocation::Extended(self.extent, it))
             }
         };
         if driver::is_inherited() {

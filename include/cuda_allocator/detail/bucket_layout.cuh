@@ -1,12 +1,15 @@
 // The memory of a `Table`. The crate's `containers/table/layout.rs` mirrors it, and tests compare the two.
 //
-//   | Reports | bucket 0 | bucket 1 | ...                 a prime number of buckets, or one
+//   | Head | bucket 0 | bucket 1 | ...                    the first level: a prime number of buckets, or one
+//
+//   | link | bucket 0 | bucket 1 | ...                    each level that is added as the table grows
 //
 //   | tags | passes | entry 0 | ... | entry 6 | padding   a bucket, in words of 64 bits
 //
 // Entries lie beside their tags, so that a look-up usually reads one line of memory. All zeros is an empty table.
 #pragma once
 
+#include "cuda_allocator/detail/growth.cuh"
 #include "cuda_allocator/detail/hash.cuh"
 #include "cuda_allocator/detail/layout.cuh"
 
@@ -14,7 +17,7 @@ namespace cuda_allocator {
 namespace detail {
 namespace buckets {
 
-constexpr u32 WORD_BYTES = 8, HEADER_WORDS = 2, MOST_ENTRY_BYTES = 1024;
+constexpr u32 WORD_BYTES = 8, HEADER_WORDS = 2, LINK_WORDS = 2, MOST_ENTRY_BYTES = 1024;
 
 // A key lies in one of this many buckets, which keeps every call short even in a full table.
 constexpr u32 MOST_PROBES = 64;
@@ -50,24 +53,26 @@ struct Shape {
 
 // A bucket's first word.
 //
-//    63       43      42       41    36         11     6 5      0
-//   +-----------+------------+--------+-- ... -+--------+--------+
-//   |  version  | WORKS_AWAY | slot 6 |        | slot 1 | slot 0 |
-//   +-----------+------------+--------+-- ... -+--------+--------+
+//    63       44      43           42       41    36         11     6 5      0
+//   +-----------+-------------+------------+--------+-- ... -+--------+--------+
+//   |  version  | SEALED_HOME | WORKS_AWAY | slot 6 |        | slot 1 | slot 0 |
+//   +-----------+-------------+------------+--------+-- ... -+--------+--------+
 //
-//   slot        EMPTY_SLOT, BUSY_SLOT while a thread fills or erases it, or else the tag of its key's hash
-//   WORKS_AWAY  a thread is filling or erasing a slot elsewhere, for a key whose home is here
-//   version     how many such threads there have been, plus how many keys were erased from here; it wraps
+//   slot         EMPTY_SLOT, BUSY_SLOT while a thread fills or erases it, or else the tag of its key's hash
+//   WORKS_AWAY   a thread is filling or erasing a slot elsewhere, for a key whose home is here
+//   SEALED_HOME  keys of this home may lie in newer levels, and their lock has moved there
+//   version      how many threads have worked away, plus how many keys were erased from here; it wraps
 //
 // The bucket is locked while it has a busy slot or WORKS_AWAY.
 struct Tags {
   static constexpr u32 SLOT_BITS = 6, EMPTY_SLOT = 0, BUSY_SLOT = 1, FIRST_TAG = 2, KEY_TAGS = 62;
-  static constexpr u64 WORKS_AWAY = 1ull << 42, NEXT_VERSION = 1ull << 43;
+  static constexpr u64 WORKS_AWAY = 1ull << 42, SEALED_HOME = 1ull << 43, NEXT_VERSION = 1ull << 44;
   static constexpr u64 LOW_BITS = 0x1041041041, TOP_BITS = LOW_BITS << (SLOT_BITS - 1);
 
   u64 bits;
 
   CUDA_ALLOCATOR_FN bool is_locked(Shape shape) const { return (bits & WORKS_AWAY) | slots_with(BUSY_SLOT, shape); }
+  CUDA_ALLOCATOR_FN bool is_sealed() const { return bits & SEALED_HOME; }
   CUDA_ALLOCATOR_FN u32 version() const { return u32(bits / NEXT_VERSION); }
   CUDA_ALLOCATOR_FN bool has_key(u32 slot) const { return (bits >> slot * SLOT_BITS) % (1 << SLOT_BITS) >= FIRST_TAG; }
 
@@ -89,32 +94,48 @@ struct Tags {
 // full and went on, so a search can stop where its count is zero. A count that reaches this stays there.
 constexpr u32 MOST_PASSES = 255;
 
-struct Reports {
+// An array of buckets. The first level is the one that the table was made with, and each added one has the next number.
+struct Level {
+  u64* words;   // of bucket 0
+  u32 buckets;  // fewer than 2^31
+  u32 number;
+};
+
+// What comes before the first level. The host's `clear` zeroes all but `growth`.
+struct Head {
+  Growth growth;
+  alignas(128) u64 newest[LINK_WORDS];  // zeros while that is the first level
   Counter failures;
   Counter stuck;  // not zero once a thread has waited in vain for a lock
 };
 
 // The table as a kernel argument.
 struct View {
-  u64* words;  // of bucket 0
+  u64* words;  // of the first level
   u64 seed;
-  u32 buckets;  // fewer than 2^31
+  u32 buckets;
   u32 unused = 0;
 
-  CUDA_ALLOCATOR_FN Reports* reports() const { return reinterpret_cast<Reports*>(words) - 1; }
+  CUDA_ALLOCATOR_FN Head* head() const { return reinterpret_cast<Head*>(words) - 1; }
+  CUDA_ALLOCATOR_FN Level first() const { return {words, buckets, 0}; }
 };
 
-static_assert(sizeof(View) == 24 && sizeof(Reports) == 256);
+static_assert(sizeof(View) == 24 && sizeof(Head) == 640);
 
-// A key's way through the buckets: from its home, in steps of a length that also follows from its hash.
+// A key's way through the buckets of a level: from its home, in steps of a length that also follows from its hash.
 struct Probe {
-  u32 bucket, salt, distance;
+  Level level;
+  u32 bucket, position, salt, distance;
 
+  // At the key's home in the first level.
   static CUDA_ALLOCATOR_FN Probe of(View view, Shape shape, const u64* entry) {
     u64 hash = view.seed;
     for (u32 word = 0; word < shape.key_words(); word++)
       hash = hashing::mix(hash ^ (entry[word] & shape.key_mask(word)));
-    return {scaled(u32(hash >> 32), view.buckets), u32(hash), 0};
+    return Probe{{}, 0, u32(hash >> 32), u32(hash), 0}.home_in(view.first());
+  }
+  CUDA_ALLOCATOR_FN Probe home_in(Level other) const {
+    return {other, scaled(position, other.buckets), position, salt, 0};
   }
 
   CUDA_ALLOCATOR_FN u32 tag() const { return Tags::FIRST_TAG + scaled(salt << 16, Tags::KEY_TAGS); }
@@ -125,11 +146,18 @@ struct Probe {
   CUDA_ALLOCATOR_FN u32 preferred_slot(Shape shape) const { return shape.slots() % 2 + 2 * scaled(salt << 22, 3); }
 
   // False at the end of the way.
-  CUDA_ALLOCATOR_FN bool advance(View view) {
-    bucket += 1 + scaled(salt, view.buckets - 1);
-    if (bucket >= view.buckets) bucket -= view.buckets;
-    return ++distance < smaller(view.buckets, MOST_PROBES);
+  CUDA_ALLOCATOR_FN bool advance() {
+    bucket += step();
+    if (bucket >= level.buckets) bucket -= level.buckets;
+    return ++distance < smaller(level.buckets, MOST_PROBES);
   }
+  // False at the home.
+  CUDA_ALLOCATOR_FN bool retreat() {
+    if (!distance) return false;
+    bucket += (bucket < step() ? level.buckets : 0) - step();
+    return distance--;
+  }
+  CUDA_ALLOCATOR_FN u32 step() const { return 1 + scaled(salt, level.buckets - 1); }
 
   // Maps all 32 bits evenly onto the numbers below `range`.
   static CUDA_ALLOCATOR_FN u32 scaled(u32 bits, u32 range) { return u32(u64(bits) * range >> 32); }

@@ -30,7 +30,7 @@ CUDA_ALLOCATOR_FN u64 load_cached(const u64* word) {
 // These assemble to the same instructions as PTX 8.3's atomic `.b128` forms, which older compilers and drivers cannot
 // name.
 #define CUDA_ALLOCATOR_LOAD_PAIR(semantics)                                                      \
-  asm volatile("ld." semantics ".gpu.global" CUDA_ALLOCATOR_WHOLE_LINE ".v2.b64 {%0, %1}, [%2];" \
+  asm volatile("ld." semantics ".global" CUDA_ALLOCATOR_WHOLE_LINE ".v2.b64 {%0, %1}, [%2];" \
                : "=l"(pair.first), "=l"(pair.second)                                             \
                : "l"(words)                                                                      \
                : "memory")
@@ -38,8 +38,13 @@ CUDA_ALLOCATOR_FN u64 load_cached(const u64* word) {
 template <Order order>
 CUDA_ALLOCATOR_FN Pair load_pair(const u64* words) {
   Pair pair;
-  if constexpr (order == acquire) CUDA_ALLOCATOR_LOAD_PAIR("acquire");
-  else CUDA_ALLOCATOR_LOAD_PAIR("relaxed");
+  if constexpr (order == acquire) CUDA_ALLOCATOR_LOAD_PAIR("acquire.gpu");
+  else CUDA_ALLOCATOR_LOAD_PAIR("relaxed.gpu");
+  return pair;
+}
+CUDA_ALLOCATOR_FN Pair load_cached_pair(const u64* words) {
+  Pair pair;
+  CUDA_ALLOCATOR_LOAD_PAIR("relaxed.cta");
   return pair;
 }
 #undef CUDA_ALLOCATOR_LOAD_PAIR
@@ -49,6 +54,11 @@ CUDA_ALLOCATOR_FN Pair load_pair(const u64* words) {
 CUDA_ALLOCATOR_FN void store_pair(u64* words, Pair pair) {
   asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(words), "l"(pair.first), "l"(pair.second)
                : "memory");
+}
+
+// A plain store, to words that no other thread can reach yet.
+CUDA_ALLOCATOR_FN void zero_pair(u64* words) {
+  asm volatile("st.global.v2.b64 [%0], {0, 0};" ::"l"(words) : "memory");
 }
 
 template <Order order>
@@ -96,6 +106,8 @@ inline void store_pair(u64* words, Pair pair) {
 }
 
 inline u64 load_cached(const u64* word) { return load<acquire>(word); }
+inline Pair load_cached_pair(const u64* words) { return load_pair<acquire>(words); }
+inline void zero_pair(u64* words) { words[0] = words[1] = 0; }
 inline void add_fenced(u64* word, u64 amount) { fetch_add<fenced>(word, amount); }
 #endif
 

@@ -1,17 +1,17 @@
-//! A table's buckets while the CPU has them. Kernels can leave any bytes there, so this is safe code with bounded loops.
+//! A level's buckets while the CPU has them. Kernels can leave any bytes there, so this is safe code with bounded loops.
 
 #![forbid(unsafe_code)]
 
-use std::marker::PhantomData;
-
-use allocator_api2::vec::Vec;
-use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut, from_bytes, from_bytes_mut};
-
-use super::layout::{KEY_DISGUISE, Line, MOST_ENTRY_BYTES, MOST_PASSES, Probe, Reports, Shape, Tags};
-use crate::{
-    alloc::CudaAlloc,
-    error::{Error, Result},
+use std::{
+    marker::PhantomData,
+    ops::{Deref, DerefMut},
 };
+
+use bytemuck::{
+    Pod, Zeroable, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut, from_bytes, from_bytes_mut,
+};
+
+use super::layout::{Head, KEY_DISGUISE, Line, MOST_PASSES, Probe, Shape, Tags};
 
 #[derive(Clone, Copy)]
 pub(super) struct Place {
@@ -19,8 +19,10 @@ pub(super) struct Place {
     slot: usize,
 }
 
-pub(super) struct Buckets<K, V, A: CudaAlloc> {
-    pub(super) lines: Vec<Line, A>,
+/// `L` owns or borrows the lines.
+#[derive(Clone, Copy)]
+pub(super) struct Buckets<K, V, L> {
+    pub(super) lines: L,
     pub(super) count: u32,
     pub(super) seed: u64,
     entries: PhantomData<(K, V)>,
@@ -33,35 +35,19 @@ fn toggle_disguise<K: Pod>(mut key: K) -> K {
     key
 }
 
-impl<K: Pod, V: Pod, A: CudaAlloc> Buckets<K, V, A> {
-    pub(super) const SHAPE: Shape = {
-        assert!(size_of::<K>() > 0, "a table's keys have at least one byte");
-        assert!(
-            size_of::<K>() + size_of::<V>() <= MOST_ENTRY_BYTES,
-            "a key and its value have at most 1,024 bytes"
-        );
-        assert!(align_of::<V>() <= 16, "a table's values are aligned to at most 16 bytes");
-        assert!(size_of::<V>() > 0 || align_of::<V>() == 1, "a value of no size has no alignment");
-        Shape::of(size_of::<K>(), size_of::<V>())
-    };
+impl<K: Pod, V: Pod, L: Deref<Target = [Line]>> Buckets<K, V, L> {
+    const SHAPE: Shape = Shape::for_entries::<K, V>();
 
-    /// The buckets and the lines that `capacity` entries need.
-    pub(super) fn size_for(capacity: usize) -> Result<(u32, usize)> {
-        let too_many = Error::TableTooLarge { requested: capacity, max: Self::SHAPE.most_entries() };
-        let count = Self::SHAPE.buckets_for(capacity).ok_or(too_many)?;
-        Ok((count, Self::SHAPE.lines(count)))
-    }
-
-    pub(super) fn new(lines: Vec<Line, A>, count: u32, seed: u64) -> Self {
+    pub(super) fn new(lines: L, count: u32, seed: u64) -> Self {
         Self { lines, count, seed, entries: PhantomData }
     }
 
-    pub(super) fn reports(&self) -> &Reports {
-        from_bytes(&self.bytes()[..size_of::<Reports>()])
+    pub(super) fn borrowed(&self) -> Buckets<K, V, &[Line]> {
+        Buckets::new(&self.lines, self.count, self.seed)
     }
 
-    pub(super) fn reports_mut(&mut self) -> &mut Reports {
-        from_bytes_mut(&mut self.bytes_mut()[..size_of::<Reports>()])
+    pub(super) fn head(&self) -> &Head {
+        from_bytes(&self.bytes()[..size_of::<Head>()])
     }
 
     pub(super) fn find(&self, key: &K) -> Option<Place> {
@@ -83,6 +69,61 @@ impl<K: Pod, V: Pod, A: CudaAlloc> Buckets<K, V, A> {
         None
     }
 
+    pub(super) fn key(&self, place: Place) -> K {
+        toggle_disguise(bytemuck::pod_read_unaligned(
+            &self.bytes()[Self::SHAPE.key(place.bucket, place.slot)],
+        ))
+    }
+
+    fn probe(&self, stored: &K) -> Probe {
+        Probe::of(bytes_of(stored), self.seed, self.count)
+    }
+
+    fn tags(&self, bucket: u32) -> Tags {
+        *from_bytes(&self.bytes()[Self::SHAPE.header(bucket)..][..size_of::<Tags>()])
+    }
+
+    fn bytes(&self) -> &[u8] {
+        cast_slice(&self.lines)
+    }
+}
+
+impl<'a, K: Pod, V: Pod> Buckets<K, V, &'a [Line]> {
+    /// The places that have a key.
+    pub(super) fn places(self) -> impl Iterator<Item = Place> {
+        (0..self.count).flat_map(move |bucket| {
+            let tags = self.tags(bucket);
+            (0..Self::SHAPE.slots)
+                .filter(move |&slot| tags.has_key(slot))
+                .map(move |slot| Place { bucket, slot })
+        })
+    }
+
+    pub(super) fn value(self, place: Place) -> &'a V {
+        from_bytes(&cast_slice(self.lines)[Self::SHAPE.value(place.bucket, place.slot)])
+    }
+}
+
+impl<'a, K: Pod, V: Pod> Buckets<K, V, &'a mut [Line]> {
+    pub(super) fn into_value(self, place: Place) -> &'a mut V {
+        from_bytes_mut(&mut cast_slice_mut(self.lines)[Self::SHAPE.value(place.bucket, place.slot)])
+    }
+}
+
+impl<K: Pod, V: Pod, L: DerefMut<Target = [Line]>> Buckets<K, V, L> {
+    pub(super) fn borrowed_mut(&mut self) -> Buckets<K, V, &mut [Line]> {
+        Buckets::new(&mut self.lines, self.count, self.seed)
+    }
+
+    pub(super) fn head_mut(&mut self) -> &mut Head {
+        from_bytes_mut(&mut self.bytes_mut()[..size_of::<Head>()])
+    }
+
+    /// It zeroes the head too.
+    pub(super) fn clear(&mut self) {
+        self.lines.fill(Zeroable::zeroed());
+    }
+
     /// Adds a key that is absent. False if no bucket on its way has room.
     #[must_use]
     pub(super) fn add(&mut self, key: K, value: V) -> bool {
@@ -98,42 +139,22 @@ impl<K: Pod, V: Pod, A: CudaAlloc> Buckets<K, V, A> {
         };
         let Some(place) = probe.way().find_map(room_in) else { return false };
         self.bytes_mut()[Self::SHAPE.key(place.bucket, place.slot)].copy_from_slice(bytes_of(&stored));
-        *self.value_mut(place) = value;
+        self.bytes_mut()[Self::SHAPE.value(place.bucket, place.slot)].copy_from_slice(bytes_of(&value));
         self.mark(probe, place, probe.tag(), 1);
         true
     }
 
-    pub(super) fn remove(&mut self, key: &K) -> Option<V> {
-        let place = self.find(key)?;
-        let value = *self.value(place);
+    /// Empties the place where the key was found.
+    pub(super) fn remove(&mut self, key: &K, place: Place) -> V {
+        let value = *self.borrowed().value(place);
         // Kernels take any key that they see in a narrow entry for a live one.
         self.bytes_mut()[Self::SHAPE.entry(place.bucket, place.slot)].fill(0);
         self.mark(self.probe(&toggle_disguise(*key)), place, Tags::EMPTY_SLOT, -1);
-        Some(value)
+        value
     }
 
-    /// The places that have a key.
-    pub(super) fn places(&self) -> impl Iterator<Item = Place> {
-        (0..self.count).flat_map(|bucket| {
-            let tags = self.tags(bucket);
-            (0..Self::SHAPE.slots)
-                .filter(move |&slot| tags.has_key(slot))
-                .map(move |slot| Place { bucket, slot })
-        })
-    }
-
-    pub(super) fn key(&self, place: Place) -> K {
-        toggle_disguise(bytemuck::pod_read_unaligned(
-            &self.bytes()[Self::SHAPE.key(place.bucket, place.slot)],
-        ))
-    }
-
-    pub(super) fn value(&self, place: Place) -> &V {
-        from_bytes(&self.bytes()[Self::SHAPE.value(place.bucket, place.slot)])
-    }
-
-    pub(super) fn value_mut(&mut self, place: Place) -> &mut V {
-        from_bytes_mut(&mut self.bytes_mut()[Self::SHAPE.value(place.bucket, place.slot)])
+    pub(super) fn seal_home(&mut self, key: &K) {
+        self.tags_mut(self.probe(&toggle_disguise(*key)).home).seal();
     }
 
     /// Sets a slot's tag, and changes the key's count in each bucket that it passes on its way there.
@@ -144,20 +165,11 @@ impl<K: Pod, V: Pod, A: CudaAlloc> Buckets<K, V, A> {
                 *passes = passes.saturating_add_signed(change);
             }
         }
-        let header = &mut self.bytes_mut()[Self::SHAPE.header(place.bucket)..];
-        from_bytes_mut::<Tags>(&mut header[..size_of::<Tags>()]).set(place.slot, tag);
+        self.tags_mut(place.bucket).set(place.slot, tag);
     }
 
-    fn probe(&self, stored: &K) -> Probe {
-        Probe::of(bytes_of(stored), self.seed, self.count)
-    }
-
-    fn tags(&self, bucket: u32) -> Tags {
-        *from_bytes(&self.bytes()[Self::SHAPE.header(bucket)..][..size_of::<Tags>()])
-    }
-
-    fn bytes(&self) -> &[u8] {
-        cast_slice(&self.lines)
+    fn tags_mut(&mut self, bucket: u32) -> &mut Tags {
+        from_bytes_mut(&mut self.bytes_mut()[Self::SHAPE.header(bucket)..][..size_of::<Tags>()])
     }
 
     fn bytes_mut(&mut self) -> &mut [u8] {

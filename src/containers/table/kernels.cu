@@ -1,5 +1,5 @@
-// The kernels with which the host counts and grows a table. `on_device.rs` launches them, with a thread for each
-// bucket, from the PTX that `.ci/ptx` makes of this file. Nothing that they read can lead them outside the tables.
+// The kernels with which the host counts and rebuilds a table. `on_device.rs` launches them, with a thread for each
+// bucket of one level, from the PTX that `.ci/ptx` makes of this file. Nothing that they read can lead them outside the tables.
 #include <cuda_allocator/detail/buckets.cuh>
 
 using namespace cuda_allocator::detail;
@@ -11,7 +11,7 @@ static __device__ void for_each_entry(Buckets table, Visit visit) {
   u32 bucket = blockIdx.x * blockDim.x + threadIdx.x;
 #pragma unroll 1
   for (u32 slot = 0; bucket < table.view.buckets && slot < table.shape.slots(); slot++) {
-    if (const u64* entry = table.entry_in(bucket, slot)) visit(entry);
+    if (const u64* entry = table.entry_in(table.view.first(), bucket, slot)) visit(entry);
   }
 }
 

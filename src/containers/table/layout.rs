@@ -9,9 +9,10 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     alloc::hasher::mix,
     error::{Error, Result},
+    sys::driver::doorbell::GrowthState,
 };
 
-pub(super) const MOST_ENTRY_BYTES: usize = 1024;
+const MOST_ENTRY_BYTES: usize = 1024;
 pub(super) const KEY_DISGUISE: u64 = 0xc3a5_c85c_97cb_3127;
 pub(super) const MOST_PASSES: u8 = u8::MAX;
 const MOST_PROBES: u32 = 64;
@@ -24,16 +25,53 @@ const HEADER_BYTES: usize = 16;
 #[repr(C, align(128))]
 pub(super) struct Line([u64; 16]);
 
-/// What comes before the buckets.
+/// A level, as a link of the table's list names it.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Level {
+    pub(super) first_bucket: u64,
+    pub(super) buckets: u32,
+    pub(super) number: u32,
+}
+
+impl Level {
+    /// The level whose memory, with its head, starts at `address`.
+    pub(super) fn at(address: u64, buckets: u32, number: u32) -> Self {
+        Self { first_bucket: address + size_of::<Head>() as u64, buckets, number }
+    }
+
+    pub(super) fn address(self) -> u64 {
+        self.first_bucket - size_of::<Head>() as u64
+    }
+}
+
+/// What comes before a level's buckets. An added level uses only `older`, and the first all the rest.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Head {
+    pub(super) growth: GrowthState,
+    /// Zeros while that is the first level.
+    pub(super) newest: Level,
+    rest_of_line: [u64; 14],
+    pub(super) reports: Reports,
+    older: Level,
+}
+
+impl Head {
+    pub(super) fn linked_to(older: Level) -> Self {
+        Self { older, ..Self::zeroed() }
+    }
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Reports {
-    pub(super) failures: u64,
+    failures: u64,
     unused: [u64; 15],
     stuck: u64,
     /// Where the `count` kernel leaves its result. The header knows nothing of it.
     pub(super) count: u64,
-    padding: [u64; 14],
+    padding: [u64; 12],
 }
 
 impl Reports {
@@ -42,7 +80,7 @@ impl Reports {
     }
 }
 
-static_assertions::const_assert_eq!(size_of::<Reports>(), 2 * size_of::<Line>());
+static_assertions::const_assert_eq!(size_of::<Head>(), 5 * size_of::<Line>());
 
 /// Where an entry's parts lie, and a bucket's.
 #[derive(Clone, Copy)]
@@ -56,6 +94,19 @@ pub(super) struct Shape {
 }
 
 impl Shape {
+    pub(super) const fn for_entries<K, V>() -> Self {
+        const {
+            assert!(size_of::<K>() > 0, "a table's keys have at least one byte");
+            assert!(
+                size_of::<K>() + size_of::<V>() <= MOST_ENTRY_BYTES,
+                "a key and its value have at most 1,024 bytes"
+            );
+            assert!(align_of::<V>() <= 16, "a table's values are aligned to at most 16 bytes");
+            assert!(size_of::<V>() > 0 || align_of::<V>() == 1, "a value of no size has no alignment");
+            Self::of(size_of::<K>(), size_of::<V>())
+        }
+    }
+
     pub(super) const fn of(key_bytes: usize, value_bytes: usize) -> Self {
         let alignment = if value_bytes == 0 { 1 } else { 1 << (value_bytes | 16).trailing_zeros() };
         let value_offset = key_bytes.next_multiple_of(alignment);
@@ -65,19 +116,27 @@ impl Shape {
         Self { key_bytes, value_bytes, value_offset, entry_bytes, slots, bucket_bytes }
     }
 
-    /// How many entries are sure to fit: seven eighths of the slots.
-    pub(super) fn capacity(self, buckets: u32) -> usize {
-        buckets as usize * self.slots * 7 / 8
+    /// How many entries are sure to fit in levels of so many buckets: seven eighths of the slots.
+    pub(super) fn capacity(self, levels: impl IntoIterator<Item = u32>) -> usize {
+        levels.into_iter().map(|buckets| buckets as usize).sum::<usize>() * self.slots * 7 / 8
     }
 
-    pub(super) fn most_entries(self) -> usize {
-        self.capacity(MOST_BUCKETS)
+    /// The size of the largest level.
+    pub(super) fn most_bytes(self) -> usize {
+        self.header(MOST_BUCKETS)
     }
 
-    /// The fewest buckets with that capacity. Their number is prime, so that steps of any length reach them all.
-    pub(super) fn buckets_for(self, capacity: usize) -> Option<u32> {
-        let least = u32::try_from(capacity.checked_mul(8)?.div_ceil(self.slots * 7)).ok()?;
-        (least.max(1)..=MOST_BUCKETS).find(|&n| (2..=n.isqrt()).all(|factor| n % factor != 0))
+    /// The fewest buckets with that capacity.
+    pub(super) fn buckets_for(self, capacity: usize) -> Result<u32> {
+        let least = capacity.checked_mul(8).and_then(|it| u32::try_from(it.div_ceil(self.slots * 7)).ok());
+        let buckets = least.and_then(|least| (least.max(1)..=MOST_BUCKETS).find(is_prime_or_one));
+        buckets.ok_or(Error::TableTooLarge { requested: capacity, max: self.capacity([MOST_BUCKETS]) })
+    }
+
+    /// The most buckets that a level of `bytes` can have. Those are enough for one.
+    pub(super) fn buckets_in(self, bytes: usize) -> u32 {
+        let most = (bytes.min(self.most_bytes()) - self.header(0)) / self.bucket_bytes;
+        (1..=most as u32).rev().find(is_prime_or_one).expect("a level has room for a bucket")
     }
 
     pub(super) fn lines(self, buckets: u32) -> usize {
@@ -86,7 +145,7 @@ impl Shape {
 
     /// The offset of a bucket's tags. Its passes are the next word.
     pub(super) fn header(self, bucket: u32) -> usize {
-        size_of::<Reports>() + bucket as usize * self.bucket_bytes
+        size_of::<Head>() + bucket as usize * self.bucket_bytes
     }
 
     pub(super) fn entry(self, bucket: u32, slot: usize) -> Range<usize> {
@@ -105,6 +164,11 @@ impl Shape {
     }
 }
 
+/// With such a number of buckets, steps of any length reach them all.
+fn is_prime_or_one(&number: &u32) -> bool {
+    (2..=number.isqrt()).all(|factor| number % factor != 0)
+}
+
 /// A bucket's first word. The CPU has no use for its lock or its version.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
@@ -115,6 +179,11 @@ impl Tags {
     const FIRST_TAG: u64 = 2;
     const KEY_TAGS: u32 = 62;
     const SLOT_BITS: usize = 6;
+    const SEALED_HOME: u64 = 1 << 43;
+
+    pub(super) fn seal(&mut self) {
+        self.0 |= Self::SEALED_HOME;
+    }
 
     pub(super) fn get(self, slot: usize) -> u64 {
         (self.0 >> (slot * Self::SLOT_BITS)) % (1 << Self::SLOT_BITS)
@@ -132,7 +201,7 @@ impl Tags {
 /// A key's way through the buckets.
 #[derive(Clone, Copy)]
 pub(super) struct Probe {
-    home: u32,
+    pub(super) home: u32,
     salt: u32,
     buckets: u32,
 }

@@ -1,8 +1,11 @@
 //! A hash table that kernels insert into.
 
 mod buckets;
+mod growth;
+mod handoff;
 mod key;
 mod layout;
+mod levels;
 mod on_device;
 #[cfg(test)]
 mod tests;
@@ -14,20 +17,23 @@ use std::{
     sync::OnceLock,
 };
 
-use buckets::Buckets;
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
+use growth::Growth;
+pub use handoff::RawTable;
 use key::canonical;
-pub use on_device::RawTable;
+use layout::{Reports, Shape};
+use levels::Levels;
 
-#[cfg(doc)]
-use crate::error::Error;
 use crate::{
     alloc::{CudaAlloc, hasher::mix, vectors},
-    error::Result,
+    error::{Error, Result},
 };
 
 /// A hash table that any number of a kernel's threads insert into, update and erase from, in any of the three
 /// memories. The CPU fills and reads the same bytes.
+///
+/// In a [`DeviceArenaAlloc`](crate::DeviceArenaAlloc) it grows while a kernel runs, up to the arena's limit. Kernels
+/// cannot grow one in pinned or managed memory, or on a GPU without virtual memory management.
 ///
 /// Once [handed over](crate::IntoDevice) it is a kernel argument, which is the `Table<K, V>` of
 /// `<cuda_allocator.cuh>` in C++, and of `cuda_allocator_kernel` in Rust. It is part of `launch`'s safety
@@ -52,7 +58,12 @@ use crate::{
 /// # Ok::<(), cuda_allocator::Error>(())
 /// ```
 pub struct KernelTable<K, V, A: CudaAlloc> {
-    buckets: Buckets<K, V, A>,
+    levels: Levels<K, V, A>,
+    may_grow: bool,
+    /// A table that can grow has it from its first time with the GPU.
+    growth: Option<Growth>,
+    /// Why kernels last failed to grow the table that this one was rebuilt from.
+    earlier_cause: Option<Box<Error>>,
     /// Kernels keep no count, which every insertion would queue for. So it is counted again after they have run.
     len: OnceLock<usize>,
 }
@@ -79,28 +90,41 @@ fn next_seed(seed: u64) -> u64 {
 }
 
 impl<K: Pod, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
-    /// An empty table with room for at least `capacity` entries. To have one start out with the GPU, use
+    const SHAPE: Shape = Shape::for_entries::<K, V>();
+
+    /// An empty table with room for at least `capacity` entries before it grows. To have one start out with the GPU, use
     /// [`OnDevice::with_capacity`](crate::OnDevice::with_capacity).
     ///
     /// # Errors
     /// An allocation's, such as [`Error::LimitReached`], or [`Error::TableTooLarge`].
     pub fn with_capacity(alloc: A, capacity: usize) -> Result<Self> {
-        Self::with_seed(&alloc, capacity, random_seed())
+        Self::with_seed(&alloc, capacity, random_seed(), true)
     }
 
-    fn with_seed(alloc: &A, capacity: usize, seed: u64) -> Result<Self> {
-        let (count, lines) = Buckets::<K, V, A>::size_for(capacity)?;
-        Ok(Self { buckets: Buckets::new(vectors::zeroed(alloc, lines)?, count, seed), len: 0.into() })
+    /// [`with_capacity`](Self::with_capacity) for a table that kernels cannot grow. [`reserve`](Self::reserve) and the
+    /// CPU's insertions still do.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn with_fixed_capacity(alloc: A, capacity: usize) -> Result<Self> {
+        Self::with_seed(&alloc, capacity, random_seed(), false)
     }
 
-    /// How many entries it has room for. Kernels can put in up to a seventh more, ever more slowly.
+    fn with_seed(alloc: &A, capacity: usize, seed: u64, may_grow: bool) -> Result<Self> {
+        let buckets = Self::SHAPE.buckets_for(capacity)?;
+        let levels = Levels::new(vectors::zeroed(alloc, Self::SHAPE.lines(buckets))?, buckets, seed);
+        Ok(Self { levels, may_grow, growth: None, earlier_cause: None, len: 0.into() })
+    }
+
+    /// How many entries it has room for with no more memory. Kernels that cannot grow it can put in up to a seventh
+    /// more, ever more slowly. Once they have grown it, they do so again somewhat ahead of need.
     pub fn capacity(&self) -> usize {
-        Buckets::<K, V, A>::SHAPE.capacity(self.buckets.count)
+        self.levels.capacity()
     }
 
     /// The number of entries. The first call after the GPU has had the table counts them.
     pub fn len(&self) -> usize {
-        *self.len.get_or_init(|| self.buckets.places().count())
+        *self.len.get_or_init(|| self.levels.len())
     }
 
     /// Whether there are no entries.
@@ -113,12 +137,35 @@ impl<K: Pod, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
     /// # Errors
     /// [`Error::TableDamaged`] if one failed because of damage, which more room would not mend.
     pub fn failures(&self) -> Result<u64> {
-        self.buckets.reports().failures()
+        self.levels.first.head().reports.failures()
+    }
+
+    /// Whether every insertion by kernels has found room, since the table was made or cleared.
+    ///
+    /// # Errors
+    /// [`Error::KernelCallsFailed`], which says why the table could not grow, or [`Error::TableDamaged`].
+    pub fn check(&self) -> Result<()> {
+        self.judge(&self.levels.first.head().reports)
+    }
+
+    fn judge(&self, reports: &Reports) -> Result<()> {
+        match reports.failures()? {
+            0 => Ok(()),
+            failures => Err(Error::KernelCallsFailed { failures, cause: self.cause() }),
+        }
+    }
+
+    fn cause(&self) -> Option<Box<Error>> {
+        self.growth
+            .as_ref()
+            .and_then(Growth::last_failure)
+            .map(Box::new)
+            .or_else(|| self.earlier_cause.clone())
     }
 
     /// Copies of all the entries, in no particular order.
     pub fn iter(&self) -> impl Iterator<Item = (K, V)> {
-        self.buckets.places().map(|place| (self.buckets.key(place), *self.buckets.value(place)))
+        self.levels.entries()
     }
 
     /// Copies of all the keys, in no particular order.
@@ -128,28 +175,34 @@ impl<K: Pod, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
 
     /// Removes every entry, zeroes the failures, and so mends a damaged table.
     pub fn clear(&mut self) {
-        self.buckets.lines.fill(Zeroable::zeroed());
+        self.levels.clear();
         self.len = 0.into();
     }
 
     /// Makes room for `additional` more entries. If it must grow, it at least doubles where that fits, and holds
     /// both sizes meanwhile.
     ///
+    /// A table that kernels have grown is rebuilt in one piece, in which look-ups are faster, even if it has the room.
+    /// That alone is left undone if the memory for it is refused.
+    ///
     /// # Errors
     /// As for [`with_capacity`](Self::with_capacity). The table stays as it was.
     pub fn reserve(&mut self, additional: usize) -> Result<()> {
-        grow_for(self.len().saturating_add(additional), self.capacity(), |capacity| self.rebuild(capacity))
+        let (needed, has_grown) = (self.len().saturating_add(additional), !self.levels.added.is_empty());
+        reserve_by(needed, self.capacity(), has_grown, |capacity| self.rebuild(capacity))
     }
 
     fn rebuild(&mut self, capacity: usize) -> Result<()> {
-        let mut seed = self.buckets.seed;
+        let mut seed = self.levels.first.seed;
         loop {
             seed = next_seed(seed);
-            let mut rebuilt = Self::with_seed(self.buckets.lines.allocator(), capacity, seed)?.buckets;
+            let mut rebuilt =
+                Self::with_seed(self.levels.first.lines.allocator(), capacity, seed, self.may_grow)?;
+            let levels = &mut rebuilt.levels;
             // Only damage leaves a key in two places, but then there can be too many copies for any seed.
-            if self.iter().all(|(key, value)| rebuilt.find(&key).is_some() || rebuilt.add(key, value)) {
-                *rebuilt.reports_mut() = *self.buckets.reports();
-                *self = Self { buckets: rebuilt, len: OnceLock::new() };
+            if self.iter().all(|(key, value)| levels.get(&key).is_some() || levels.add(key, value)) {
+                levels.first.head_mut().reports = self.levels.first.head().reports;
+                *self = Self { earlier_cause: self.cause(), len: OnceLock::new(), ..rebuilt };
                 return Ok(());
             }
         }
@@ -159,18 +212,18 @@ impl<K: Pod, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
 impl<K: Pod + PartialEq, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
     /// The key's value.
     pub fn get(&self, key: &K) -> Option<&V> {
-        self.buckets.find(&canonical(*key)).map(|place| self.buckets.value(place))
+        self.levels.get(&canonical(*key))
     }
 
     /// The key's value, to change.
     pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
-        self.buckets.find(&canonical(*key)).map(|place| self.buckets.value_mut(place))
+        self.levels.get_mut(&canonical(*key))
     }
 
     /// Whether the key is present.
     #[doc(alias = "contains_key")]
     pub fn contains(&self, key: &K) -> bool {
-        self.buckets.find(&canonical(*key)).is_some()
+        self.get(key).is_some()
     }
 
     /// Sets the key's value, and gives its old one. As in std, and unlike in a kernel, that replaces a value which
@@ -191,8 +244,10 @@ impl<K: Pod + PartialEq, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
         if let Some(old) = self.get_mut(&key) {
             return Ok(Some(mem::replace(old, value)));
         }
-        self.reserve(1)?;
-        while !self.buckets.add(canonical(key), value) {
+        if self.len() >= self.capacity() {
+            self.reserve(1)?;
+        }
+        while !self.levels.add(canonical(key), value) {
             self.rebuild(self.capacity())?;
         }
         self.len.get_mut().into_iter().for_each(|len| *len += 1);
@@ -202,21 +257,30 @@ impl<K: Pod + PartialEq, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
     /// Removes the key, and gives its value.
     #[doc(alias = "erase")]
     pub fn remove(&mut self, key: &K) -> Option<V> {
-        let value = self.buckets.remove(&canonical(*key))?;
+        let value = self.levels.remove(&canonical(*key))?;
         self.len.get_mut().into_iter().for_each(|len| *len -= 1);
         Some(value)
     }
 }
 
-/// Has `rebuild` double the capacity if `needed` is above it, or else settle for less and less.
-fn grow_for(needed: usize, capacity: usize, mut rebuild: impl FnMut(usize) -> Result<()>) -> Result<()> {
-    if needed <= capacity {
+/// Has `rebuild` double the capacity if `needed` is above it, or keep it if the table only has levels to fold into one.
+/// Where that is refused, it settles for less and less.
+fn reserve_by(
+    needed: usize,
+    capacity: usize,
+    has_grown: bool,
+    mut rebuild: impl FnMut(usize) -> Result<()>,
+) -> Result<()> {
+    let has_room = needed <= capacity;
+    if has_room && !has_grown {
         return Ok(());
     }
-    let mut surplus = (2 * capacity).saturating_sub(needed);
+    let mut surplus = if has_room { capacity } else { 2 * capacity }.saturating_sub(needed);
     loop {
         match rebuild(needed + surplus) {
             Err(error) if surplus > 0 && error.is_out_of_memory() => surplus /= 4,
+            Err(Error::HeldByGraph { .. } | Error::TableTooLarge { .. }) if has_room => return Ok(()),
+            Err(error) if has_room && error.is_out_of_memory() => return Ok(()),
             outcome => return outcome,
         }
     }

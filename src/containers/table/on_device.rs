@@ -2,26 +2,27 @@
 
 use std::{
     ffi::CStr,
+    iter,
     mem::{self, offset_of},
     sync::{Arc, OnceLock},
 };
 
 use allocator_api2::vec::Vec;
-use bytemuck::{Pod, Zeroable};
-use cudarc::driver::{CudaStream, DeviceRepr};
+use bytemuck::Pod;
+use cudarc::driver::CudaStream;
 
 use super::{
-    KernelTable,
-    buckets::Buckets,
-    grow_for,
-    layout::{Line, Reports},
-    next_seed, random_seed,
+    KernelTable, RawTable,
+    growth::Growth,
+    layout::{Head, Level, Line, Reports, Shape},
+    levels::Levels,
+    next_seed, random_seed, reserve_by,
 };
 #[cfg(doc)]
 use crate::error::Error;
 use crate::{
     alloc::CudaAlloc,
-    buffer::{Collection, Extent, IntoDevice, OnDevice, order::Access},
+    buffer::{Collection, OnDevice, order::Access},
     error::Result,
     sys::driver::{module::EmbeddedPtx, stream::StreamRef},
 };
@@ -30,51 +31,11 @@ static PTX: EmbeddedPtx = EmbeddedPtx::new(concat!(include_str!("../../../ptx/ta
 
 const BLOCK_THREADS: u32 = 256;
 
-/// A [`KernelTable`] as the 24 plain bytes of a kernel's `Table` or `Set`, from [`OnDevice::on_streams`]. It can be
-/// passed to a kernel or a foreign function, or be stored in a struct that one reads. It keeps nothing alive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct RawTable {
-    pub(super) first_bucket: u64,
-    pub(super) seed: u64,
-    pub(super) buckets: u64,
-}
-
-// SAFETY: it is `repr(C)` plain numbers.
-unsafe impl DeviceRepr for RawTable {}
-
-impl RawTable {
-    pub(super) fn of<K, V, A: CudaAlloc>(buckets: &Buckets<K, V, A>, address: u64) -> Self {
-        let first_bucket = address + size_of::<Reports>() as u64;
-        Self { first_bucket, seed: buckets.seed, buckets: buckets.count.into() }
-    }
-
-    fn address(self) -> u64 {
-        self.first_bucket - size_of::<Reports>() as u64
-    }
-}
-
-// SAFETY: it is a vector of plain lines, which keeps these promises, and some numbers. Only safe code reads the lines.
-unsafe impl<K: Pod, V: Pod, A: CudaAlloc> Collection for KernelTable<K, V, A> {
-    type Handle = A;
-    type Argument = RawTable;
-
-    fn handle(&self) -> &A {
-        self.buckets.lines.allocator()
-    }
-
-    fn locate(&mut self) -> Result<(Extent, RawTable)> {
-        self.len = OnceLock::new();
-        let (extent, address) = self.buckets.lines.locate()?;
-        Ok((extent, RawTable::of(&self.buckets, address)))
-    }
-}
-
-impl<K: Pod, V: Pod, A: CudaAlloc> IntoDevice for KernelTable<K, V, A> {}
-
 impl<K: Pod, V: Pod, A: CudaAlloc> OnDevice<KernelTable<K, V, A>> {
+    const SHAPE: Shape = Shape::for_entries::<K, V>();
+
     /// An empty table that starts out with the GPU, with room for at least `capacity` entries, and `stream` as its
-    /// home. In an arena it costs no RAM until `into_host`.
+    /// home. In an arena, kernels grow it as they need to, and it costs no RAM until `into_host`.
     ///
     /// ```no_run
     /// use cuda_allocator::{Device, DeviceArenaAlloc, KernelTable, OnDevice};
@@ -83,13 +44,9 @@ impl<K: Pod, V: Pod, A: CudaAlloc> OnDevice<KernelTable<K, V, A>> {
     ///
     /// let device = Device::cuda(0)?;
     /// let (arena, stream) = (DeviceArenaAlloc::new(&device)?, device.default_stream()?);
-    /// let mut counts = OnDevice::<KernelTable<u64, u32, _>>::with_capacity(arena.clone(), 1 << 20, &stream)?;
+    /// let mut counts = OnDevice::<KernelTable<u64, u32, _>>::with_capacity(arena.clone(), 0, &stream)?;
     /// launch(&mut counts);
-    /// while counts.failures()? > 0 {
-    ///     counts.reserve(counts.capacity())?;
-    ///     counts.clear()?;
-    ///     launch(&mut counts);
-    /// }
+    /// counts.check()?;
     /// println!("{:?}", counts.into_host()?.get(&7));
     /// # Ok::<(), cuda_allocator::Error>(())
     /// ```
@@ -97,25 +54,58 @@ impl<K: Pod, V: Pod, A: CudaAlloc> OnDevice<KernelTable<K, V, A>> {
     /// # Errors
     /// [`Error::TableTooLarge`], and otherwise as for [`OnDevice::zeroed`].
     pub fn with_capacity(alloc: A, capacity: usize, stream: &Arc<CudaStream>) -> Result<Self> {
-        Self::with_seed(alloc, capacity, random_seed(), stream)
+        Self::with_seed(alloc, capacity, random_seed(), true, stream)
     }
 
-    fn with_seed(alloc: A, capacity: usize, seed: u64, stream: &Arc<CudaStream>) -> Result<Self> {
-        let (count, lines) = Buckets::<K, V, A>::size_for(capacity)?;
-        let lines = OnDevice::<Vec<Line, A>>::zeroed(alloc, lines, stream)?;
-        // SAFETY: the table only holds the vector, and `locate` would give its extent and this argument.
+    /// [`with_capacity`](Self::with_capacity) for a table that kernels cannot grow. [`reserve`](Self::reserve) still
+    /// does.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn with_fixed_capacity(alloc: A, capacity: usize, stream: &Arc<CudaStream>) -> Result<Self> {
+        Self::with_seed(alloc, capacity, random_seed(), false, stream)
+    }
+
+    fn with_seed(
+        alloc: A,
+        capacity: usize,
+        seed: u64,
+        may_grow: bool,
+        stream: &Arc<CudaStream>,
+    ) -> Result<Self> {
+        let buckets = Self::SHAPE.buckets_for(capacity)?;
+        // In a loop of tables, this has the stream mark the end of the last one's work, before that of this one.
+        alloc.pool().account().release_finished();
+        let mut lines = OnDevice::<Vec<Line, A>>::zeroed(alloc, Self::SHAPE.lines(buckets), stream)?;
+        let growth = if may_grow { Growth::new(lines.handle().pool(), Self::SHAPE, buckets)? } else { None };
+        if let Some(growth) = &growth {
+            // SAFETY: the lines are the new table's, and their zeroing is the only work on them.
+            unsafe { growth.start(lines.argument(), lines.begin(Access::Write)?) }?;
+        }
+        // SAFETY: the table's block is the vector's, and `locate` would give its extent and this argument.
         Ok(unsafe {
             lines.wrap(|lines, address| {
-                let buckets = Buckets::new(lines, count, seed);
-                let argument = RawTable::of(&buckets, address);
-                (KernelTable { buckets, len: OnceLock::new() }, argument)
+                let levels = Levels::new(lines, buckets, seed);
+                let argument = RawTable::of(&levels.first, address);
+                (
+                    KernelTable { levels, may_grow, growth, earlier_cause: None, len: OnceLock::new() },
+                    argument,
+                )
             })
         })
     }
 
-    /// As [`KernelTable::capacity`].
+    /// As [`KernelTable::capacity`]. It does not wait for the kernels that may yet grow the table.
     pub fn capacity(&self) -> usize {
-        Buckets::<K, V, A>::SHAPE.capacity(self.argument().buckets as u32)
+        Self::SHAPE.capacity(self.levels(u32::MAX).map(|level| level.buckets))
+    }
+
+    /// As [`KernelTable::check`], after the work that is queued on the table. It costs one small copy.
+    ///
+    /// # Errors
+    /// [`Error::KernelCallsFailed`], and otherwise as for [`failures`](Self::failures).
+    pub fn check(&self) -> Result<()> {
+        self.collection().judge(&self.head("`check`")?.reports)
     }
 
     /// As [`KernelTable::failures`], after the work that is queued on the table. It costs one small copy.
@@ -123,7 +113,7 @@ impl<K: Pod, V: Pod, A: CudaAlloc> OnDevice<KernelTable<K, V, A>> {
     /// # Errors
     /// [`Error::TableDamaged`], [`Error::Capturing`], or [`Error::Driver`] if a kernel or a copy failed.
     pub fn failures(&self) -> Result<u64> {
-        self.reports("`failures`")?.failures()
+        self.head("`failures`")?.reports.failures()
     }
 
     /// Counts the entries with a kernel on the home stream, and waits for it. The first such kernel in a context
@@ -133,35 +123,48 @@ impl<K: Pod, V: Pod, A: CudaAlloc> OnDevice<KernelTable<K, V, A>> {
     /// [`Error::Capturing`], or [`Error::Driver`] if a kernel or a copy failed.
     pub fn count(&mut self) -> Result<usize> {
         const OPERATION: &str = "counting a table";
-        let table = self.argument();
-        let result = table.address() + offset_of!(Reports, count) as u64;
+        let first = self.argument().first_level();
+        let result = first.address() + (offset_of!(Head, reports) + offset_of!(Reports, count)) as u64;
         let home = self.begin_uncaptured(Access::Write, OPERATION)?;
         // SAFETY: the result lies in the table, which the kernel otherwise reads, and its other uses come first.
         unsafe {
             home.zero(result, size_of::<u64>())?;
-            Self::launch(c"count", home, table, [result, 0, 0])?;
+            Self::launch(c"count", home, first, [result, 0, 0])?;
         }
-        Ok(self.reports(OPERATION)?.count as usize)
+        let head = self.head(OPERATION)?;
+        if head.newest.number == 0 {
+            return Ok(head.reports.count as usize);
+        }
+        for level in self.levels(head.newest.number).skip(1) {
+            // SAFETY: as above.
+            unsafe { Self::launch(c"count", self.begin(Access::Write)?, level, [result, 0, 0]) }?;
+        }
+        Ok(self.head(OPERATION)?.reports.count as usize)
     }
 
-    /// As [`KernelTable::clear`], on the home stream. It does not wait, and can be captured.
+    /// As [`KernelTable::clear`], on the home stream. It does not wait, and can be captured. A table that has grown
+    /// keeps its memory, which kernels take back as they fill it again.
     ///
     /// # Errors
     /// [`Error::Driver`].
     pub fn clear(&mut self) -> Result<()> {
-        let table = self.argument();
-        let bytes = Buckets::<K, V, A>::SHAPE.header(table.buckets as u32);
+        // This empties the list of levels, however many the work before it adds. Kernels zero one as they list it.
+        let (first, kept) = (self.argument().first_level(), offset_of!(Head, newest));
+        let bytes = Self::SHAPE.header(first.buckets) - kept;
         // SAFETY: those are the table's bytes, and its other uses come first.
-        unsafe { self.begin(Access::Write)?.zero(table.address(), bytes) }
+        unsafe { self.begin(Access::Write)?.zero(first.address() + kept as u64, bytes) }
     }
 
     /// As [`KernelTable::reserve`], with kernels on the home stream, for which it waits. The failures keep their count.
+    /// A table that a graph holds is not rebuilt.
     ///
     /// # Errors
     /// The table stays as it was. [`Error::HeldByGraph`] if it would have to grow, and otherwise as for
     /// [`with_capacity`](Self::with_capacity) and [`count`](Self::count).
     pub fn reserve(&mut self, additional: usize) -> Result<()> {
-        grow_for(self.count()?.saturating_add(additional), self.capacity(), |capacity| self.rebuild(capacity))
+        let needed = self.count()?.saturating_add(additional);
+        let has_grown = self.levels(u32::MAX).len() > 1;
+        reserve_by(needed, self.capacity(), has_grown, |capacity| self.rebuild(capacity))
     }
 
     /// Lets kernels on several streams use the table at once. `launch` queues them on `streams`, with the table
@@ -190,6 +193,7 @@ impl<K: Pod, V: Pod, A: CudaAlloc> OnDevice<KernelTable<K, V, A>> {
         launch: impl FnOnce(RawTable) -> R,
     ) -> Result<R> {
         let table = self.argument();
+        self.collection().expect_writer();
         let _guards = self.begin_writers(streams, "`on_streams`")?;
         Ok(launch(table))
     }
@@ -197,39 +201,57 @@ impl<K: Pod, V: Pod, A: CudaAlloc> OnDevice<KernelTable<K, V, A>> {
     fn rebuild(&mut self, capacity: usize) -> Result<()> {
         const OPERATION: &str = "growing a table";
         self.refuse_if_held(OPERATION)?;
-        let (old, mut seed) = (self.argument(), self.argument().seed);
+        let (mut seed, may_grow) = (self.argument().seed, self.collection().may_grow);
+        let old = self.levels(self.head(OPERATION)?.newest.number);
         loop {
             seed = next_seed(seed);
-            let mut rebuilt = Self::with_seed(self.handle().clone(), capacity, seed, self.stream())?;
+            let mut rebuilt =
+                Self::with_seed(self.handle().clone(), capacity, seed, may_grow, self.stream())?;
             let new = rebuilt.argument();
+            let reports = |table: RawTable| table.first_level().address() + offset_of!(Head, reports) as u64;
+            let (to, from) = (reports(new), reports(self.argument()));
+            rebuilt.collection_mut().earlier_cause = self.collection().cause();
             let home = self.begin_uncaptured(Access::Read, OPERATION)?;
-            // SAFETY: both tables have this shape and this home, and their other uses come first.
-            unsafe { Self::launch(c"rehash", home, old, bytemuck::cast(new)) }?;
+            for level in old.clone() {
+                // SAFETY: both tables have this shape and this home, and their other uses come first.
+                unsafe { Self::launch(c"rehash", home, level, bytemuck::cast(new)) }?;
+            }
             if rebuilt.failures()? == 0 {
-                // SAFETY: as above, and the reports start each table.
-                unsafe { home.copy(new.address(), old.address(), size_of::<Reports>()) }?;
+                // SAFETY: as above, and both tables have their reports there.
+                unsafe { home.copy(to, from, size_of::<Reports>()) }?;
                 mem::swap(self, &mut rebuilt);
                 return Ok(());
             }
         }
     }
 
-    fn reports(&self, operation: &'static str) -> Result<Reports> {
+    fn head(&self, operation: &'static str) -> Result<Head> {
         self.download_start(operation)
     }
 
-    /// Launches a kernel of `kernels.cu`, with a thread for each of the table's buckets.
+    /// The levels up to the one of that number, as far as there are any.
+    fn levels(&self, newest: u32) -> std::vec::IntoIter<Level> {
+        let added = self.collection().added_on_device().into_iter().take(newest as usize);
+        iter::once(self.argument().first_level()).chain(added).collect::<std::vec::Vec<_>>().into_iter()
+    }
+
+    /// Launches a kernel of `kernels.cu`, with a thread for each of the level's buckets.
     ///
     /// # Safety
-    /// The table has this type's shape, and it and `more` are sound for that kernel on that stream.
-    unsafe fn launch(name: &CStr, stream: StreamRef<'_>, table: RawTable, more: [u64; 3]) -> Result<()> {
+    /// The level has this type's shape, and it and `more` are sound for that kernel on that stream.
+    unsafe fn launch(name: &CStr, stream: StreamRef<'_>, level: Level, more: [u64; 3]) -> Result<()> {
         let kernel = PTX.load(stream.context())?.kernel(name)?;
-        let ([a, b, c], shape) = (more, Buckets::<K, V, A>::SHAPE);
-        let arguments =
-            [table.first_bucket, table.buckets, shape.key_bytes as u64, shape.value_bytes as u64, a, b, c];
+        let ([a, b, c], shape) = (more, Self::SHAPE);
+        let arguments = [
+            level.first_bucket,
+            level.buckets.into(),
+            shape.key_bytes as u64,
+            shape.value_bytes as u64,
+            a,
+            b,
+            c,
+        ];
         // SAFETY: the caller's promise, and both kernels take these seven words.
-        unsafe {
-            kernel.launch(stream, (table.buckets as u32).div_ceil(BLOCK_THREADS), BLOCK_THREADS, arguments)
-        }
+        unsafe { kernel.launch(stream, level.buckets.div_ceil(BLOCK_THREADS), BLOCK_THREADS, arguments) }
     }
 }

@@ -1,9 +1,9 @@
 use std::{collections::HashMap, fmt::Debug, hash::Hash};
 
-use bytemuck::{Pod, bytes_of, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice_mut, pod_read_unaligned};
 use proptest::prelude::*;
 
-use super::{layout::Shape, *};
+use super::{buckets::Buckets, *};
 use crate::{
     alloc::PinnedAlloc,
     buffer::{Collection, IntoDevice},
@@ -15,7 +15,15 @@ use crate::{
 type Table<K, V> = KernelTable<K, V, PinnedAlloc>;
 
 fn table<K: Pod, V: Pod>(capacity: usize, seed: u64) -> Table<K, V> {
-    KernelTable::with_seed(&PinnedAlloc::new(&Device::host()).unwrap(), capacity, seed).unwrap()
+    KernelTable::with_seed(&PinnedAlloc::new(&Device::host()).unwrap(), capacity, seed, true).unwrap()
+}
+
+/// Adds empty levels of so many buckets, as kernels would have.
+fn with_levels<K: Pod, V: Pod>(mut table: Table<K, V>, levels: &[u32]) -> Table<K, V> {
+    let (shape, seed) = (Table::<K, V>::SHAPE, table.levels.first.seed);
+    let level = |&count| Buckets::new(vec![Zeroable::zeroed(); shape.lines(count)], count, seed);
+    table.levels.added = levels.iter().map(level).collect();
+    table
 }
 
 /// All ones or all zeros, but for the number at its end.
@@ -26,7 +34,8 @@ fn numbered<T: Pod>(number: u16) -> T {
 }
 
 fn agrees_with_std<K: Pod + Debug + Eq + Hash, V: Pod + Debug + Eq>(seed: u64, steps: &[(u8, u16, u16)]) {
-    let (mut table, mut model) = (table::<K, V>(0, seed), HashMap::new());
+    let (mut table, mut model) =
+        (with_levels(table::<K, V>(0, seed), &[2, 7][..seed as usize % 3]), HashMap::new());
     for &(operation, key, number) in steps {
         let (key, value) = (numbered(key), numbered(number));
         match operation {
@@ -38,7 +47,9 @@ fn agrees_with_std<K: Pod + Debug + Eq + Hash, V: Pod + Debug + Eq>(seed: u64, s
             ),
             250..255 => {
                 table.reserve(number as usize % 99).unwrap();
-                assert!(table.capacity() >= model.len() + number as usize % 99);
+                assert!(
+                    table.capacity() >= model.len() + number as usize % 99 && table.levels.added.is_empty()
+                );
             }
             255 => (_, _) = (table.clear(), model.clear()),
         }
@@ -63,7 +74,7 @@ proptest! {
     fn garbage_from_a_kernel_neither_panics_nor_hangs(words in prop::collection::vec(any::<u64>(), 1..40)) {
         let mut table = table::<u64, u64>(600, 0);
         table.locate().unwrap();
-        cast_slice_mut(&mut table.buckets.lines).iter_mut().zip(words.iter().cycle()).for_each(|(to, word): (&mut u64, _)| *to = *word);
+        cast_slice_mut(&mut table.levels.first.lines).iter_mut().zip(words.iter().cycle()).for_each(|(to, word): (&mut u64, _)| *to = *word);
         for key in table.keys().take(50).chain(0..50).collect::<Vec<_>>() {
             table.remove(&key);
             table.insert(key, 1).unwrap();
@@ -78,12 +89,33 @@ proptest! {
 fn the_capacity_is_met_with_little_to_spare() {
     for capacity in (0..3000).chain([1 << 20, 1 << 33]) {
         let shape = Shape::of(8, 8);
-        let held = shape.capacity(shape.buckets_for(capacity).unwrap());
+        let held = shape.capacity([shape.buckets_for(capacity).unwrap()]);
         assert!((capacity..=capacity + capacity / 10 + 24).contains(&held), "{capacity}");
     }
     let mut table = table::<u64, ()>(100_000, 1);
     let capacity = table.capacity();
-    assert!((0..capacity as u64).all(|key| table.buckets.add(key, ())));
+    assert!((0..capacity as u64).all(|key| table.levels.add(key, ())));
+}
+
+#[test]
+fn an_added_level_nearly_fills_its_memory() {
+    for (shape, bytes) in
+        [(Shape::of(4, 4), 2 << 20), (Shape::of(512, 512), 2 << 20), (Shape::of(8, 8), 6 << 30)]
+    {
+        let used = shape.lines(shape.buckets_in(bytes)) * size_of::<layout::Line>();
+        assert!((bytes / 20 * 19..=bytes).contains(&used), "{used} of {bytes}");
+    }
+    assert_eq!(Shape::of(4, 4).buckets_in(usize::MAX), i32::MAX as u32);
+}
+
+#[test]
+fn levels_stay_as_they_are_if_there_is_no_memory_to_fold_them() {
+    let alloc = PinnedAlloc::builder(&Device::host()).limit(2 << 20).build().unwrap();
+    let mut table = with_levels(Table::<u64, u64>::with_capacity(alloc, 0).unwrap(), &[40_009]);
+    (0..200_000).for_each(|key| assert_eq!(table.insert(key, !key), Ok(None)));
+    assert!(table.reserve(table.capacity()).unwrap_err().is_out_of_memory());
+    assert_eq!((table.reserve(1000), table.levels.added.len()), (Ok(()), 1));
+    assert!((0..200_000).all(|key| table.get(&key) == Some(&!key)));
 }
 
 #[test]
@@ -112,9 +144,16 @@ fn it_is_a_collection_that_threads_can_share() {
 
 /// The CPU and the header take turns to change one table, which fills until the header fails.
 fn agrees_with_the_header<K: Pod + Debug + Eq + Hash, V: Pod + Debug + Eq>(library: &libloading::Library) {
+    take_turns(library, table::<K, V>(150, 9));
+    take_turns(library, with_levels(table::<K, V>(10, 9), &[5, 19]));
+}
+
+fn take_turns<K: Pod + Debug + Eq + Hash, V: Pod + Debug + Eq>(
+    library: &libloading::Library,
+    mut table: Table<K, V>,
+) {
     type Call = unsafe extern "C" fn(u64, u64, u64, u32, *mut u64, usize) -> usize;
-    let (mut table, mut model) = (table::<K, V>(150, 9), HashMap::new());
-    let shape = Buckets::<K, V, PinnedAlloc>::SHAPE;
+    let (shape, mut model) = (Table::<K, V>::SHAPE, HashMap::new());
     let header = |name: &str, table: &mut Table<K, V>, key: K, value: V| {
         let mut entry = [0u64; 32];
         let bytes = cast_slice_mut::<_, u8>(&mut entry);
@@ -122,8 +161,11 @@ fn agrees_with_the_header<K: Pod + Debug + Eq + Hash, V: Pod + Debug + Eq>(libra
         bytes[shape.value(0, 0).start - shape.key(0, 0).start..][..size_of::<V>()]
             .copy_from_slice(bytes_of(&value));
         table.len = OnceLock::new();
-        let address = table.buckets.lines.as_mut_ptr().expose_provenance() as u64;
-        let [a, b, c] = bytemuck::cast(RawTable::of(&table.buckets, address));
+        let address = |lines: &mut [layout::Line]| lines.as_mut_ptr().expose_provenance() as u64;
+        let first = address(&mut table.levels.first.lines);
+        let added: Vec<_> = table.levels.added.iter_mut().map(|level| address(&mut level.lines)).collect();
+        table.levels.link(first, added);
+        let [a, b, c] = bytemuck::cast(RawTable::of(&table.levels.first, first));
         let sizes = (size_of::<K>() | size_of::<V>() << 16) as u32;
         // SAFETY: the calls take these arguments or fewer, and the table is live, at the CPU's addresses.
         unsafe {
@@ -158,6 +200,7 @@ fn agrees_with_the_header<K: Pod + Debug + Eq + Hash, V: Pod + Debug + Eq>(libra
         assert_eq!(table.get(&key), model.get(&key));
     }
     assert!(failures > 0 && table.failures() == Ok(failures));
+    assert_eq!(table.check(), Err(Error::KernelCallsFailed { failures, cause: None }));
     assert_eq!(table.iter().collect::<HashMap<_, _>>(), model);
 }
 

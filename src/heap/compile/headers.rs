@@ -39,6 +39,7 @@ pub(super) const HEADERS: &[(&str, &str)] = headers![
     "cuda_allocator/detail/key.cuh",
     "cuda_allocator/detail/large.cuh",
     "cuda_allocator/detail/layout.cuh",
+    "cuda_allocator/detail/levels.cuh",
     "cuda_allocator/detail/list_append.cuh",
     "cuda_allocator/detail/list_check.cuh",
     "cuda_allocator/detail/list_layout.cuh",

@@ -6,7 +6,7 @@ use std::{
     cell::Cell,
     fmt,
     panic::{self, AssertUnwindSafe},
-    ptr,
+    ptr, slice,
     sync::{
         Arc, Mutex, MutexGuard, TryLockError, Weak,
         atomic::{
@@ -19,7 +19,10 @@ use std::{
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Context, Feature, PinnedBuffer, is_inherited, memory::pinned_device_address, refuse_inherited};
+use super::{
+    Context, Feature, PinnedBuffer, is_inherited, memory::pinned_device_address, refuse_inherited,
+    stream::StreamRef,
+};
 use crate::{
     error::{Error, Result},
     sys::{background::Background, lock, os::PerProcess},
@@ -320,6 +323,28 @@ impl<S: Supplier> Doorbell<S> {
             patience: self.0.patience.as_nanos() as u64,
             ..GrowthState::zeroed()
         }
+    }
+
+    /// Queues the writes that make `state` of the zeros at `address`. A graph can capture them.
+    ///
+    /// # Safety
+    /// The state is from [`restart`](Self::restart). Nothing else touches its place until the stream has done this.
+    pub(crate) unsafe fn write(
+        &self,
+        state: &GrowthState,
+        address: u64,
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        if stream.is_capturing()? {
+            // Each launch of the graph counts its rounds anew, and must not take the last launch's answers.
+            // SAFETY: those are this doorbell's words, and no kernel that rings it runs meanwhile.
+            unsafe { stream.zero(state.doorbell, size_of::<Words>()) }?;
+        }
+        let words = (address..).step_by(size_of::<u32>()).zip(bytemuck::cast_slice(slice::from_ref(state)));
+        // SAFETY: the words lie within the state's place.
+        words
+            .filter(|(_, word)| **word != 0)
+            .try_for_each(|(at, &word)| unsafe { stream.write_u32(at, word) })
     }
 
     /// No ask is answered while it is held. So wait for the GPU before taking it, and not after.

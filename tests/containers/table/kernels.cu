@@ -96,6 +96,28 @@ extern "C" __global__ void add_to_set(Set<Array<u64, 2>> set, u64* added, u64 le
   }
 }
 
+// Each thread counts the 120 runs of 31 bases in one read.
+extern "C" __global__ void count_k_mers(Table<u64, u32> counts, const unsigned char* genome, const u32* starts,
+                                        u64 reads) {
+  for (u64 read : grid_stride(reads)) {
+    u64 k_mer = 0;
+    for (u32 at = 0; at < 150; at++) {
+      k_mer = (k_mer << 2 | genome[starts[read] + at]) & ~0ull >> 2;
+      if (at < 30) continue;
+      if (u32* count = counts.find_or_insert(k_mer)) atomicAdd(count, 1);
+    }
+  }
+}
+
+// Each thread inserts a new key in every round, and keeps only its last `live` ones. It counts wrong answers.
+extern "C" __global__ void turn_over(Table<u64, u64> table, u64* wrong, u32 live, u32 rounds) {
+  u64 first = u64(blockIdx.x * blockDim.x + threadIdx.x) << 32;
+  for (u32 round = 0; round < rounds; round++) {
+    if (table.insert(first + round, 0) != Insertion::added) atomicAdd(wrong, 1ull);
+    if (round >= live && !table.erase(first + round - live)) atomicAdd(wrong, 1ull);
+  }
+}
+
 // All threads insert, read and erase the keys below `fought`, and each also takes a key of its own through its life.
 // It counts wrong answers, and then each fought key's insertions less its erasures.
 template <int KEY_WORDS>

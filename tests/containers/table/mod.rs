@@ -4,6 +4,7 @@
 mod rig;
 
 mod floats;
+mod growth;
 mod host;
 #[cfg(target_os = "linux")]
 mod mock_driver;

@@ -15,8 +15,18 @@ fn fight<const N: usize, A: CudaAlloc>(
     fought: u32,
     rounds: u32,
 ) -> Result<()> {
-    let capacity = threads + fought as usize;
-    let mut table = Table::<[u64; N], u64, A>::with_capacity(alloc, capacity, &rig.stream)?;
+    let table =
+        Table::<[u64; N], u64, A>::with_fixed_capacity(alloc, threads + fought as usize, &rig.stream)?;
+    fight_in(rig, table, threads, fought, rounds)
+}
+
+fn fight_in<const N: usize>(
+    rig: &Rig,
+    mut table: Table<[u64; N], u64, impl CudaAlloc>,
+    threads: usize,
+    fought: u32,
+    rounds: u32,
+) -> Result<()> {
     let mut counts = OnDevice::from_slice(&rig.arena, &vec![0u64; 1 + fought as usize], &rig.stream)?;
     let kernel = rig.kernel(&format!("fight_{N}"));
     let mut launch = rig.stream.launch_builder(&kernel);
@@ -44,6 +54,20 @@ fn threads_that_fight_over_keys_get_right_answers() -> Result<()> {
     }
     fight::<1, _>(&rig, PinnedAlloc::new(rig.device)?, 1000, 300, 50)?;
     fight::<1, _>(&rig, ManagedAlloc::builder(rig.device).limit(64 << 20).build()?, 1000, 300, 50)
+}
+
+/// A soak: every round starts with a small table, which grows under the fight. `SOAK_ROUNDS` asks for more.
+#[test]
+#[ignore = "needs a GPU"]
+fn threads_that_fight_over_keys_while_it_grows_get_right_answers() -> Result<()> {
+    let (rig, mut random) = (Rig::new()?, fastrand::Rng::with_seed(1));
+    for _ in 0..std::env::var("SOAK_ROUNDS").map_or(20, |rounds| rounds.parse().unwrap()) {
+        let (threads, fought) = (200 << random.u32(..11), 1 << random.u32(6..20));
+        let capacity = (1 << random.u32(..16)) - 1;
+        fight_in::<1>(&rig, rig.table(capacity)?, threads, fought, 30)?;
+        fight_in::<3>(&rig, rig.table(capacity)?, threads, fought, 30)?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -121,11 +145,11 @@ fn kernels_on_two_streams_see_each_other_and_are_ordered_with_other_uses() -> Re
 
 #[test]
 #[ignore = "needs a GPU"]
-fn two_kernels_at_once_count_the_same_keys() -> Result<()> {
-    const KEYS: usize = 100_000;
+fn two_kernels_at_once_count_the_same_keys_and_grow_the_table() -> Result<()> {
+    const KEYS: usize = 200_000;
     let rig = Rig::new()?;
-    let (mut table, kernel) = (rig.table::<u64, u64>(KEYS)?, rig.kernel("apply_8_8"));
-    let (len, streams) = (40 * KEYS, [rig.stream.fork()?, rig.stream.fork()?]);
+    let (mut table, kernel) = (rig.table::<u64, u64>(0)?, rig.kernel("apply_8_8"));
+    let (len, streams) = (20 * KEYS, [rig.stream.fork()?, rig.stream.fork()?]);
     let keys: Vec<_> = (0..len).map(|row| (row % KEYS) as u64).collect();
     let arguments = |stream| -> Result<_> {
         let upload = |values: &[u64]| OnDevice::from_slice(&rig.arena, values, stream);
@@ -144,6 +168,6 @@ fn two_kernels_at_once_count_the_same_keys() -> Result<()> {
                 .map(drop)
         })
     })??;
-    assert!(sorted(table.into_host()?.iter()).into_iter().eq((0..KEYS as u64).map(|key| (key, 80))));
+    assert!(sorted(table.into_host()?.iter()).into_iter().eq((0..KEYS as u64).map(|key| (key, 40))));
     Ok(())
 }

@@ -108,6 +108,10 @@ impl Rig {
         OnDevice::with_capacity(self.arena.clone(), capacity, &self.stream)
     }
 
+    pub fn fixed_table<K: Pod, V: Pod>(&self, capacity: usize) -> Result<Table<K, V>> {
+        OnDevice::with_fixed_capacity(self.arena.clone(), capacity, &self.stream)
+    }
+
     /// Makes each call on a thread of its own, and gives each one's outcome, key and value.
     pub fn apply<K: Pod, V: Pod, A: CudaAlloc>(
         &self,

@@ -14,9 +14,8 @@ const ROWS: u64 = 400_000;
 const INITIAL_COUNT: u64 = 1000;
 
 /// The totals are those of the rows that were not refused. It gives how many were.
-fn refusals<K: Numbered>(rig: &Rig, choices: u64, capacity: usize) -> Result<u64> {
+fn refusals<K: Numbered>(rig: &Rig, choices: u64, mut table: Table<K, [u64; 2]>) -> Result<u64> {
     let rows: Vec<K> = (0..ROWS).map(|row| K::numbered(((row * 0x9e37_79b9) >> 8) % choices)).collect();
-    let mut table = rig.table::<K, [u64; 2]>(capacity)?;
     let keys = OnDevice::from_slice(&rig.arena, &rows, &rig.stream)?;
     let mut refused = OnDevice::from_slice(&rig.arena, &vec![0u32; rows.len()], &rig.stream)?;
     let kernel = rig.kernel(&format!("add_up_{}", size_of::<K>()));
@@ -39,11 +38,11 @@ fn refusals<K: Numbered>(rig: &Rig, choices: u64, capacity: usize) -> Result<u64
 
 #[test]
 #[ignore = "needs a GPU"]
-fn totals_are_right_with_fewer_keys_than_cells_and_with_more() -> Result<()> {
+fn totals_are_right_in_a_growing_table_with_fewer_keys_than_cells_and_with_more() -> Result<()> {
     let rig = Rig::new()?;
     for keys in [1, 5, 700, 100_000] {
-        assert_eq!(refusals::<u32>(&rig, keys, keys as usize)?, 0);
-        assert_eq!(refusals::<[u32; 3]>(&rig, keys, keys as usize)?, 0);
+        assert_eq!(refusals::<u32>(&rig, keys, rig.table(0)?)?, 0);
+        assert_eq!(refusals::<[u32; 3]>(&rig, keys, rig.table(0)?)?, 0);
     }
     Ok(())
 }
@@ -52,7 +51,10 @@ fn totals_are_right_with_fewer_keys_than_cells_and_with_more() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn a_full_table_refuses_rows_at_once_and_loses_no_subtotal() -> Result<()> {
     let rig = Rig::new()?;
-    assert!(refusals::<u32>(&rig, 700, 100)? > 0 && refusals::<[u32; 3]>(&rig, 700, 100)? > 0);
+    assert!(
+        refusals::<u32>(&rig, 700, rig.fixed_table(100)?)? > 0
+            && refusals::<[u32; 3]>(&rig, 700, rig.fixed_table(100)?)? > 0
+    );
     Ok(())
 }
 

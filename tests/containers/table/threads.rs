@@ -56,10 +56,10 @@ fn one_hot_key_is_added_once_and_erased_once() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU and rust-src"]
-fn a_full_table_counts_its_failures_and_grows_with_nothing_lost() -> Result<()> {
+fn a_fixed_table_counts_its_failures_and_reserves_with_nothing_lost() -> Result<()> {
     fn test<K: Numbered, V: Numbered>(rig: &Rig) -> Result<()> {
         const KEYS: u64 = 200_000;
-        let mut table = rig.table::<K, V>(10_000)?;
+        let mut table = rig.fixed_table::<K, V>(10_000)?;
         // Each key has two threads, so a failure beside a success would show.
         let results = rig.apply(&mut table, each(INSERT, (0..2 * KEYS).map(|n| n / 2)))?;
         let added = sorted(results.iter().filter(|it| it.0 == ADDED).map(|&(_, key, value)| (key, value)));

@@ -40,6 +40,8 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "seeds.h",
     "simulated_warp.h",
     "table_cases.cpp",
+    "table_growth.cpp",
+    "table_host.h",
     "table_scheduled.cpp",
     "table_script.h",
     "table_threads.cpp",
@@ -115,5 +117,6 @@ tests! {
     lists_in_random_scripts: "scripted.cpp", ["-DON_LISTS", SANITIZED, "-DCUDA_ALLOCATOR_PATIENCE=16"], ["0", "500"];
     a_table_in_one_thread: "table_cases.cpp", [SANITIZED], [];
     a_table_under_a_seeded_scheduler: "table_scheduled.cpp", [], ["0", "5000"];
+    a_growing_table_under_a_seeded_scheduler: "table_growth.cpp", [], ["0", "500"];
     a_table_under_thread_sanitizer: "table_threads.cpp", ["-fsanitize=thread"], ["10000"];
 }

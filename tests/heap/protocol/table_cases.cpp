@@ -133,7 +133,7 @@ static double probes_for_a_miss(const TestTable<u64, u64>& test) {
   for (u64 key = 0; key < 10000; key++) {
     Probe probe = test.probe(~key);
     do probes++;
-    while (probe.passes_in(test.bucket(probe.bucket)[1]) && probe.advance(test.view));
+    while (probe.passes_in(test.bucket(probe.bucket)[1]) && probe.advance());
   }
   return probes / 1e4;
 }
@@ -170,7 +170,7 @@ static void a_stray_lock_fails_changes_and_is_reported() {
   TestTable<u64, u64> test(1, 0);
   REQUIRE(test.table().insert(1, 10) == Insertion::added);
   *test.bucket(0) |= Tags::WORKS_AWAY;
-  REQUIRE(test.table().insert(2, 20) == Insertion::full && test.view.reports()->stuck.value);
+  REQUIRE(test.table().insert(2, 20) == Insertion::full && test.view.head()->stuck.value);
   REQUIRE(*test.table().find_or_insert(1) == 10 && !test.table().erase(1));
 }
 

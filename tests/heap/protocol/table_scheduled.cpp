@@ -9,7 +9,8 @@ static void churn(u32 seed) {
   u32 warps = 1 + random() % 4, width = random() % 8 ? 1 + random() % 3 : 1 + random() % 32;
   // Half the runs keep to the operations on fought keys, of which there may be just one.
   u32 shape = random(), buckets = BUCKETS[random() % 6], operations = random() % 2 ? 9 : 3, keys = 1 + random() % 4;
-  with_table_workload(shape, buckets, random(), warps * width, [&](auto& workload) {
+  with_table_workload(shape, buckets, random(), warps * width, HostKind(seed % HOST_KINDS), [&](auto& workload) {
+    simulation::meanwhile = [&] { workload.poll_host(); };
     for (u32 launch = 0; launch < 2; launch++) {
       simulation::run(seed + launch, warps, width, [&](u32 thread) {
         for (u32 step = 0; step < 4 + 60 / width; step++) {
@@ -19,6 +20,7 @@ static void churn(u32 seed) {
       workload.require_accounted();
     }
   });
+  simulation::meanwhile = {};
 }
 
 static void run_random_script(u32 seed) {

@@ -1,5 +1,5 @@
-// Runs any bytes as a program for simulated warps on a table: they choose the table, each operation and its key, and
-// the atomic at which a lane stalls. The fuzzer and `table_scheduled.cpp` share it.
+// Runs any bytes as a program for simulated warps on a table: they choose the table, its host, each operation and its
+// key, and the atomic at which a lane stalls. The fuzzer and `table_scheduled.cpp` share it.
 #pragma once
 
 #define CUDA_ALLOCATOR_WARP <simulated_warp.h>
@@ -9,7 +9,7 @@
 namespace table_script {
 
 struct Setup {
-  u8 shape, buckets, warps, width, hash_seed, schedule_seed;
+  u8 shape, buckets, warps, width, hash_seed, schedule_seed, host;
 };
 
 // One operation, for some lanes of one warp.
@@ -28,8 +28,11 @@ inline void run(const u8* bytes, size_t length) {
   const Setup& setup = script.setup;
   const std::vector<Step>& steps = script.steps;
   u32 warps = 1 + setup.warps % 4, width = 1 + setup.width % 4;
+  u32 buckets = BUCKETS[setup.buckets % 10];
+  HostKind host = HostKind(setup.host % HOST_KINDS);
 
-  with_table_workload(setup.shape, BUCKETS[setup.buckets % 10], setup.hash_seed, warps * width, [&](auto& workload) {
+  with_table_workload(setup.shape, buckets, setup.hash_seed, warps * width, host, [&](auto& workload) {
+    simulation::meanwhile = [&] { workload.poll_host(); };
     Stalls stalls(warps * 32);
     auto work = [&](u32 thread) {
       u32 warp = thread / 32, lane = thread % 32;
@@ -43,6 +46,7 @@ inline void run(const u8* bytes, size_t length) {
     simulation::run(setup.schedule_seed, warps, width, work, stalls.delays());
     workload.require_accounted();
   });
+  simulation::meanwhile = {};
 }
 
 }  // namespace table_script

@@ -16,7 +16,7 @@ class TableWorkload {
   static constexpr u32 EACH = 4, FOUGHT = 0, COUNTED = EACH, ABSENT = 2 * EACH, OWN = 3 * EACH;
 
  public:
-  TableWorkload(u32 buckets, u64 seed, u32 threads) : test_(buckets, seed), threads_(threads) {
+  TableWorkload(u32 buckets, u64 seed, u32 threads, HostKind host) : test_(buckets, seed, host), threads_(threads) {
     // Few tags make threads compare many keys. The first key is the one that an empty entry seems to hold.
     for (u64 number = 0; keys_.size() < OWN + EACH * threads; number++) {
       K key = {Word(KEY_DISGUISE)};
@@ -71,6 +71,8 @@ class TableWorkload {
     }
   }
 
+  void poll_host() const { test_.poll_host(); }
+
   // For when no thread is in a step.
   void require_accounted() const {
     std::map<K, V> entries = test_.validate();
@@ -87,7 +89,10 @@ class TableWorkload {
     }
     REQUIRE(entries.empty() && test_.failures() == failures);
     // Each thread may have a slot busy, beside all the keys.
-    if (keys_.size() + threads_.size() <= test_.table().slots()) REQUIRE(failures == 0);
+    if (keys_.size() + threads_.size() <= test_.view.buckets * test_.shape.slots()) {
+      REQUIRE(failures == 0 && test_.levels().size() == 1);
+    }
+    if (test_.host && is_dependable(test_.host->kind)) REQUIRE(failures == 0);
   }
 
  private:
@@ -119,18 +124,18 @@ class TableWorkload {
 
 // Calls `run` with a workload for entries of one word, of two, with a wide key, or with a wide value.
 template <class Run>
-void with_table_workload(u32 shape, u32 buckets, u64 seed, u32 threads, Run run) {
+void with_table_workload(u32 shape, u32 buckets, u64 seed, u32 threads, HostKind host, Run run) {
   auto with = [&](auto&& workload) { run(workload); };
   switch (shape % 5) {
     case 0:
-      return with(TableWorkload<u32, 1, 1>(buckets, seed, threads));
+      return with(TableWorkload<u32, 1, 1>(buckets, seed, threads, host));
     case 1:
-      return with(TableWorkload<u64, 1, 1>(buckets, seed, threads));
+      return with(TableWorkload<u64, 1, 1>(buckets, seed, threads, host));
     case 2:
-      return with(TableWorkload<u32, 3, 1>(buckets, seed, threads));
+      return with(TableWorkload<u32, 3, 1>(buckets, seed, threads, host));
     case 3:
-      return with(TableWorkload<u64, 2, 1>(buckets, seed, threads));
+      return with(TableWorkload<u64, 2, 1>(buckets, seed, threads, host));
     default:
-      return with(TableWorkload<u64, 1, 3>(buckets, seed, threads));
+      return with(TableWorkload<u64, 1, 3>(buckets, seed, threads, host));
   }
 }

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use super::{Growth, shortage::Need};
 use crate::{
-    alloc::pool::{placement::Leaving, sync::lock},
+    alloc::pool::{Patience, placement::Leaving, sync::lock},
     error::{Error, Result},
 };
 
@@ -103,6 +103,13 @@ impl Account {
     pub(crate) fn record_drops(&self) {
         if !self.0.id.is_inherited() {
             self.0.budget.tenants().iter().for_each(|pool| _ = pool.settle(true, 0));
+        }
+    }
+
+    /// Releases the pool's pending memory whose events have passed, and has streams record those that are missing.
+    pub(crate) fn release_finished(&self) {
+        if !self.0.id.is_inherited() {
+            self.0.release_own_pending(Patience::Glance);
         }
     }
 

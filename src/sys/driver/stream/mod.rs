@@ -240,6 +240,16 @@ impl<'a> StreamRef<'a> {
         // SAFETY: the caller's promise.
         unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.raw)) }
     }
+
+    /// The value travels in the call, so a graph can capture it.
+    ///
+    /// # Safety
+    /// As for [`Self::zero`], of an aligned `u32`.
+    pub(crate) unsafe fn write_u32(self, address: u64, value: u32) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the address is aligned, and the caller may write there in this stream's order.
+        unsafe { call!(cuMemsetD32Async(address, value, 1, self.raw)) }
+    }
 }
 
 /// A share in a stream of cudarc's.

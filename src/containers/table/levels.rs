@@ -1,0 +1,88 @@
+//! All of a table's levels while the CPU has them. `levels.cuh` draws their list.
+
+#![forbid(unsafe_code)]
+
+use allocator_api2::vec::Vec as BlockVec;
+use bytemuck::Pod;
+
+use super::{
+    buckets::{Buckets, Place},
+    layout::{Head, Level, Line, Shape},
+};
+use crate::alloc::CudaAlloc;
+
+pub(super) struct Levels<K, V, A: CudaAlloc> {
+    pub(super) first: Buckets<K, V, BlockVec<Line, A>>,
+    /// Copies of those that kernels have added, oldest first. They lie in ordinary memory, so an arena cannot refuse
+    /// them. There are none while the GPU has the table.
+    pub(super) added: Vec<Buckets<K, V, Vec<Line>>>,
+}
+
+impl<K: Pod, V: Pod, A: CudaAlloc> Levels<K, V, A> {
+    pub(super) fn new(lines: BlockVec<Line, A>, buckets: u32, seed: u64) -> Self {
+        Self { first: Buckets::new(lines, buckets, seed), added: Vec::new() }
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        Shape::for_entries::<K, V>().capacity(self.all().map(|level| level.count))
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = (K, V)> {
+        self.all().flat_map(|level| level.places().map(move |place| (level.key(place), *level.value(place))))
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.all().map(|level| level.places().count()).sum()
+    }
+
+    pub(super) fn get(&self, key: &K) -> Option<&V> {
+        self.find(key).map(|(number, place)| self.level(number).value(place))
+    }
+
+    pub(super) fn get_mut(&mut self, key: &K) -> Option<&mut V> {
+        self.find(key).map(|(number, place)| self.level_mut(number).into_value(place))
+    }
+
+    /// Adds a key that is absent. False if no level has room on its way.
+    #[must_use]
+    pub(super) fn add(&mut self, key: K, value: V) -> bool {
+        let taker = (0..=self.added.len()).rev().find(|&number| self.level_mut(number).add(key, value));
+        // Kernels look beyond a home only if it is sealed.
+        taker.map(|number| (0..number).for_each(|older| self.level_mut(older).seal_home(&key))).is_some()
+    }
+
+    pub(super) fn remove(&mut self, key: &K) -> Option<V> {
+        self.find(key).map(|(number, place)| self.level_mut(number).remove(key, place))
+    }
+
+    pub(super) fn clear(&mut self) {
+        (0..=self.added.len()).for_each(|number| self.level_mut(number).clear());
+    }
+
+    /// Writes the list for kernels, which find the levels at these addresses.
+    pub(super) fn link(&mut self, first: u64, added: impl IntoIterator<Item = u64>) {
+        let mut newest = Level::at(first, self.first.count, 0);
+        for ((level, address), number) in self.added.iter_mut().zip(added).zip(1..) {
+            *level.head_mut() = Head::linked_to(newest);
+            newest = Level::at(address, level.count, number);
+        }
+        self.first.head_mut().newest = if newest.number == 0 { Level::default() } else { newest };
+    }
+
+    /// The newest levels have the most keys.
+    fn find(&self, key: &K) -> Option<(usize, Place)> {
+        (0..=self.added.len()).rev().find_map(|number| Some((number, self.level(number).find(key)?)))
+    }
+
+    fn all(&self) -> impl Iterator<Item = Buckets<K, V, &[Line]>> {
+        (0..=self.added.len()).map(|number| self.level(number))
+    }
+
+    fn level(&self, number: usize) -> Buckets<K, V, &[Line]> {
+        if number == 0 { self.first.borrowed() } else { self.added[number - 1].borrowed() }
+    }
+
+    fn level_mut(&mut self, number: usize) -> Buckets<K, V, &mut [Line]> {
+        if number == 0 { self.first.borrowed_mut() } else { self.added[number - 1].borrowed_mut() }
+    }
+}
