@@ -9,6 +9,7 @@
 // Entries lie beside their tags, so that a look-up usually reads one line of memory. All zeros is an empty table.
 #pragma once
 
+#include "cuda_allocator/detail/compiler.cuh"
 #include "cuda_allocator/detail/growth.cuh"
 #include "cuda_allocator/detail/hash.cuh"
 #include "cuda_allocator/detail/layout.cuh"
@@ -138,12 +139,13 @@ struct Probe {
     return {other, scaled(position, other.buckets), position, salt, 0};
   }
 
-  CUDA_ALLOCATOR_FN u32 tag() const { return Tags::FIRST_TAG + scaled(salt << 16, Tags::KEY_TAGS); }
-  CUDA_ALLOCATOR_FN u32 passes_shift() const { return salt % 8 * 8; }
+  // All that follows from the salt is `recomputed`, since a register for each would cost a kernel occupancy.
+  CUDA_ALLOCATOR_FN u32 tag() const { return Tags::FIRST_TAG + scaled(recomputed(salt) << 16, Tags::KEY_TAGS); }
+  CUDA_ALLOCATOR_FN u32 passes_shift() const { return recomputed(salt) % 8 * 8; }
   CUDA_ALLOCATOR_FN u32 passes_in(u64 passes) const { return u32(passes >> passes_shift()) & MOST_PASSES; }
 
   // A narrow entry lies in this slot or the next if it can. The two share a sector, which is the unit of the GPU's cache.
-  CUDA_ALLOCATOR_FN u32 preferred_slot(Shape shape) const { return shape.slots() % 2 + 2 * scaled(salt << 22, 3); }
+  CUDA_ALLOCATOR_FN u32 preferred_slot(Shape shape) const { return shape.slots() % 2 + 2 * scaled(recomputed(salt) << 22, 3); }
 
   // False at the end of the way.
   CUDA_ALLOCATOR_FN bool advance() {
@@ -157,7 +159,7 @@ struct Probe {
     bucket += (bucket < step() ? level.buckets : 0) - step();
     return distance--;
   }
-  CUDA_ALLOCATOR_FN u32 step() const { return 1 + scaled(salt, level.buckets - 1); }
+  CUDA_ALLOCATOR_FN u32 step() const { return 1 + scaled(recomputed(salt), level.buckets - 1); }
 
   // Maps all 32 bits evenly onto the numbers below `range`.
   static CUDA_ALLOCATOR_FN u32 scaled(u32 bits, u32 range) { return u32(u64(bits) * range >> 32); }

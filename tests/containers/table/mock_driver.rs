@@ -1,8 +1,169 @@
 //! A table against the mock driver.
 
-use cuda_allocator::{Error, IntoDevice, KernelSet, PinnedAlloc};
+use std::{
+    ptr,
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+    thread,
+    time::{Duration, Instant},
+};
 
-use crate::support::mock::{gpus, with_mock};
+use cuda_allocator::{
+    CudaAlloc, DeviceArenaAlloc, DeviceVec, Error, Graph, IntoDevice, KernelSet, OnDevice, PinnedAlloc,
+    Result, cudarc::driver::PushKernelArg,
+};
+
+use super::rig::{Table, grid};
+use crate::support::mock::{Attribute, Mock, gpus, kernel, on_the_host, with_mock};
+
+const MIB: usize = 1 << 20;
+
+/// A level that the host has granted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Level {
+    first_bucket: u64,
+    bytes: usize,
+    number: u64,
+}
+
+/// Stands in for the kernels of the table of `u64`s that was made last. `growth.cuh` has the doorbell's words.
+struct Asker(&'static [AtomicU64; 7]);
+
+impl Asker {
+    fn new(mock: &Mock) -> Self {
+        // SAFETY: that word of the table's head is its doorbell's address, and the tests ask only while it has that.
+        Self(unsafe { &*ptr::with_exposed_provenance(on_the_host(mock.set_word(8)) as usize) })
+    }
+
+    /// Asks for the level after the first `added` ones.
+    fn ask(&self, added: u64) -> Option<Level> {
+        let ([ask, round, _, address, size, chores, answered], start) = (self.0, Instant::now());
+        ask.store(added << 32, SeqCst);
+        round.fetch_add(1, SeqCst);
+        while answered.load(SeqCst) != round.load(SeqCst) {
+            assert!(start.elapsed() < Duration::from_secs(20), "no answer came");
+            thread::yield_now();
+        }
+        let (first_bucket, size) = (address.load(SeqCst), size.load(SeqCst));
+        let level = Level { first_bucket, bytes: size as u32 as usize * 128, number: size >> 32 };
+        (chores.load(SeqCst) as u32 != 0).then_some(level)
+    }
+}
+
+fn reserved_after_trim(arena: &DeviceArenaAlloc) -> usize {
+    arena.trim();
+    arena.stats().reserved
+}
+
+#[test]
+fn levels_fill_the_limit_without_a_wait_and_go_after_the_last_kernel() {
+    with_mock(|mock| {
+        let device = mock.device(None);
+        let arena = DeviceArenaAlloc::builder(&device).limit(256 * MIB).build().unwrap();
+        let stream = device.default_stream().unwrap();
+        let ballast = DeviceVec::<u8>::zeroed(arena.clone(), 128 * MIB, &stream).unwrap();
+        let table = Table::<u64, u64>::with_capacity(arena.clone(), 0, &stream).unwrap();
+        let (asker, first_capacity) = (Asker::new(mock), table.capacity());
+        mock.busy.set(1);
+
+        let levels: Vec<_> = (0..).map_while(|added| asker.ask(added)).collect();
+        assert!(levels.iter().zip(1..).all(|(level, number)| level.number == number));
+        assert!(levels.iter().all(|level| mock.gpu_reaches(level.first_bucket, level.bytes)));
+        let bytes: usize = levels.iter().map(|level| level.bytes).sum();
+        let left = 256 * MIB - arena.stats().reserved;
+        assert!(bytes < 128 * MIB && left < bytes / 8 + 2 * MIB && levels.len() < 10, "{left} {levels:?}");
+        assert!((table.capacity() - first_capacity).abs_diff(bytes / 128 * 7 * 7 / 8) <= 1);
+        assert!(matches!(arena.last_error(), Some(Error::LimitReached { .. })) && mock.busy.get() == 1);
+
+        mock.busy.set(0);
+        drop(ballast);
+        arena.trim();
+        let last = asker.ask(levels.len() as u64).unwrap();
+
+        // A kernel that outlasts the table still gets its answers.
+        mock.busy.set(1);
+        drop(table);
+        assert!(asker.ask(last.number).is_some() && mock.gpu_reaches(last.first_bucket, last.bytes));
+        assert_eq!(reserved_after_trim(&arena), 0);
+        assert!(!mock.gpu_reaches(last.first_bucket, 1));
+    });
+}
+
+#[test]
+fn a_cleared_table_gets_its_own_levels_again_and_the_largest_first() {
+    with_mock(|mock| {
+        let device = mock.device(None);
+        let (arena, stream) = (DeviceArenaAlloc::new(&device).unwrap(), device.default_stream().unwrap());
+        let mut table = Table::<u64, u64>::with_capacity(arena.clone(), 0, &stream).unwrap();
+        let asker = Asker::new(mock);
+        let addresses = || [0, 1, 2].map(|added| asker.ask(added).unwrap().first_bucket);
+        let ([small, medium, large], reserved) = (addresses(), arena.stats().reserved);
+        table.clear().unwrap();
+        assert_eq!((addresses(), arena.stats().reserved), ([large, medium, small], reserved));
+        // A damaged table can ask for anything.
+        assert_eq!(asker.ask(u32::MAX.into()).unwrap().number, 4);
+    });
+}
+
+#[test]
+fn a_refusal_by_the_driver_leaks_nothing_and_a_later_ask_succeeds() {
+    with_mock(|mock| {
+        let device = mock.device(None);
+        let (arena, stream) = (DeviceArenaAlloc::new(&device).unwrap(), device.default_stream().unwrap());
+        let table = Table::<u64, u64>::with_capacity(arena.clone(), 0, &stream).unwrap();
+        let (asker, before) = (Asker::new(mock), (arena.stats().reserved, mock.held.get(), table.capacity()));
+        mock.exhausted.set(1);
+        assert_eq!(asker.ask(0), None);
+        assert_eq!((arena.stats().reserved, mock.held.get(), table.capacity()), before);
+        mock.exhausted.set(0);
+        assert!(asker.ask(0).is_some());
+    });
+}
+
+#[test]
+fn a_graph_keeps_the_levels_of_a_dropped_table_and_can_add_more() {
+    with_mock(|mock| {
+        let device = mock.device(None);
+        mock.relax_capture_mode();
+        let (arena, kernel) = (DeviceArenaAlloc::new(&device).unwrap(), kernel(&device));
+        let stream = device.default_stream().unwrap().fork().unwrap();
+        let make = || Table::<u64, u64>::with_capacity(arena.clone(), 0, &stream);
+        for made_before in [Some(make().unwrap()), None] {
+            // SAFETY: the mock runs no kernel.
+            let (graph, ()) = unsafe {
+                Graph::capture(&stream, || -> Result<()> {
+                    let mut table = made_before.map_or_else(make, Ok)?;
+                    stream.launch_builder(&kernel).arg(&mut table).launch(grid(1))?;
+                    Ok(())
+                })
+            }
+            .unwrap();
+            let level = Asker::new(mock).ask(0).unwrap();
+            assert!(
+                reserved_after_trim(&arena) > level.bytes
+                    && mock.gpu_reaches(level.first_bucket, level.bytes)
+            );
+            drop(graph);
+            assert_eq!(reserved_after_trim(&arena), 0);
+        }
+    });
+}
+
+#[test]
+fn a_table_that_cannot_grow_has_no_doorbell() {
+    with_mock(|mock| {
+        let device = mock.device(Some(Attribute::VirtualMemory));
+        let (unmappable, stream) =
+            (DeviceArenaAlloc::new(&device).unwrap(), device.default_stream().unwrap());
+        Table::<u64, u64>::with_capacity(unmappable, 10, &stream).unwrap();
+        OnDevice::<KernelSet<u64, _>>::with_capacity(PinnedAlloc::new(&device).unwrap(), 10, &stream)
+            .unwrap();
+        let arena = DeviceArenaAlloc::new(&mock.device(None)).unwrap();
+        Table::<u64, u64>::with_fixed_capacity(arena.clone(), 10, &stream).unwrap();
+        assert_eq!(mock.set_word(8), 0);
+        Table::<u64, u64>::with_capacity(arena, 10, &stream).unwrap();
+        assert_ne!(mock.set_word(8), 0);
+    });
+}
 
 #[test]
 fn a_table_is_not_shared_between_gpus_at_once() {

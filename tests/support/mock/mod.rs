@@ -111,6 +111,12 @@ impl Mock {
         unsafe { &**self.0.get::<*const Work>("work").unwrap() }
     }
 
+    /// The latest 64 bits that were set, a half at a time, at this place in a line of 128 bytes.
+    pub fn set_word(&self, offset: usize) -> u64 {
+        // SAFETY: the variable is as many bytes, and the thread that reads it is the one that sets words.
+        unsafe { self.0.get::<*const [u64; 16]>("set_words").unwrap().read_unaligned()[offset / 8] }
+    }
+
     /// Runs `action` while other code captures a graph, which it must not spoil.
     pub fn during_a_foreign_capture<T>(&self, action: impl FnOnce() -> T) -> T {
         self.work().graphs.fetch_add(1, SeqCst);

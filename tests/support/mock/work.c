@@ -146,6 +146,13 @@ int cuGraphExecDestroy(uintptr_t executable) { return destroy(); }
 
 int cuMemsetD8Async(uintptr_t start, unsigned char value, size_t len, uintptr_t stream) { return SUCCESS; }
 
+// The latest word that was set at each place in a line of 128 bytes.
+_Atomic unsigned set_words[32];
+
+int cuMemsetD32Async(uintptr_t start, unsigned value, size_t count, uintptr_t stream) {
+  ANSWER(&set_words[start % sizeof set_words / sizeof value], value);
+}
+
 int cuMemcpyPeerAsync(void) { return SUCCESS; }
 
 int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t len, uintptr_t stream) {
