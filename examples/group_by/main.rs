@@ -12,7 +12,7 @@ use cuda_allocator::{
 };
 
 const ROWS: u64 = 50_000_000;
-const CITIES: &str = "Accra Amsterdam Auckland Bangkok Berlin Bogotá Cairo Casablanca Chicago Delhi Istanbul \
+static CITIES: &str = "Accra Amsterdam Auckland Bangkok Berlin Bogotá Cairo Casablanca Chicago Delhi Istanbul \
     Jakarta Johannesburg Kraków Lagos Lima Lisbon London Manila Montréal Mumbai Nairobi Osaka Oslo Paris Reykjavík \
     Santiago Seoul Singapore Thessaloniki Toronto Zürich";
 

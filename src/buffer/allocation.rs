@@ -86,8 +86,8 @@ impl Allocation {
         match self {
             // SAFETY: the caller's promise.
             Self::Block(extent) => unsafe { pool.deallocate_after(extent.base, extent.layout, fence) },
-            Self::Extended(extent, Extension { owner, bytes }) => {
-                pool.release_later(Fenced(fence.clone(), owner), bytes);
+            Self::Extended(extent, Extension { owner, refund }) => {
+                pool.release_later(Fenced(fence.clone(), owner), refund);
                 // SAFETY: the fence covers the block as it does the extension.
                 unsafe { Self::Block(extent).free(pool, fence) }
             }

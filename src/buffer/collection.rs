@@ -9,7 +9,7 @@ use super::{OnDevice, Shards, Shared};
 use crate::{
     alloc::{
         CudaAlloc, ManagedAlloc, PinnedAlloc, global,
-        pool::{Bundle, Pool},
+        pool::{Bundle, Pool, Refund},
     },
     error::{Error, Result},
     sys::driver::stream::StreamRef,
@@ -48,8 +48,7 @@ impl Extent {
 pub(crate) struct Extension {
     /// Dropping it releases the memory.
     pub(crate) owner: Box<dyn Send + Sync>,
-    /// How much that is so far.
-    pub(crate) bytes: usize,
+    pub(crate) refund: Refund,
 }
 
 /// What the handoff needs of a collection. Being private, it seals [`IntoDevice`].

@@ -43,7 +43,7 @@ use growth::Growth;
 #[cfg(target_os = "linux")]
 pub(crate) use growth::Listed;
 pub use growth::without_waiting;
-pub(crate) use growth::{Account, Charge, Fenced, PendingRelease, Stationary, release_pending};
+pub(crate) use growth::{Account, Charge, Fenced, PendingRelease, Refund, Stationary, release_pending};
 pub(crate) use placement::{MAX_SPAN, PAGE};
 pub use report::{MemoryRange, RangeState, Snapshot, Stats};
 

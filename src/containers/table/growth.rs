@@ -6,7 +6,7 @@ use super::layout::{Head, Level, Shape};
 use crate::{
     alloc::{
         memory::{Mappings, Peers},
-        pool::{Account, Charge, Pool, without_waiting},
+        pool::{Account, Charge, Pool, Refund},
     },
     error::{Error, Result},
     sys::{
@@ -66,6 +66,8 @@ struct Supply {
     peers: Arc<Peers>,
     /// Those in the table's list, oldest first, and then the spare ones that a `clear` has taken out of it.
     levels: Vec<Memory>,
+    /// Their bytes, for the pool to count on once the table is dropped.
+    refund: Refund,
     grants: u32,
 }
 
@@ -76,7 +78,6 @@ impl Supply {
 
     /// Where memory is short it takes half of what is left, and then settles for less and less.
     fn new_level(&self) -> Result<Memory> {
-        self.account.release_finished();
         let held = self.first_bytes + self.bytes();
         let whole = |bytes: usize| bytes.clamp(1, self.shape.most_bytes()).next_multiple_of(GRANULE);
         let least = whole(least_after(held));
@@ -108,8 +109,8 @@ impl Supplier for Supply {
             self.levels.sort_by_key(|level| Reverse(level.buckets));
         }
         if index == self.levels.len() {
-            let level = without_waiting(|| self.new_level())?;
-            self.levels.push(level);
+            self.levels.push(self.new_level()?);
+            self.refund.set(self.bytes());
         }
         self.grants = self.grants.wrapping_add(1);
         let memory = &self.levels[index];
@@ -130,7 +131,15 @@ impl Growth {
     pub(super) fn new(pool: &Pool, shape: Shape, first_buckets: u32) -> Result<Option<Self>> {
         let Some(peers) = pool.peers().cloned() else { return Ok(None) };
         let (account, first_bytes) = (pool.account(), shape.header(first_buckets));
-        let supply = Supply { shape, first_bytes, account, peers, levels: Vec::new(), grants: 0 };
+        let supply = Supply {
+            shape,
+            first_bytes,
+            account,
+            peers,
+            levels: Vec::new(),
+            refund: Refund::default(),
+            grants: 0,
+        };
         Doorbell::new(pool.device().gpu("a table that grows")?, supply).map(|bell| Some(Self(bell)))
     }
 
@@ -140,8 +149,8 @@ impl Growth {
         self.0.lock().map(|supply| list(&supply)).unwrap_or_default()
     }
 
-    pub(super) fn bytes(&self) -> usize {
-        self.0.lock().map_or(0, |supply| supply.bytes())
+    pub(super) fn refund(&self) -> Refund {
+        self.0.lock().map(|supply| supply.refund.clone()).unwrap_or_default()
     }
 
     /// Releases all levels but the oldest `kept`, forgets any ask, and gives the state for the table's head.
@@ -151,6 +160,7 @@ impl Growth {
     pub(super) unsafe fn restart(&self, kept: usize) -> Result<GrowthState> {
         let mut supply = self.0.lock()?;
         supply.levels.truncate(kept);
+        supply.refund.set(supply.bytes());
         Ok(self.0.restart(&supply))
     }
 

@@ -113,7 +113,7 @@ unsafe impl<K: Pod, V: Pod, A: CudaAlloc> Collection for KernelTable<K, V, A> {
 
     fn take_extension(&mut self) -> Option<Extension> {
         drop((mem::take(&mut self.levels.added), self.earlier_cause.take()));
-        self.growth.take().map(|growth| Extension { bytes: growth.bytes(), owner: Box::new(growth) })
+        self.growth.take().map(|growth| Extension { refund: growth.refund(), owner: Box::new(growth) })
     }
 
     fn expect_writer(&self) {

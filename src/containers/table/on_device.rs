@@ -74,7 +74,7 @@ impl<K: Pod, V: Pod, A: CudaAlloc> OnDevice<KernelTable<K, V, A>> {
         stream: &Arc<CudaStream>,
     ) -> Result<Self> {
         let buckets = Self::SHAPE.buckets_for(capacity)?;
-        // In a loop of tables, this has the stream mark the end of the last one's work, before that of this one.
+        // Otherwise a loop of tables would keep the levels of them all until the pool ran short.
         alloc.pool().account().release_finished();
         let mut lines = OnDevice::<Vec<Line, A>>::zeroed(alloc, Self::SHAPE.lines(buckets), stream)?;
         let growth = if may_grow { Growth::new(lines.handle().pool(), Self::SHAPE, buckets)? } else { None };

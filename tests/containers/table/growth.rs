@@ -119,8 +119,8 @@ fn at_the_limit_it_fills_up_and_fails_and_later_calls_try_again() -> Result<()> 
     const KEYS: u64 = 1_500_000;
     for rig in [Rig::new()?, Rig::in_rust()?] {
         let arena = DeviceArenaAlloc::builder(rig.device).limit(64 * MIB).build()?;
-        let ballast = DeviceVec::<u8>::zeroed(arena.clone(), 48 * MIB, &rig.stream)?;
         let mut table = Table::<u64, u64>::with_capacity(arena.clone(), 100, &rig.stream)?;
+        let ballast = DeviceVec::<u8>::zeroed(arena.clone(), 48 * MIB, &rig.stream)?;
         let results = rig.apply(&mut table, each(INSERT, 0..KEYS))?;
         let added = sorted(results.iter().filter(|it| it.0 == ADDED).map(|&(_, key, value)| (key, value)));
         assert!(

@@ -8,8 +8,8 @@ use std::{
 };
 
 use cuda_allocator::{
-    CudaAlloc, DeviceArenaAlloc, DeviceVec, Error, Graph, IntoDevice, KernelSet, OnDevice, PinnedAlloc,
-    Result, cudarc::driver::PushKernelArg,
+    DeviceArenaAlloc, DeviceVec, Error, Graph, IntoDevice, KernelSet, OnDevice, PinnedAlloc, Result,
+    cudarc::driver::PushKernelArg,
 };
 
 use super::rig::{Table, grid};
@@ -85,6 +85,24 @@ fn levels_fill_the_limit_without_a_wait_and_go_after_the_last_kernel() {
         assert!(asker.ask(last.number).is_some() && mock.gpu_reaches(last.first_bucket, last.bytes));
         assert_eq!(reserved_after_trim(&arena), 0);
         assert!(!mock.gpu_reaches(last.first_bucket, 1));
+    });
+}
+
+#[test]
+fn what_a_table_gains_after_its_drop_serves_the_next() {
+    with_mock(|mock| {
+        let device = mock.device(None);
+        let arena = DeviceArenaAlloc::builder(&device).limit(32 * MIB).build().unwrap();
+        let stream = device.default_stream().unwrap();
+        let make =
+            || (Table::<u64, u64>::with_capacity(arena.clone(), 0, &stream).unwrap(), Asker::new(mock));
+        let ((dropped, first), (_kept, second)) = (make(), make());
+        mock.busy.set(1);
+        drop(dropped);
+        assert!((0..).map_while(|added| first.ask(added)).count() > 1);
+        assert_eq!(second.ask(0).and(second.ask(1)), None);
+        mock.busy.set(0);
+        assert!(second.ask(0).and(second.ask(1)).is_some());
     });
 }
 

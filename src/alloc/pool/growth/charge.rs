@@ -106,7 +106,7 @@ impl Account {
         }
     }
 
-    /// Releases the pool's pending memory whose events have passed, and has streams record those that are missing.
+    /// Releases the pool's pending memory whose events have passed.
     pub(crate) fn release_finished(&self) {
         if !self.0.id.is_inherited() {
             self.0.release_own_pending(Patience::Glance);

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 pub(super) use acquire::out_of_numbers;
 pub(crate) use charge::{Account, Charge, Listed};
-pub(crate) use pending::{Fenced, PendingRelease, release_pending};
+pub(crate) use pending::{Fenced, PendingRelease, Refund, release_pending};
 use prefetches::Prefetches;
 pub(super) use sharing::Aliases;
 use sharing::SharedGranules;

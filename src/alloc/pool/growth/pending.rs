@@ -8,7 +8,7 @@ use std::{
     ptr,
     sync::{
         Arc, Mutex, MutexGuard,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -44,6 +44,26 @@ impl<T: Send> PendingRelease for Fenced<T> {
     }
 }
 
+/// The bytes that a release gives back. Its clones share the number, so that memory can still grow while it is pending.
+#[derive(Clone, Default)]
+pub(crate) struct Refund(Arc<AtomicUsize>);
+
+impl Refund {
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
+    pub(crate) fn set(&self, bytes: usize) {
+        self.0.store(bytes, Relaxed);
+    }
+}
+
+impl From<usize> for Refund {
+    fn from(bytes: usize) -> Self {
+        Self(Arc::new(bytes.into()))
+    }
+}
+
 /// The address of the pool's [`Growth`], and the order of arrival.
 type Key = (usize, u64);
 
@@ -53,7 +73,7 @@ pub(crate) struct Pending {
     key: Key,
     pub(super) owner: Arc<Growth>,
     /// The most that it and the earlier ones take off the pool's `reserved`, beyond what those count.
-    pub(super) refund: usize,
+    pub(super) refund: Refund,
     /// Held during an attempt, so that a request which needs the memory waits for that attempt's outcome.
     memory: Arc<Mutex<Option<Box<dyn PendingRelease>>>>,
 }
@@ -109,18 +129,22 @@ impl Pool {
     pub(crate) fn release_later(
         &self,
         memory: impl PendingRelease + 'static,
-        refund: usize,
+        refund: impl Into<Refund>,
     ) -> Option<Pending> {
         if self.is_inherited() {
             std::mem::forget(memory);
             return None;
         }
-        Some(self.growth.release_later(Box::new(memory), refund))
+        Some(self.growth.release_later(Box::new(memory), refund.into()))
     }
 }
 
 impl Growth {
-    pub(super) fn release_later(self: &Arc<Self>, memory: Box<dyn PendingRelease>, refund: usize) -> Pending {
+    pub(super) fn release_later(
+        self: &Arc<Self>,
+        memory: Box<dyn PendingRelease>,
+        refund: Refund,
+    ) -> Pending {
         static ARRIVALS: AtomicU64 = AtomicU64::new(0);
         let key = (Arc::as_ptr(self).addr(), ARRIVALS.fetch_add(1, Relaxed));
         let pending =

@@ -154,7 +154,7 @@ impl Growth {
             // With no block waiting, it was not a capture that stood in the way.
             let dropped = DroppedPool { growth: self.clone(), was_busy: self.deferred.is_empty() };
             let held = self.caches.central().held;
-            self.release_later(Box::new(dropped), held + self.spans.spare());
+            self.release_later(Box::new(dropped), (held + self.spans.spare()).into());
         }
     }
 

@@ -229,7 +229,9 @@ impl Growth {
         let is_at_limit = matches!(refusal, Error::LimitReached { .. });
         let could_help =
             |owner: &Self| owner.id == self.id || (!is_at_limit && owner.budget.is(&self.budget));
-        for pending in pending::of_all_pools().iter().filter(|it| it.refund != 0 && could_help(&it.owner)) {
+        for pending in
+            pending::of_all_pools().iter().filter(|it| it.refund.bytes() != 0 && could_help(&it.owner))
+        {
             if pending.release(Patience::Wait) {
                 // Its refund may count memory that it shared with graphs that were dropped before it.
                 pending.owner.release_own_pending(Patience::Probe);
@@ -243,7 +245,7 @@ impl Growth {
     }
 
     fn own_refunds(&self) -> usize {
-        self.own_pending(usize::MAX).iter().map(|pending| pending.refund).sum()
+        self.own_pending(usize::MAX).iter().map(|pending| pending.refund.bytes()).sum()
     }
 
     /// Whether the request could fit if all that has been dropped were free, here and in the other pools.
@@ -251,7 +253,7 @@ impl Growth {
         let live = self.live().saturating_sub(self.own_refunds());
         let fits_the_memory = |free: usize| {
             let idle: usize = self.budget.tenants().iter().map(|tenant| tenant.idle()).sum();
-            let pending: usize = pending::of_all_pools().iter().map(|pending| pending.refund).sum();
+            let pending: usize = pending::of_all_pools().iter().map(|pending| pending.refund.bytes()).sum();
             let Central { held, charged, .. } = *self.caches.central();
             need.size()
                 <= free + idle.saturating_sub(self.idle()) + pending + (held + charged).saturating_sub(live)
