@@ -59,7 +59,7 @@ struct alignas(128) Growth {
   u64 deadline;  // when the ask is overdue, or when its grant is no longer recent
   u64 ask, asked_at, asking_grid, answered_at;
   alignas(128) u64 chores;  // their number in the high half, and the next one in the low
-  u32 chores_done;
+  u32 shares_done;          // a chore has one for each lane of a warp
   Answer answer;
 };
 
@@ -130,24 +130,27 @@ struct Asking {
     if (!u32(numbers)) return conclude(u32(numbers >> 32), GrowthStatus::refused), true;
     growth->answer = {
         {load_from_host(&doorbell->words[0]), load_from_host(&doorbell->words[1])}, u32(numbers), u32(numbers >> 32)};
-    exchange<relaxed>(&growth->chores_done, 0u);
+    exchange<relaxed>(&growth->shares_done, 0u);
     exchange<release>(&growth->chores, numbers << 32);
     return true;
   }
 
   // The lanes that get here together share a chore. False if there was none.
+  //
+  // Each orders its own accesses. A `converge` would be a second wait in a caller's loop that has one, after which
+  // ptxas 13.0 no longer brings that loop's lanes together.
   template <class Owner>
   CUDA_ALLOCATOR_FN bool do_chore(Owner owner) const {
     u32 lanes = active_lanes(), peers = match_address(lanes, u64(growth));
     u32 chore = shuffle(lanes, rank_in(peers) ? NO_CHORE : take_chore(), lowest(peers));
-    converge(lanes);
-    if (chore != NO_CHORE) owner.prepare(growth->answer, chore, rank_in(peers), count_ones(peers));
-    converge(lanes);
-    if (chore != NO_CHORE && rank_in(peers) == 0 && was_last_chore()) {
+    if (chore == NO_CHORE) return false;
+    load<acquire>(&growth->chores);
+    owner.prepare(growth->answer, chore, rank_in(peers), count_ones(peers));
+    if (were_last_shares(rank_in(peers) ? 1 : 1 + WARP_LANES - count_ones(peers))) {
       owner.finish(growth->answer);
       conclude(growth->answer.published, GrowthStatus::idle);
     }
-    return chore != NO_CHORE;
+    return true;
   }
 
   // The host reads this to say why a call failed.
@@ -165,12 +168,12 @@ struct Asking {
     return u32(chores) < chores >> 32 ? u32(chores) : NO_CHORE;
   }
 
-  CUDA_ALLOCATOR_FN bool was_last_chore() const {
-    u32 chores = growth->answer.chores;
+  CUDA_ALLOCATOR_FN bool were_last_shares(u32 shares) const {
+    u32 all = growth->answer.chores * WARP_LANES;
     release_fence();
-    u32 done = fetch_add<fenced_and_deferred>(&growth->chores_done, 1u) + 1;
+    u32 done = fetch_add<fenced_and_deferred>(&growth->shares_done, shares) + shares;
     acquire_deferred();
-    return done == chores;
+    return done == all;
   }
 
   CUDA_ALLOCATOR_FN void conclude(u32 published, GrowthStatus::Phase phase) const {
