@@ -21,7 +21,8 @@ extern "C" __global__ void aggregate(cuda_allocator::Table<Group, Totals> groups
   for (auto row : cuda_allocator::grid_stride(rows)) {
     Sale sale = sales[row];
     Group group = {{}, sale.product, sale.day};
-    for (unsigned i = 0; i < sizeof group.city; i++) group.city[i] = i < sale.city_length ? text[sale.city_start + i] : 0;
+    for (unsigned i = 0; i < sizeof group.city; i++)
+      group.city[i] = i < sale.city_length ? text[sale.city_start + i] : 0;
 
     // It is null only if the table cannot grow, which the host's `check` reports.
     if (Totals* totals = groups.find_or_insert(group)) {

@@ -49,6 +49,8 @@ struct Entry {
 
 // The kernel parameter for an `OnDevice<KernelTable<K, V, _>>`, whose K and V have the sizes of these. Copy it freely.
 //
+// In an arena it grows as keys are inserted, and every copy stays valid. No entry moves meanwhile.
+//
 // Floats in a key compare as numbers, so 0 and -0 are one key. All NaNs are one key too.
 //
 // Every method works from any number of threads, in divergent code. Like `atomicAdd`, they order no other memory:
@@ -67,7 +69,7 @@ class Table {
 
   // The key's value, or null. Change it with atomics if other threads can.
   //
-  // The pointer is the key's until the key is erased, or the host clears or grows the table. It may then at once be
+  // The pointer is the key's until the key is erased, or the host calls `clear` or `reserve`. It may then at once be
   // another key's. That goes for a key which another thread has erased before, too, until this one has synchronised
   // with that thread, or has itself inserted or erased the key. So where others may erase the key, use `get`.
   CUDA_ALLOCATOR_FN V* find(K key) const { return value_in(buckets().find(Entry(key).words)); }

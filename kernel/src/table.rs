@@ -19,7 +19,7 @@ pub enum Insertion {
     Added,
     /// The key was there already, and keeps its value.
     Present,
-    /// There was no room, which the table counts.
+    /// There was no room and the table could not grow, which it counts.
     Full,
 }
 
@@ -99,6 +99,8 @@ impl<K: Pod + PartialEq, V: Pod> Entry<K, V> {
 
 /// The kernel's side of a `KernelTable<K, V, _>`. Take it as a kernel parameter, for which the host passes `&mut` of
 /// its `OnDevice`, and copy it freely. It is the same argument as C++'s `cuda_allocator::Table<K, V>`.
+///
+/// In an arena it grows as keys are inserted, and every copy stays valid. No entry moves meanwhile.
 ///
 /// Floats in a key compare as numbers, so 0.0 and -0.0 are one key, and all NaNs are one key too. All else compares as
 /// bytes. The table finds the floats through `==`, so derive `PartialEq` for a struct.
@@ -184,7 +186,7 @@ impl<K: Pod + PartialEq, V: Pod> Table<K, V> {
     /// fn copy_common(counts: Table<u64, u32>, common: Table<u64, u32>) {
     ///     for (key, count) in grid_stride(counts.slots()).filter_map(|slot| counts.at_slot(slot)) {
     ///         if count > 100 {
-    ///             let _ = common.insert(&key, count); // the host sees a full table in `failures`
+    ///             let _ = common.insert(&key, count); // the host's `check` reports a failure
     ///         }
     ///     }
     /// }

@@ -145,7 +145,9 @@ struct Probe {
   CUDA_ALLOCATOR_FN u32 passes_in(u64 passes) const { return u32(passes >> passes_shift()) & MOST_PASSES; }
 
   // A narrow entry lies in this slot or the next if it can. The two share a sector, which is the unit of the GPU's cache.
-  CUDA_ALLOCATOR_FN u32 preferred_slot(Shape shape) const { return shape.slots() % 2 + 2 * scaled(recomputed(salt) << 22, 3); }
+  CUDA_ALLOCATOR_FN u32 preferred_slot(Shape shape) const {
+    return shape.slots() % 2 + 2 * scaled(recomputed(salt) << 22, 3);
+  }
 
   // False at the end of the way.
   CUDA_ALLOCATOR_FN bool advance() {

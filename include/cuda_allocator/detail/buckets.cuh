@@ -13,7 +13,7 @@ namespace cuda_allocator {
 enum class Insertion : unsigned {
   added,
   present,  // the key was there already, and keeps its value
-  full,     // there was no room, which the table counts
+  full,     // there was no room and the table could not grow, which it counts
 };
 
 namespace detail {
@@ -22,12 +22,9 @@ namespace buckets {
 // A lock is held for microseconds, so this many looks at an unchanged one, which take a second, mean damage.
 constexpr u32 LOOKS_AT_A_LOCK = 512 * PATIENCE, LOOKS_ONCE_STUCK = 1024;
 
-#if !defined(CUDA_ALLOCATOR_SHORT_WAY)
-#define CUDA_ALLOCATOR_SHORT_WAY 12
-#endif
 // A key that finds this many buckets of an added level full has the table grow. A level that was filled to the brim
 // would slow down every later search that passes through it.
-constexpr u32 SHORT_WAY = CUDA_ALLOCATOR_SHORT_WAY;
+constexpr u32 SHORT_WAY = 12;
 
 struct Inserted {
   u64* entry;  // null if there was no room
@@ -318,7 +315,8 @@ struct Buckets {
   CUDA_ALLOCATOR_FN bool lock_to_fill(Probe home, Tags tags, Place room) const {
     u64 change = Tags::change(room.slot, Tags::EMPTY_SLOT, Tags::BUSY_SLOT);
     if (!lock(home, tags, room, change)) return false;
-    if (!is_away(home, room) || replace<relaxed>(tags_at(room.probe), room.tags.bits, room.tags.bits + change)) return true;
+    if (!is_away(home, room) || replace<relaxed>(tags_at(room.probe), room.tags.bits, room.tags.bits + change))
+      return true;
     fetch_add<relaxed>(tags_at(home), -Tags::WORKS_AWAY);
     return false;
   }

@@ -29,10 +29,10 @@ CUDA_ALLOCATOR_FN u64 load_cached(const u64* word) {
 
 // These assemble to the same instructions as PTX 8.3's atomic `.b128` forms, which older compilers and drivers cannot
 // name.
-#define CUDA_ALLOCATOR_LOAD_PAIR(semantics)                                                      \
+#define CUDA_ALLOCATOR_LOAD_PAIR(semantics)                                                  \
   asm volatile("ld." semantics ".global" CUDA_ALLOCATOR_WHOLE_LINE ".v2.b64 {%0, %1}, [%2];" \
-               : "=l"(pair.first), "=l"(pair.second)                                             \
-               : "l"(words)                                                                      \
+               : "=l"(pair.first), "=l"(pair.second)                                         \
+               : "l"(words)                                                                  \
                : "memory")
 
 template <Order order>
@@ -57,9 +57,7 @@ CUDA_ALLOCATOR_FN void store_pair(u64* words, Pair pair) {
 }
 
 // A plain store, to words that no other thread can reach yet.
-CUDA_ALLOCATOR_FN void zero_pair(u64* words) {
-  asm volatile("st.global.v2.b64 [%0], {0, 0};" ::"l"(words) : "memory");
-}
+CUDA_ALLOCATOR_FN void zero_pair(u64* words) { asm volatile("st.global.v2.b64 [%0], {0, 0};" ::"l"(words) : "memory"); }
 
 template <Order order>
 CUDA_ALLOCATOR_FN void store(u64* word, u64 value) {

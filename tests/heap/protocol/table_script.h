@@ -3,8 +3,8 @@
 #pragma once
 
 #define CUDA_ALLOCATOR_WARP <simulated_warp.h>
-#include "table_workload.h"
 #include "script.h"
+#include "table_workload.h"
 
 namespace table_script {
 
