@@ -2,7 +2,7 @@
 //!
 //! The thread that answers must call nothing on a stream. Another thread may be in a copy to pageable memory behind
 //! that very kernel, and holds the stream's lock in the driver until the kernel ends. So the answering thread only gives
-//! back idle regions. It leaves the look at fences to a second thread, for which it waits briefly.
+//! back idle regions. It leaves the look at fences to other threads, for which it waits briefly.
 
 use std::{
     sync::{
@@ -14,10 +14,15 @@ use std::{
 };
 
 use super::{Growth, shortage::Need, without_waiting};
-use crate::{alloc::memory::budget::Tenant, error::Result, sys::background::Background};
+use crate::{
+    alloc::memory::budget::Tenant,
+    error::Result,
+    sys::{background::Background, driver::stream::disposal::dispose_elsewhere},
+};
 
-static SETTLING: Background = Background::new("cuda-alloc-room", Duration::ZERO);
-static IS_SETTLING: AtomicBool = AtomicBool::new(false);
+/// A probe is what can be held up, so it has a thread apart from the look at events.
+static GLANCING: Settler = Settler::new("cuda-alloc-room", false);
+static PROBING: Settler = Settler::new("cuda-alloc-look", true);
 /// Far longer than a look takes unless the driver holds it up.
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
 
@@ -34,33 +39,43 @@ impl Growth {
                 .or_else(|refusal| self.with_own_idle(need, refusal, attempt))
                 .or_else(|refusal| self.with_others_idle(need, refusal, attempt))
         };
-        with_idle().or_else(|refusal| {
-            if !self.could_fit(need, &refusal) {
-                return Err(refusal);
+        [&GLANCING, &PROBING].into_iter().fold(with_idle(), |outcome, settler| match outcome {
+            Err(refusal) if self.could_fit(need, &refusal) => {
+                settler.settle(self.budget.tenants(), need.size());
+                with_idle()
             }
-            settle_elsewhere(self.budget.tenants(), need.size());
-            with_idle()
+            outcome => outcome,
         })
     }
 }
 
-/// Has the pools free what the GPU is done with. It does nothing while an earlier call's look is held up.
-fn settle_elsewhere(pools: Vec<Arc<dyn Tenant>>, bytes: usize) {
-    if IS_SETTLING.swap(true, SeqCst) {
-        return;
+struct Settler {
+    thread: Background,
+    is_busy: AtomicBool,
+    probes: bool,
+}
+
+impl Settler {
+    const fn new(name: &'static str, probes: bool) -> Self {
+        Self { thread: Background::new(name, Duration::ZERO), is_busy: AtomicBool::new(false), probes }
     }
-    let (done, finished) = mpsc::channel();
-    let job = move || {
-        // A probe is what can be held up, so every pool's events come first.
-        for probing in [false, true] {
-            pools.iter().for_each(|pool| _ = without_waiting(|| pool.settle(probing, bytes)));
+
+    /// Has the pools free what the GPU is done with. It does nothing while an earlier call's look is held up.
+    fn settle(&'static self, pools: Vec<Arc<dyn Tenant>>, bytes: usize) {
+        if self.is_busy.swap(true, SeqCst) {
+            return;
         }
-        IS_SETTLING.store(false, SeqCst);
-        let _ = done.send(());
-        true
-    };
-    match SETTLING.poll(job) {
-        Ok(()) => _ = finished.recv_timeout(LONGEST_WAIT),
-        Err(_) => IS_SETTLING.store(false, SeqCst),
+        let (done, finished) = mpsc::channel();
+        let job = move || {
+            dispose_elsewhere();
+            pools.iter().for_each(|pool| _ = without_waiting(|| pool.settle(self.probes, bytes)));
+            self.is_busy.store(false, SeqCst);
+            let _ = done.send(());
+            true
+        };
+        match self.thread.poll(job) {
+            Ok(()) => _ = finished.recv_timeout(LONGEST_WAIT),
+            Err(_) => self.is_busy.store(false, SeqCst),
+        }
     }
 }

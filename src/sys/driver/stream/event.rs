@@ -4,7 +4,7 @@ use std::{ptr, sync::OnceLock};
 
 use cudarc::driver::sys;
 
-use super::finished;
+use super::{disposal::dispose, finished};
 use crate::{
     error::Result,
     sys::driver::{Context, call, is_inherited, library},
@@ -81,8 +81,11 @@ impl Drop for Event {
         if is_inherited() {
             return;
         }
-        let _entered = self.context.enter();
-        // SAFETY: the event is ours, and may be destroyed before it has passed.
-        unsafe { sys::cuEventDestroy_v2(self.raw) };
+        let (context, raw) = (self.context.clone(), self.raw.expose_provenance());
+        dispose(move || {
+            let _entered = context.enter();
+            // SAFETY: the event was ours, and may be destroyed before it has passed.
+            unsafe { sys::cuEventDestroy_v2(ptr::with_exposed_provenance_mut(raw)) };
+        });
     }
 }

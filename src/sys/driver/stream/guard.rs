@@ -137,10 +137,14 @@ impl Drop for GuardEvent {
         if is_inherited() {
             return;
         }
-        let _entered = self.context.enter();
         // SAFETY: the field is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.event) };
-        // A dead context's error must not disable the guards of the next one at its address.
-        let _ = self.twins.for_events.check_err();
+        let event = unsafe { ManuallyDrop::take(&mut self.event) };
+        let (context, twins) = (self.context.clone(), self.twins);
+        super::disposal::dispose(move || {
+            let _entered = context.enter();
+            drop(event);
+            // A dead context's error must not disable the guards of the next one at its address.
+            let _ = twins.for_events.check_err();
+        });
     }
 }

@@ -11,6 +11,7 @@ use cudarc::driver::{CudaStream, sys};
 use super::{Context, call, check, is_inherited, library, process};
 use crate::error::{Error, Result};
 
+pub(crate) mod disposal;
 mod event;
 mod graph;
 mod guard;
