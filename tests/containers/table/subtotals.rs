@@ -38,9 +38,20 @@ fn refusals<K: Numbered>(rig: &Rig, choices: u64, mut table: Table<K, [u64; 2]>)
 
 #[test]
 #[ignore = "needs a GPU"]
-fn totals_are_right_in_a_growing_table_with_fewer_keys_than_cells_and_with_more() -> Result<()> {
+fn totals_are_right_with_fewer_keys_than_cells_and_with_more() -> Result<()> {
     let rig = Rig::new()?;
     for keys in [1, 5, 700, 100_000] {
+        assert_eq!(refusals::<u32>(&rig, keys, rig.table(keys as usize)?)?, 0);
+        assert_eq!(refusals::<[u32; 3]>(&rig, keys, rig.table(keys as usize)?)?, 0);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn totals_are_right_while_the_table_grows() -> Result<()> {
+    let rig = Rig::new()?;
+    for keys in [700, 100_000] {
         assert_eq!(refusals::<u32>(&rig, keys, rig.table(0)?)?, 0);
         assert_eq!(refusals::<[u32; 3]>(&rig, keys, rig.table(0)?)?, 0);
     }
