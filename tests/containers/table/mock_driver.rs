@@ -1,19 +1,15 @@
 //! A table against the mock driver.
 
-use std::{
-    ptr,
-    sync::atomic::{AtomicU64, Ordering::SeqCst},
-    thread,
-    time::{Duration, Instant},
-};
-
 use cuda_allocator::{
     DeviceArenaAlloc, DeviceVec, Error, Graph, IntoDevice, KernelSet, OnDevice, PinnedAlloc, Result,
     cudarc::driver::PushKernelArg,
 };
 
 use super::rig::{Table, grid};
-use crate::support::mock::{Attribute, Mock, gpus, kernel, on_the_host, with_mock};
+use crate::support::{
+    doorbell::Doorbell,
+    mock::{Attribute, Mock, gpus, kernel, with_mock},
+};
 
 const MIB: usize = 1 << 20;
 
@@ -25,27 +21,18 @@ struct Level {
     number: u64,
 }
 
-/// Stands in for the kernels of the table of `u64`s that was made last. `growth.cuh` has the doorbell's words.
-struct Asker(&'static [AtomicU64; 7]);
+/// Stands in for the kernels of the table of `u64`s that was made last.
+struct Asker(Doorbell);
 
 impl Asker {
     fn new(mock: &Mock) -> Self {
-        // SAFETY: that word of the table's head is its doorbell's address, and the tests ask only while it has that.
-        Self(unsafe { &*ptr::with_exposed_provenance(on_the_host(mock.set_word(8)) as usize) })
+        Self(Doorbell::at(mock.set_word(8)))
     }
 
     /// Asks for the level after the first `added` ones.
     fn ask(&self, added: u64) -> Option<Level> {
-        let ([ask, round, _, address, size, chores, answered], start) = (self.0, Instant::now());
-        ask.store(added << 32, SeqCst);
-        round.fetch_add(1, SeqCst);
-        while answered.load(SeqCst) != round.load(SeqCst) {
-            assert!(start.elapsed() < Duration::from_secs(20), "no answer came");
-            thread::yield_now();
-        }
-        let (first_bucket, size) = (address.load(SeqCst), size.load(SeqCst));
-        let level = Level { first_bucket, bytes: size as u32 as usize * 128, number: size >> 32 };
-        (chores.load(SeqCst) as u32 != 0).then_some(level)
+        let ([first_bucket, size], _) = self.0.ask(0, added as u32)?;
+        Some(Level { first_bucket, bytes: size as u32 as usize * 128, number: size >> 32 })
     }
 }
 
