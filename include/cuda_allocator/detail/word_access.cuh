@@ -29,17 +29,22 @@ CUDA_ALLOCATOR_FN u64 load_cached(const u64* word) {
 
 // These assemble to the same instructions as PTX 8.3's atomic `.b128` forms, which older compilers and drivers cannot
 // name.
-#define CUDA_ALLOCATOR_LOAD_PAIR(semantics)                                                      \
-  asm volatile("ld." semantics ".gpu.global" CUDA_ALLOCATOR_WHOLE_LINE ".v2.b64 {%0, %1}, [%2];" \
-               : "=l"(pair.first), "=l"(pair.second)                                             \
-               : "l"(words)                                                                      \
+#define CUDA_ALLOCATOR_LOAD_PAIR(semantics)                                                  \
+  asm volatile("ld." semantics ".global" CUDA_ALLOCATOR_WHOLE_LINE ".v2.b64 {%0, %1}, [%2];" \
+               : "=l"(pair.first), "=l"(pair.second)                                         \
+               : "l"(words)                                                                  \
                : "memory")
 
 template <Order order>
 CUDA_ALLOCATOR_FN Pair load_pair(const u64* words) {
   Pair pair;
-  if constexpr (order == acquire) CUDA_ALLOCATOR_LOAD_PAIR("acquire");
-  else CUDA_ALLOCATOR_LOAD_PAIR("relaxed");
+  if constexpr (order == acquire) CUDA_ALLOCATOR_LOAD_PAIR("acquire.gpu");
+  else CUDA_ALLOCATOR_LOAD_PAIR("relaxed.gpu");
+  return pair;
+}
+CUDA_ALLOCATOR_FN Pair load_cached_pair(const u64* words) {
+  Pair pair;
+  CUDA_ALLOCATOR_LOAD_PAIR("relaxed.cta");
   return pair;
 }
 #undef CUDA_ALLOCATOR_LOAD_PAIR
@@ -50,6 +55,9 @@ CUDA_ALLOCATOR_FN void store_pair(u64* words, Pair pair) {
   asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(words), "l"(pair.first), "l"(pair.second)
                : "memory");
 }
+
+// A plain store, to words that no other thread can reach yet.
+CUDA_ALLOCATOR_FN void zero_pair(u64* words) { asm volatile("st.global.v2.b64 [%0], {0, 0};" ::"l"(words) : "memory"); }
 
 template <Order order>
 CUDA_ALLOCATOR_FN void store(u64* word, u64 value) {
@@ -96,6 +104,8 @@ inline void store_pair(u64* words, Pair pair) {
 }
 
 inline u64 load_cached(const u64* word) { return load<acquire>(word); }
+inline Pair load_cached_pair(const u64* words) { return load_pair<acquire>(words); }
+inline void zero_pair(u64* words) { words[0] = words[1] = 0; }
 inline void add_fenced(u64* word, u64 amount) { fetch_add<fenced>(word, amount); }
 #endif
 
