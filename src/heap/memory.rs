@@ -16,7 +16,7 @@ use crate::{
     alloc::{
         SharedPool,
         memory::{Mappings, reserve_to_fit},
-        pool::{Charge, Patience, PendingRelease, release_pending},
+        pool::{Charge, Patience, PendingRelease, Refund, release_pending},
     },
     buffer::graph::Capture,
     error::{Error, Result},
@@ -56,10 +56,12 @@ impl Dropped {
         self.links.has_a_module() || self.graphs.strong_count() > 0
     }
 
-    fn bytes(&self) -> usize {
+    fn refund(&self) -> Refund {
         match &self.storage {
-            Storage::Growing(doorbell) => doorbell.lock().map_or(0, |supplier| supplier.groups.held()),
-            _ => self.charges.iter().map(Charge::bytes).sum(),
+            Storage::Growing(doorbell) => {
+                doorbell.lock().map(|supplier| supplier.groups.refund()).unwrap_or_default()
+            }
+            _ => self.charges.iter().map(Charge::bytes).sum::<usize>().into(),
         }
     }
 
@@ -256,7 +258,7 @@ impl HeapMemory {
     }
 
     fn release_later(&self, dropped: Dropped, may_wait: bool) {
-        let refund = dropped.bytes();
+        let refund = dropped.refund();
         if self.pool.release_later(dropped, refund).is_some_and(|it| may_wait && it.release(Patience::Wait)) {
             release_pending();
         }

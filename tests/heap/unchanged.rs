@@ -63,9 +63,16 @@ fn new_delete_and_virtual_functions_use_the_heap() -> Result<()> {
         make_and_measure_shapes(&rig, &heap, flag)?;
         assert_like_new(&heap);
     }
-    let growing = rig.growing_heap()?;
-    make_and_measure_shapes(&rig, &growing, "-DPLAIN")?;
-    growing.check()
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn new_makes_a_heap_grow() -> Result<()> {
+    let rig = Rig::new()?;
+    let heap = rig.growing_heap()?;
+    make_and_measure_shapes(&rig, &heap, "-DPLAIN")?;
+    heap.check()
 }
 
 #[test]

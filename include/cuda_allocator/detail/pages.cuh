@@ -172,18 +172,17 @@ constexpr u32 TRY_AGAIN = NO_PAGE - 1;
 // While memory is plentiful it grows rather than evict a kept slab for another. Otherwise a few threads would settle in
 // a heap that is just large enough, and open a slab for almost every call.
 CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 end, u32 length) {
-  enum { seen, wanted, has_spared };
-  Parked<3> parked;
+  enum { seen, wanted };
+  Parked<2> parked;
   Extent extent = Extent::of(region);
   region = extent.applied_to(region);
   bool spares = end == top && length == 1 && extent.has_plenty() && !is_host_overdue(region);
-  parked[seen] = extent.published, parked[wanted] = length, parked[has_spared] = spares;
+  parked[seen] = extent.published, parked[wanted] = length;
   u32 page = spares && is_cramped(region) ? NO_PAGE : find_pages(region, end, length, !spares);
   if (page != NO_PAGE || !parked[seen]) return page;
   length = parked[wanted];
-  // A host that refuses has no plenty, so after that or an overdue answer the next try spares nothing.
-  u32 if_refused = parked[has_spared] ? TRY_AGAIN : NO_PAGE;
-  return await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length) ? TRY_AGAIN : if_refused;
+  // A refusal takes the plenty away, which ends the wait as a grant does.
+  return await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length) ? TRY_AGAIN : NO_PAGE;
 }
 
 // Claims [first, end), for which it evicts the kept slabs there.

@@ -5,7 +5,7 @@ use std::{mem, ops::Range, sync::Arc};
 use crate::{
     alloc::{
         memory::{Mappings, Physical, reserve_to_fit},
-        pool::{Account, Charge},
+        pool::{Account, Charge, Refund},
     },
     error::{Error, Result},
     heap::{
@@ -29,6 +29,8 @@ pub(in crate::heap) struct Groups {
     mappings: Mappings,
     /// For all that is mapped.
     charge: Charge,
+    /// The charge's bytes after the last growth, for the pool to count on once the heap is dropped.
+    refund: Refund,
     granule: usize,
     /// The offset of the first page in `mappings`.
     base: usize,
@@ -51,7 +53,17 @@ impl Groups {
             |room: usize| Mappings::reserve(context, below(room) + room.next_multiple_of(granule), granule);
         let (mappings, room) = reserve_to_fit(GROUP_BYTES, wanted, reserve)?;
         let (charge, base, most) = (account.charge(0)?, below(room), room / GROUP_BYTES);
-        Ok(Self { context: context.clone(), account, mappings, charge, granule, base, len: 0, most })
+        Ok(Self {
+            context: context.clone(),
+            account,
+            mappings,
+            charge,
+            refund: Refund::default(),
+            granule,
+            base,
+            len: 0,
+            most,
+        })
     }
 
     /// The address of the first page.
@@ -66,6 +78,12 @@ impl Groups {
     /// The bytes that count against the arena's limit.
     pub(in crate::heap) fn held(&self) -> usize {
         self.charge.bytes()
+    }
+
+    /// [`Self::held`] from now on, as long as the heap only grows.
+    pub(in crate::heap) fn refund(&self) -> Refund {
+        self.refund.set(self.held());
+        self.refund.clone()
     }
 
     /// About how many more groups could be had.
@@ -104,6 +122,7 @@ impl Groups {
         let metadata = Some(mapped - metadata..mapped).filter(|part| !part.is_empty());
         self.mappings.map_all(&Vec::from_iter(metadata.into_iter().chain(parts)))?;
         self.charge.merge(charge);
+        self.refund.set(self.held());
         self.len = len;
         Ok(())
     }

@@ -135,3 +135,17 @@ extern "C" __global__ void meddle(volatile u64* word, u64 bits, const volatile u
   }
   *word = sound;
 }
+
+// A state has four bits for each of eleven pancakes. Those that a flip reaches for the first time go to `next`.
+extern "C" __global__ void flip_pancakes(Heap heap, cuda_allocator::Set<u64> seen, const u64* frontier, u64 count,
+                                         List<u64>* next) {
+  for (u64 i : grid_stride(count)) {
+    u64 state = frontier[i], flipped = state & 15;
+    (void)seen.insert(state);
+    for (unsigned bits = 8; bits <= 44; bits += 4) {
+      flipped = flipped << 4 | (state >> (bits - 4) & 15);
+      u64 reached = state >> bits << bits | flipped;
+      if (seen.insert(reached) == cuda_allocator::Insertion::added) (void)next->push(heap, reached);
+    }
+  }
+}

@@ -7,4 +7,5 @@ mod gathering;
 mod mock_driver;
 mod rig;
 mod rust_kernels;
+mod search;
 mod streams;
