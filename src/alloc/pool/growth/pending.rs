@@ -45,7 +45,7 @@ impl<T: Send> PendingRelease for Fenced<T> {
 }
 
 /// The bytes that a release gives back. Its clones share the number, so that memory can still grow while it is pending.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Refund(Arc<AtomicUsize>);
 
 impl Refund {
