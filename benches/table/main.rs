@@ -98,6 +98,23 @@ fn growing<const N: usize>(bench: &mut Bench<N>, rows: usize, keys: usize) -> Re
     Ok(())
 }
 
+/// Inserts new keys in many launches, as a stream of data would.
+fn batches(bench: &mut Bench<1>, rows: usize, launches: usize) -> Result<()> {
+    let mut fill = |slots: usize| -> Result<Vec<f32>> {
+        bench.reset(slots)?;
+        let insert = |launch| bench.generate(rows, launch * rows, None).and_then(|()| bench.time("insert"));
+        let times = (0..launches).map(insert).collect();
+        bench.require_sums(rows, rows * launches).and(times)
+    };
+    let (sized, growing) = (fill(2 * rows * launches)?, fill(1000)?);
+    let [sized, all] = [&sized, &growing].map(|times| times.iter().sum::<f32>());
+    let slowest = growing.into_iter().fold(0.0, f32::max);
+    println!(
+        "{launches} launches of {rows} new keys: {sized:.1} when sized, {all:.1} growing, {slowest:.1} the slowest"
+    );
+    Ok(())
+}
+
 fn reserving(bench: &mut Bench<1>, pairs: usize) -> Result<()> {
     bench.generate(pairs, 0, None)?;
     let [count, double] = medians(REPEATS, || {
@@ -145,5 +162,8 @@ fn main() -> Result<()> {
     for keys in [MILLION / 10, MILLION, 3 * MILLION, 10 * MILLION, 30 * MILLION] {
         growing(&mut narrow, 100 * MILLION, keys)?;
     }
-    growing(&mut wide, 100 * MILLION, 10 * MILLION)
+    growing(&mut wide, 100 * MILLION, 10 * MILLION)?;
+    [(10_000, 2000), (100_000, 200), (MILLION, 20)]
+        .into_iter()
+        .try_for_each(|(rows, launches)| batches(&mut narrow, rows, launches))
 }

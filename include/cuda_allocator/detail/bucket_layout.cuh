@@ -106,6 +106,8 @@ struct Level {
 struct Head {
   Growth growth;
   alignas(128) u64 newest[LINK_WORDS];  // zeros while that is the first level
+  u64 crowded_by;                       // a level in the high half, and the last grid that found it crowded in the low
+  u64 crowdings;                        // how many keys have found the newest level so
   Counter failures;
   Counter stuck;  // not zero once a thread has waited in vain for a lock
 };

@@ -25,6 +25,8 @@ constexpr u32 LOOKS_AT_A_LOCK = 512 * PATIENCE, LOOKS_ONCE_STUCK = 1024;
 // A key that finds this many buckets of an added level full has the table grow. A level that was filled to the brim
 // would slow down every later search that passes through it.
 constexpr u32 SHORT_WAY = 12;
+// The same for a level that an earlier launch found crowded, where one key in ten goes this far.
+constexpr u32 SHORTEST_WAY = 2;
 
 struct Inserted {
   u64* entry;  // null if there was no room
@@ -274,12 +276,21 @@ struct Buckets {
     return true;
   }
 
+  // Whether a search for room should go on in a newer level.
+  CUDA_ALLOCATOR_FN bool has_gone_far_enough(Probe probe) const {
+    if (probe.distance == SHORTEST_WAY && !levels().is_first(probe.level)) {
+      return levels().was_crowded_before_this_launch(probe.level);
+    }
+    return probe.distance == SHORT_WAY && !levels().is_first(levels().newest()) &&
+           !levels().leaves_growth_to_next_launch(probe.level);
+  }
+
   // An empty slot in the first bucket on the key's way that has one. `tags` are those of its home. Once the table has
   // grown, the way is a short one, unless it is the `last_resort`, which goes through all older levels too.
   CUDA_ALLOCATOR_FN Place room_for(Probe probe, Tags tags, bool last_resort) const {
     for (; !tags.slots_with(Tags::EMPTY_SLOT, shape); tags = {load<acquire>(tags_at(probe))}) {
       if (!probe.advance() && !(last_resort && move_down(probe))) return {};
-      if (probe.distance == SHORT_WAY && !last_resort && !levels().is_first(levels().newest())) return {};
+      if (!last_resort && has_gone_far_enough(probe)) return {};
     }
     u64 empty = tags.slots_with(Tags::EMPTY_SLOT, shape),
         preferred = empty & Tags::two_from(probe.preferred_slot(shape));

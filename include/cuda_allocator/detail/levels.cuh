@@ -46,6 +46,22 @@ struct Levels {
     return !is_first(level) && (level = level_of(load_cached_pair(level.words - LINK_WORDS)), true);
   }
 
+  // Only threads that wait for a new level zero it, and a lone one takes a tenth of a second for a GiB. But the first keys to
+  // find a level crowded are rare. So they only leave a note, and the many threads of the next launch that stray a little
+  // from their homes grow the table. False if such keys have become so common that this launch can.
+  CUDA_ALLOCATOR_FN bool leaves_growth_to_next_launch(Level crowded) const {
+    constexpr u32 RARE = 16;
+    if (crowded.words != newest().words || load<relaxed>(&view.head()->crowdings) >= RARE) return false;
+    fetch_add<relaxed>(&view.head()->crowdings, u64(1));
+    store<relaxed>(&view.head()->crowded_by, u64(name_of(crowded)) << 32 | u32(grid_id()));
+    return true;
+  }
+
+  CUDA_ALLOCATOR_FN bool was_crowded_before_this_launch(Level level) const {
+    u64 note = load_cached(&view.head()->crowded_by);
+    return note >> 32 == name_of(level) && u32(note) != u32(grid_id());
+  }
+
   // Waits for a level after the one that is `full`. False if there is to be none for now. True promises nothing.
   CUDA_ALLOCATOR_FN bool grow_beyond(Level full) const {
     Growth* growth = &view.head()->growth;
@@ -61,7 +77,7 @@ struct Levels {
     u32 run = (level.buckets - 1) / answer.chores + 1, first = smaller(chore * run, level.buckets);
     u64* words = level.words + u64(first) * bucket_words;
     u32 count = smaller(run, level.buckets - first) * bucket_words;
-#pragma unroll 1
+#pragma unroll 4
     for (u32 word = 2 * rank; word < count; word += 2 * lanes) zero_pair(words + word);
   }
 
@@ -69,11 +85,15 @@ struct Levels {
     Pair link = {answer.words[0], answer.words[1]};
     if (!is_next(level_of(link))) return;
     store_pair(level_of(link).words - LINK_WORDS, link_to(newest<acquire>()));
+    store<relaxed>(&view.head()->crowdings, u64(0));
     release_fence();
     store_pair(view.head()->newest, link);
   }
 
  private:
+  // Its number would cost every insertion a register.
+  static CUDA_ALLOCATOR_FN u32 name_of(Level level) { return u32(u64(level.words) >> 7); }
+
   // An answer that came too late for its kernel may be taken after a `clear`, which has emptied the list.
   CUDA_ALLOCATOR_FN bool is_next(Level level) const { return level.number == newest<acquire>().number + 1; }
 };

@@ -69,6 +69,8 @@ struct Supply {
     /// Their bytes, for the pool to count on once the table is dropped.
     refund: Refund,
     grants: u32,
+    /// The table has gone, and a late ask must take nothing.
+    is_closed: bool,
 }
 
 impl Supply {
@@ -103,6 +105,9 @@ impl Supply {
 impl Supplier for Supply {
     /// The ask has the number of levels that the table's list has beyond the first.
     fn answer(&mut self, ask: Ask) -> Result<Grant> {
+        if self.is_closed {
+            return Err(Error::TableDamaged);
+        }
         let index = self.levels.len().min(ask.detail as usize);
         if index == 0 {
             // A table that has been cleared usually fills as far again, for which its largest level may do.
@@ -139,6 +144,7 @@ impl Growth {
             levels: Vec::new(),
             refund: Refund::default(),
             grants: 0,
+            is_closed: false,
         };
         Doorbell::new(pool.device().gpu("a table that grows")?, supply).map(|bell| Some(Self(bell)))
     }
@@ -179,5 +185,14 @@ impl Growth {
 
     pub(super) fn last_failure(&self) -> Option<Error> {
         self.0.last_failure()
+    }
+}
+
+impl Drop for Growth {
+    /// The polling thread may have a share in the supply just now, and the memory must not wait for that.
+    fn drop(&mut self) {
+        if let Ok(mut supply) = self.0.lock() {
+            (supply.levels, supply.is_closed) = (Vec::new(), true);
+        }
     }
 }

@@ -102,7 +102,8 @@ unsafe impl<K: Pod, V: Pod, A: CudaAlloc> Collection for KernelTable<K, V, A> {
             })?;
             // SAFETY: the vector has room, the level has as many bytes, and the download writes them all.
             unsafe {
-                pool.staging().download(Transfer { bytes, ..transfer(&mut lines, level) }, stream)?;
+                let transfer = Transfer { host: lines.as_mut_ptr().cast(), device: level.address(), bytes };
+                pool.staging().download(transfer, stream)?;
                 lines.set_len(len);
             }
             self.levels.added.push(Buckets::new(lines, level.buckets, first.seed));

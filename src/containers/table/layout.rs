@@ -52,6 +52,7 @@ pub(super) struct Head {
     pub(super) growth: GrowthState,
     /// Zeros while that is the first level.
     pub(super) newest: Level,
+    /// Kernels note here that the newest level is crowded.
     rest_of_line: [u64; 14],
     pub(super) reports: Reports,
     older: Level,

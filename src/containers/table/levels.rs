@@ -55,8 +55,10 @@ impl<K: Pod, V: Pod, A: CudaAlloc> Levels<K, V, A> {
         self.find(key).map(|(number, place)| self.level_mut(number).remove(key, place))
     }
 
+    /// Kernels fill only the first level and the newest, so empty ones between them would go unused.
     pub(super) fn clear(&mut self) {
-        (0..=self.added.len()).for_each(|number| self.level_mut(number).clear());
+        self.added = Vec::new();
+        self.level_mut(0).clear();
     }
 
     /// Writes the list for kernels, which find the levels at these addresses.

@@ -173,7 +173,7 @@ impl<K: Pod, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
         self.iter().map(|(key, _)| key)
     }
 
-    /// Removes every entry, zeroes the failures, and so mends a damaged table.
+    /// Removes every entry, zeroes the failures, and so mends a damaged table. It gives up the room that kernels have added.
     pub fn clear(&mut self) {
         self.levels.clear();
         self.len = 0.into();
@@ -264,7 +264,7 @@ impl<K: Pod + PartialEq, V: Pod, A: CudaAlloc> KernelTable<K, V, A> {
 }
 
 /// Has `rebuild` double the capacity if `needed` is above it, or keep it if the table only has levels to fold into one.
-/// Where that is refused, it settles for less and less.
+/// Where a doubling is refused, it settles for less and less.
 fn reserve_by(
     needed: usize,
     capacity: usize,
@@ -278,9 +278,9 @@ fn reserve_by(
     let mut surplus = if has_room { capacity } else { 2 * capacity }.saturating_sub(needed);
     loop {
         match rebuild(needed + surplus) {
-            Err(error) if surplus > 0 && error.is_out_of_memory() => surplus /= 4,
             Err(Error::HeldByGraph { .. } | Error::TableTooLarge { .. }) if has_room => return Ok(()),
             Err(error) if has_room && error.is_out_of_memory() => return Ok(()),
+            Err(error) if surplus > 0 && error.is_out_of_memory() => surplus /= 4,
             outcome => return outcome,
         }
     }

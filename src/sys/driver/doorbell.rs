@@ -215,6 +215,8 @@ impl<S: Supplier + ?Sized> Listener<S> {
     fn answer(&self) {
         let (Some(mut supplier), words) = (self.try_lock(), self.words()) else { return };
         let Some(round) = words.unanswered_round() else { return };
+        // A graph that makes a table counts its rounds anew at each launch.
+        lock(&self.refusal).iter_mut().for_each(|(refused, _)| *refused = round.min(*refused));
         let ask = words.ask.load(Relaxed);
         let grant = supplier.answer(Ask { least: ask as u32, detail: (ask >> 32) as u32 });
         let Grant { words: [first, second], chores } = grant.unwrap_or_else(|refusal| {

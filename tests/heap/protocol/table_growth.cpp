@@ -127,6 +127,21 @@ static void within_its_capacity_it_asks_for_nothing(u32 seed) {
   REQUIRE(test.host->doorbell.grants == 0);
 }
 
+// The key that first finds a level crowded does not zero the next alone. Those of the next launch do, well before the brim.
+static void batches_grow_it_at_the_start_of_a_launch(u32 seed) {
+  Growing<u64, u64> test(1, seed, HostKind::prompt);
+  test.host->sizes = {1009};
+  u64 next = 0, at_start = 0;
+  for (bool is_noted = false; test.host->levels.size() < 2;) {
+    is_noted = test.view.head()->crowded_by, at_start = next;
+    simulation::run_in_lockstep(seed, 1, 1, [&](u32) {
+      for (u64 end = next + 50; next < end; next++) REQUIRE(test.table().insert(next, 0) == Insertion::added);
+    });
+    REQUIRE(is_noted == (test.host->levels.size() == 2));
+  }
+  REQUIRE(at_start > 1009 * 7 * 6 / 10 && at_start < 1009 * 7 * 97 / 100 && test.validate().size() == next);
+}
+
 int main(int argc, char** argv) {
   Seeds seeds(argc, argv);
   seeds.each([](u32 seed) {
@@ -137,6 +152,7 @@ int main(int argc, char** argv) {
     a_fought_key_is_never_there_twice<Words<2>>(seed);
     the_limit_leaves_every_slot_usable(seed);
     a_stopped_host_gives_failures_until_it_wakes(seed);
+    if (seed % 25 == 0) batches_grow_it_at_the_start_of_a_launch(seed);
     if (seed % 25 == 0) endless_turnover_stays_bounded(seed), within_its_capacity_it_asks_for_nothing(seed);
   });
 }
