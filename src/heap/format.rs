@@ -13,7 +13,7 @@ impl KernelHeap {
     /// Wherever it fails, no page of a live block has been marked free.
     pub(super) fn format(&self, region: Region, first: usize) -> Result<()> {
         let context = self.memory.context();
-        let lowest = region.group_address(region.groups as usize - 1);
+        let lowest = region.group_address(region.groups() - 1);
         let kept = match first.div_ceil(GROUP_PAGES) {
             0 => region.base,
             groups => region.group_address(groups - 1),

@@ -36,7 +36,6 @@ pub(super) const CELL_WEIGHT: usize = 2;
 pub(super) const CHUNKS: RangeInclusive<u8> = 251..=253;
 const LARGE: u8 = 254;
 const FOLLOWER: u8 = 255;
-const GROWS_ITSELF: u32 = 1 << 31;
 const FULL_PRECISION: u32 = 4;
 const ONE_PAGE_SLAB_BYTES: usize = 8 << 10;
 
@@ -46,10 +45,9 @@ const ONE_PAGE_SLAB_BYTES: usize = 8 << 10;
 pub(super) struct Region {
     pub(super) base: u64,
     pub(super) pages: u32,
-    pub(super) groups: u32,
+    grows: u32,
     pub(super) multiprocessors: u32,
-    /// The precision of the size classes, plus [`GROWS_ITSELF`].
-    traits: u32,
+    precision: u32,
 }
 
 // SAFETY: it is `repr(C)` plain numbers, with the layout of the header's struct.
@@ -57,28 +55,31 @@ unsafe impl DeviceRepr for Region {}
 
 impl Region {
     pub(super) fn new(base: u64, pages: usize, multiprocessors: u32) -> Self {
-        let groups = pages.div_ceil(GROUP_PAGES) as u32;
         // Each class in use costs a page, so a small heap has fewer of them.
         let precision = [32, 64, 256, 1024].into_iter().filter(|&least| pages >= least).count() as u32;
-        Self { base, pages: pages as u32, groups, multiprocessors, traits: precision }
+        Self { base, pages: pages as u32, grows: 0, multiprocessors, precision }
+    }
+
+    pub(super) fn groups(&self) -> usize {
+        (self.pages as usize).div_ceil(GROUP_PAGES)
     }
 
     pub(super) fn growing(self) -> Self {
-        Self { traits: self.traits | GROWS_ITSELF, ..self }
+        Self { grows: 1, ..self }
     }
 
     pub(super) fn grows(&self) -> bool {
-        self.traits & GROWS_ITSELF != 0
+        self.grows != 0
     }
 
     /// A growing heap at its real size, for the host's own use.
     pub(super) fn with_groups(self, groups: usize) -> Self {
-        Self { pages: (groups * GROUP_PAGES) as u32, groups: groups as u32, ..self }
+        Self { pages: (groups * GROUP_PAGES) as u32, ..self }
     }
 
     /// How many of a growing heap's first pages hold its hints. It has a row for each nominal group.
     pub(super) fn hint_pages(&self) -> usize {
-        (self.groups as usize * size_of::<[u32; CLASSES]>()).div_ceil(PAGE_BYTES)
+        (self.groups() * size_of::<[u32; CLASSES]>()).div_ceil(PAGE_BYTES)
     }
 
     pub(super) fn page_address(&self, page: usize) -> u64 {
@@ -297,7 +298,7 @@ pub(super) struct Control {
 
 const_assert_eq!(size_of::<Region>(), 24);
 const_assert_eq!(offset_of!(Region, pages), 8);
-const_assert_eq!(offset_of!(Region, traits), 20);
+const_assert_eq!(offset_of!(Region, precision), 20);
 const_assert_eq!(size_of::<Page>(), 544);
 const_assert_eq!(size_of::<Group>(), 45056);
 const_assert_eq!(offset_of!(Group, sets), 768);
@@ -329,7 +330,8 @@ mod tests {
         let mut source =
             String::from("#include <cuda_allocator/host.hpp>\nusing namespace cuda_allocator::detail;\n");
         for bytes in small.chain((27..=39).map(|shift| 1 << shift)) {
-            let Region { pages, groups, traits: precision, .. } = Region::new(0, pages_in(bytes), 1);
+            let region @ Region { pages, precision, .. } = Region::new(0, pages_in(bytes), 1);
+            let groups = region.groups();
             source += &format!(
                 "static_assert(pages_in({bytes}) == {pages} && groups_for({pages}) == {groups} && \
                  precision_for({pages}) == {precision} && metadata_bytes({pages}) == {});\n",

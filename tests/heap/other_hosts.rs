@@ -41,10 +41,11 @@ fn leak_blocks(heap: RawHeap, blocks: u32, bytes: usize) {
 
 /// The handle without its address, and then all the metadata.
 fn bytes_of(rig: &Rig, heap: RawHeap) -> Result<Vec<u8>> {
-    const CONTROL: u64 = 1792;
+    const CONTROL: u64 = 2176;
     const GROUP: u64 = 45_056;
     let [base, sizes, _]: [u64; 3] = bytemuck::cast(heap);
-    let mut metadata = vec![0u8; (CONTROL + (sizes >> 32) * GROUP) as usize];
+    let groups = u64::from(sizes as u32).div_ceil(64);
+    let mut metadata = vec![0u8; (CONTROL + groups * GROUP) as usize];
     let lowest = base - metadata.len() as u64;
     rig.stream.context().bind_to_thread()?;
     // SAFETY: the metadata lies below the base.

@@ -41,7 +41,8 @@ struct Buddy {
   // one back only if it is the nearest in its group to that end, or completes the group.
   template <Cursors cursors>
   static CUDA_ALLOCATOR_FN void free(Region region, u32 page, u32 length) {
-    region = present(region);
+    // This loads the size of a fixed heap too. Knowing which it is would cost `free` two registers.
+    if (u32 groups = Extent::loaded<deferred>(region).groups()) region.pages = groups * GROUP_PAGES;
 #pragma unroll 1
     for (u32 end = page + length; page < end; page = next_group_start(page)) {
       u64 before = FreeRuns{region}.insert(page, end), bits = run_bits(page, end);
@@ -81,7 +82,9 @@ struct Buddy {
     return NO_PAGE;
   }
 
-  CUDA_ALLOCATOR_FN bool may_have_run(u32 rank) const { return candidate(0, region.groups, rank, 0) < region.groups; }
+  CUDA_ALLOCATOR_FN bool may_have_run(u32 rank) const {
+    return candidate(0, region.groups(), rank, 0) < region.groups();
+  }
 
   // The position of the first free run at or after `start` that the index of `rank` leads to, or NO_PAGE.
   CUDA_ALLOCATOR_FN u32 first_fit(u32 start, u32 length, u32 rank) const {
@@ -103,9 +106,9 @@ struct Buddy {
         at += 64;
         continue;
       }
-      u32 next = candidate(group + !misled, region.groups, rank, 0);
+      u32 next = candidate(group + !misled, region.groups(), rank, 0);
       if (next == group) FreeRuns{region}.mark_lacking(flip_group(group), rank), next++;
-      if (next >= region.groups) break;
+      if (next >= region.groups()) break;
       // A run can begin in the group before a candidate, so that one is read too.
       if (next > group + 2) run = 0;
       at = larger(next - 1, group + 1) * 64;
@@ -118,14 +121,14 @@ struct Buddy {
   // would race for the first hole, one winner at a time.
   CUDA_ALLOCATOR_FN u32 scattered_start(u32 start, u32 length, u32 lost) const {
     constexpr u32 WIDENING_SHIFT = 8, WHOLE_GROUP = RUN_RANKS - 1;
-    u32 among = smaller(1u << smaller(WIDENING_SHIFT * lost, 16u), region.groups);
+    u32 among = smaller(1u << smaller(WIDENING_SHIFT * lost, 16u), region.groups());
     u32 skipped = (thread_seed() >> 16) * among >> 16, group;
 #pragma unroll 1
     for (start = (start + padding()) / 64;; start = 0) {
-      group = candidate(start, region.groups, ranks_reached(length) - 1, skipped);
-      if (group < region.groups) break;
+      group = candidate(start, region.groups(), ranks_reached(length) - 1, skipped);
+      if (group < region.groups()) break;
       // The result says how many were left to skip, and so how many there are.
-      u32 passed = skipped - (group - region.groups);
+      u32 passed = skipped - (group - region.groups());
       if (start == 0 && passed == 0) return 0;
       skipped = start ? skipped - passed : modulo(skipped, passed);
     }
@@ -145,7 +148,7 @@ struct Buddy {
   CUDA_ALLOCATOR_FN u64 oriented(u64 bits) const { return end == top ? reversed(bits) : bits; }
 
   // Turns a number of groups from this end into a group, and back.
-  CUDA_ALLOCATOR_FN u32 flip_group(u32 group) const { return end == top ? region.groups - 1 - group : group; }
+  CUDA_ALLOCATOR_FN u32 flip_group(u32 group) const { return end == top ? region.groups() - 1 - group : group; }
 
   // The first group of [group, limit), counted from this end, that may have a run of `rank`, once `skipped` such
   // groups are passed. If there is none, `limit` plus those still to skip.

@@ -117,7 +117,7 @@ class ContextHeap {
   cudaError_t count_free_pages(u32& count) {
     constexpr u32 AT_ONCE = 1024;
     u64 words[AT_ONCE];
-    for (u32 left = link_.region.groups; left;) {
+    for (u32 left = u32(groups_for(link_.region.pages)); left;) {
       const u32 groups = left < AT_ONCE ? left : AT_ONCE;
       cudaError_t status = cudaMemcpy2DAsync(words, sizeof(u64), free_word_address(link_.region, left - 1),
                                              sizeof(Group), sizeof(u64), groups, cudaMemcpyDeviceToHost, stream_);

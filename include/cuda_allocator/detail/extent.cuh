@@ -25,7 +25,12 @@ struct Extent {
   // Without an acquire, only addresses that follow from the result are sure to lead to formatted metadata.
   template <Order order = acquire>
   static CUDA_ALLOCATOR_FN Extent of(Region region) {
-    return {region.grows() ? GrowthStatus{load<order>(&region.control()->growth.status)}.published() : 0};
+    return region.grows ? loaded<order>(region) : Extent{0};
+  }
+
+  template <Order order>
+  static CUDA_ALLOCATOR_FN Extent loaded(Region region) {
+    return {GrowthStatus{load<order>(&region.control()->growth.status)}.published()};
   }
 
   CUDA_ALLOCATOR_FN u32 groups() const { return published % HAS_PLENTY; }
@@ -35,8 +40,8 @@ struct Extent {
 
   // The heap as a fixed one of this size. It serves for pages and sets, but not for hints and classes.
   CUDA_ALLOCATOR_FN Region applied_to(Region region) const {
-    if (region.grows()) region.groups = groups(), region.pages = groups() * GROUP_PAGES;
-    region.traits = region.precision();
+    if (region.grows) region.pages = groups() * GROUP_PAGES;
+    region.grows = false;
     return region;
   }
 };
@@ -45,9 +50,7 @@ struct Extent {
 CUDA_ALLOCATOR_FN Region present(Region region) { return Extent::of<deferred>(region).applied_to(region); }
 
 // A thread that waits for another does not lose patience while that one may be waiting for the host.
-CUDA_ALLOCATOR_FN bool is_growing(Region region) {
-  return region.grows() && is_awaiting_host(&region.control()->growth);
-}
+CUDA_ALLOCATOR_FN bool is_growing(Region region) { return region.grows && is_awaiting_host(&region.control()->growth); }
 
 }  // namespace detail
 }  // namespace cuda_allocator

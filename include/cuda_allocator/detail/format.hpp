@@ -35,7 +35,7 @@ constexpr size_t padded(size_t bytes) { return bytes + PAGE_BYTES; }
 inline Region region_in(void* memory, size_t bytes, int multiprocessors) {
   const size_t pages = pages_in(bytes);
   char* base = static_cast<char*>(memory) + (0 - u64(memory)) % PAGE_BYTES + metadata_bytes(pages);
-  return {base, u32(pages), u32(groups_for(pages)), u32(multiprocessors), precision_for(pages)};
+  return {base, u32(pages), false, u32(multiprocessors), precision_for(pages)};
 }
 
 inline char* control_address(Region region) { return region.base - sizeof(Control); }
@@ -69,7 +69,7 @@ class SideStream {
 
 // Zeroes the metadata, sets a bit for each page in the free set, and waits for both.
 inline cudaError_t format(Region region, cudaStream_t stream) {
-  char* lowest = group_address(region, region.groups - 1);
+  char* lowest = group_address(region, groups_for(region.pages) - 1);
   cudaError_t status = cudaMemsetAsync(lowest, 0, size_t(region.base - lowest), stream);
   const u32 whole = region.pages / GROUP_PAGES;
   if (!status && whole) {

@@ -39,8 +39,8 @@ CUDA_ALLOCATOR_FN u32 home_rows(Region region, SizeClass size) {
 // The rows for a class that is contended. A heap is roomy if a page for each resident warp is a third of it.
 CUDA_ALLOCATOR_FN u32 most_rows(Region region, SizeClass size) {
   bool roomy = region.pages >= 3 * MULTIPROCESSOR_WARPS * region.multiprocessors;
-  if (!roomy) return smaller(2 * home_rows(region, size), region.groups);
-  return size.is_small() ? region.groups : larger(quotient(region.groups, size.slab_pages()), 1u);
+  if (!roomy) return smaller(2 * home_rows(region, size), region.groups());
+  return size.is_small() ? region.groups() : larger(quotient(region.groups(), size.slab_pages()), 1u);
 }
 
 // The row for `peers` lanes of this warp. Many peers suggest that other warps want the same class. They share

@@ -49,7 +49,7 @@ CUDA_ALLOCATOR_FN bool reaches(Region region, u32 first, u32 end) {
     Extent seen = Extent::of(region);
     Region now = seen.applied_to(region);
     if (end <= now.pages) return true;
-    if (!region.grows() || free_at_end(now, now.pages - first) < now.pages - first) return false;
+    if (!region.grows || free_at_end(now, now.pages - first) < now.pages - first) return false;
     if (!await_pages(now, seen, end - now.pages, ONLY_AT_END)) return false;
   }
 }

@@ -127,21 +127,16 @@ struct Control {
 struct Region {
   char* base;
   u32 pages;
-  u32 groups;
+  u32 grows;
   u32 multiprocessors;
-  u32 traits;  // the precision, plus GROWS_ITSELF
+  u32 precision;  // 2^precision size classes are in use for each doubling
 
-  static constexpr u32 GROWS_ITSELF = 1u << 31;
-
-  // 2^precision size classes are in use for each doubling.
-  CUDA_ALLOCATOR_FN u32 precision() const { return traits % GROWS_ITSELF; }
-  CUDA_ALLOCATOR_FN bool grows() const { return traits >= GROWS_ITSELF; }
-
+  CUDA_ALLOCATOR_FN u32 groups() const { return (pages + GROUP_PAGES - 1) / GROUP_PAGES; }
   CUDA_ALLOCATOR_FN Control* control() const { return reinterpret_cast<Control*>(recomputed(base)) - 1; }
   CUDA_ALLOCATOR_FN u32* hint(u32 row, u32 kind) const {
     // One address is worked out for both layouts, which saves registers.
     constexpr u32 GROUP_0_TO_BASE = (sizeof(Group) + sizeof(Control)) / sizeof(u32);
-    u32 index = grows() ? GROUP_0_TO_BASE + row * CLASSES : -row * u32(sizeof(Group) / sizeof(u32));
+    u32 index = grows ? GROUP_0_TO_BASE + row * CLASSES : -row * u32(sizeof(Group) / sizeof(u32));
     return in_group<u32, 0>(0, index + kind - 1);
   }
   CUDA_ALLOCATOR_FN u64* set_word(u32 set, u32 level, u32 index) const {
@@ -172,7 +167,7 @@ static_assert(sizeof(Page) == 544);
 static_assert(sizeof(Group) == 45056);
 static_assert(sizeof(Control) == 2176);
 #if !defined(__CUDACC_RTC__)  // NVRTC has no offsetof
-static_assert(__builtin_offsetof(Region, pages) == 8 && __builtin_offsetof(Region, traits) == 20);
+static_assert(__builtin_offsetof(Region, pages) == 8 && __builtin_offsetof(Region, precision) == 20);
 static_assert(__builtin_offsetof(Group, sets) == SETS_OFFSET && __builtin_offsetof(Group, pages) == PAGES_OFFSET);
 static_assert(__builtin_offsetof(Group, lacks_run) == LACKS_RUN_OFFSET);
 static_assert(__builtin_offsetof(Control, failures) == 256 && __builtin_offsetof(Control, opening) == 896);

@@ -53,7 +53,7 @@ struct NewGroups {
 CUDA_ALLOCATOR_FN u32 free_at_end(Region region, u32 most) {
   u32 pages = 0;
 #pragma unroll 1
-  for (u32 group = region.groups, run = GROUP_PAGES; group-- && run == GROUP_PAGES && pages < most; pages += run) {
+  for (u32 group = region.groups(), run = GROUP_PAGES; group-- && run == GROUP_PAGES && pages < most; pages += run) {
     run = high_run(load<relaxed>(FreeRuns{region}.word(group)) | load<relaxed>(PageSet::kept(region).word(0, group)));
   }
   return smaller(pages, most);

@@ -85,7 +85,7 @@ struct PageSet {
   }
 
  private:
-  CUDA_ALLOCATOR_FN u32 top_words() const { return (present(region).groups + TOP_WORD_GROUPS - 1) / TOP_WORD_GROUPS; }
+  CUDA_ALLOCATOR_FN u32 top_words() const { return (present(region).groups() + TOP_WORD_GROUPS - 1) / TOP_WORD_GROUPS; }
 
   // Follows the bits that `choose` names, down from the first top word that has any. It tries them in a circle from
   // `first` on, which counts from the last word if it goes `backwards`.

@@ -90,7 +90,7 @@ CUDA_ALLOCATOR_FN u32 find_run(Buddy buddy, u32 start, u32 length) {
 
 // Whether a search for a slab's pages might succeed.
 CUDA_ALLOCATOR_OUTLINED u32 may_have_pages(Region region, u32 length) {
-  if (region.grows() && !cannot_grow_now(region)) return true;
+  if (region.grows && !cannot_grow_now(region)) return true;
   region = present(region);
   return !PageSet::kept(region).looks_empty() || u32(load<relaxed>(&region.control()->evictions.value)) ||
          Buddy{region, top}.may_have_run(ranks_reached(length) - 1);
@@ -159,7 +159,7 @@ CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 end, u32 length, bool evicts
 // behind there, and searching for those makes a repeated burst a third slower. Beyond 2 GiB, kept slabs are too few for that.
 CUDA_ALLOCATOR_FN bool is_cramped(Region region) {
   constexpr u32 ROOMY_GROUPS = 512;
-  return region.groups < ROOMY_GROUPS && load<relaxed>(Buddy{region, top}.cursor()) >= region.pages &&
+  return region.groups() < ROOMY_GROUPS && load<relaxed>(Buddy{region, top}.cursor()) >= region.pages &&
          load<relaxed>(PageSet::kept(region).word(PageSet::TOP, 0));
 }
 

@@ -58,7 +58,7 @@ struct Reserving {
   template <class Call>
   CUDA_ALLOCATOR_FN u32 parked(Call call) {
     return with_parked(call, lanes, same_class, request.packed, hint, waits, rounds, own.page, own.grant.packed,
-                       own.peers);
+                       region.grows, own.peers);
   }
 
   // Lets out the lanes that have a slot or give up. False if none is left.

@@ -150,7 +150,7 @@ impl<'a> Inspector<'a> {
     /// A digest of every group.
     fn digests(&self) -> Result<Vec<Digest>> {
         let Kernels { digest, scratch, scratch_bytes, .. } = self.kernels;
-        let (groups, batch) = (self.region.groups as usize, scratch_bytes / size_of::<Digest>());
+        let (groups, batch) = (self.region.groups(), scratch_bytes / size_of::<Digest>());
         let mut digests = try_vec::<Digest>(groups)?;
         for first in (0..groups).step_by(batch) {
             let count = batch.min(groups - first);
@@ -291,7 +291,7 @@ mod tests {
         // More groups than one launch takes.
         let heap = KernelHeap::new(&DeviceArenaAlloc::new(&Device::cuda(0)?)?, 10 << 30)?;
         let (inspector, mut random) = (heap.inspect()?, fastrand::Rng::with_seed(1));
-        let mut groups = vec![Group::zeroed(); inspector.region.groups as usize];
+        let mut groups = vec![Group::zeroed(); inspector.region.groups()];
         for (index, group) in groups.iter_mut().enumerate() {
             // Some groups are sparse, so that bitmaps end anywhere.
             let rarity = [1, 2, 50][index % 3];

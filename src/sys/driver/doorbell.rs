@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// The pause of an idle thread is the longest that a graph's or a linked kernel's first ask waits to be seen.
-static ANSWERING: Background = Background::new("cuda-alloc-grow", Duration::from_millis(5));
+static ANSWERING: Background = Background::new("cuda-alloc-grow", Duration::from_millis(10));
 /// The pause after a launch that may ask. A shorter one would take much of a core in a loop of launches.
 const PAUSE_AFTER_LAUNCH: Duration = Duration::from_micros(250);
 

@@ -15,8 +15,7 @@ class GrowingHeap : public TestHeap {
         has_memory_(1, true),
         most_groups_(most_groups),
         host_(&region.control()->growth, published(), patience, [this](Ask ask) { return supply(ask); }) {
-    nominal_ = {region.base, nominal_groups * GROUP_PAGES, nominal_groups, multiprocessors,
-                FULL_PRECISION | Region::GROWS_ITSELF};
+    nominal_ = {region.base, nominal_groups * GROUP_PAGES, true, multiprocessors, FULL_PRECISION};
     u32 hint_pages = pages_for(nominal_groups * sizeof(Group::hints));
     std::memset(region.base, 0, hint_pages * PAGE_BYTES);
     *FreeRuns{region}.word(0) = ~0ull << hint_pages;
@@ -34,10 +33,10 @@ class GrowingHeap : public TestHeap {
   // For the checks, once no thread is in the heap. Every page that can be given out must have memory.
   GrowingHeap& settled() {
     Region now = present(nominal_);
-    region.pages = now.pages, region.groups = now.groups;
+    region.pages = now.pages;
     GrowthStatus status = {region.control()->growth.status};
-    REQUIRE(now.groups <= has_memory_.size() && status.phase() != GrowthStatus::busy);
-    for (u32 group = 0; group < now.groups; group++) {
+    REQUIRE(now.groups() <= has_memory_.size() && status.phase() != GrowthStatus::busy);
+    for (u32 group = 0; group < now.groups(); group++) {
       // A grant is unseen only while its ask is open.
       bool may_be_unseen = status.phase() == GrowthStatus::asked;
       REQUIRE(has_memory_[group] ? !is_hole(group) || may_be_unseen : is_hole(group));
@@ -49,13 +48,13 @@ class GrowingHeap : public TestHeap {
   // It leaves a heap with an open ask alone.
   void trim() {
     if (GrowthStatus{settled().region.control()->growth.status}.phase() == GrowthStatus::asked) return;
-    std::vector<bool> is_used(region.groups);
+    std::vector<bool> is_used(region.groups());
     for (u32 page = 0; page < region.pages; page++) {
       State state = {region.page(page)->state};
       u32 pages = state.kind() == LARGE ? state.pages() : state.count() > 0;
       for (u32 distance = 0; distance < pages; distance++) is_used[(page + distance) / GROUP_PAGES] = true;
     }
-    for (u32 group = 1; group < region.groups; group++) {
+    for (u32 group = 1; group < region.groups(); group++) {
       if (is_used[group]) continue;
       has_memory_[group] = false;
       std::memset(region.set_word(0, 0, group), 0, SETS * sizeof(u64));
@@ -70,7 +69,7 @@ class GrowingHeap : public TestHeap {
 
   bool has_plenty() const {
     u32 obtainable = smaller(saturating_sub(limit, held_groups()), most_groups_ - held_groups());
-    return obtainable >= larger(held_groups(), nominal_.groups / 2);
+    return obtainable >= larger(held_groups(), nominal_.groups() / 2);
   }
 
   u32 published() const {

@@ -23,7 +23,7 @@ static std::vector<void*> add_ballast(Heap heap, u32 pages, std::mt19937& random
 }
 
 static bool has_left_home_rows(const TestHeap& test) {
-  for (u32 row = test.region.multiprocessors; row < test.region.groups; row++) {
+  for (u32 row = test.region.multiprocessors; row < test.region.groups(); row++) {
     for (u32 kind = 1; kind <= CLASSES; kind++) {
       if (*test.region.hint(row, kind) != VACANT) return true;
     }

@@ -39,14 +39,13 @@ class TestHeap {
   void grow(u32 pages) {
     for (u32 page = region.pages; page < pages; page++) *region.set_word(FREE_SET, 0, page / 64) |= 1ull << page % 64;
     region.pages = pages;
-    region.groups = (pages + GROUP_PAGES - 1) / GROUP_PAGES;
     region.control()->cursors[top].value = 0;
-    for (u32 group = 0; group < region.groups; group++) {
+    for (u32 group = 0; group < region.groups(); group++) {
       for (u32 rank = 0; rank < RUN_RANKS; rank++) *region.lacks_run(rank, group) = 0;
     }
   }
 
-  const Region& handle() const { return nominal_.grows() ? nominal_ : region; }
+  const Region& handle() const { return nominal_.grows ? nominal_ : region; }
 
   Heap heap() const {
     Heap heap;
@@ -64,7 +63,7 @@ class TestHeap {
 
   u32 free_pages() const {
     u32 pages = 0;
-    for (u32 group = 0; group < region.groups; group++) pages += count_ones(*region.set_word(FREE_SET, 0, group));
+    for (u32 group = 0; group < region.groups(); group++) pages += count_ones(*region.set_word(FREE_SET, 0, group));
     return pages;
   }
 
@@ -88,7 +87,7 @@ class TestHeap {
         page++;
         continue;
       }
-      if (nominal_.grows() && state.kind() == UNUSED) {
+      if (nominal_.grows && state.kind() == UNUSED) {
         REQUIRE(state.pages() > 0 && state.bits == State::shape(UNUSED, state.pages()));
         for (u32 end = page + state.pages(); ++page < end;) REQUIRE(!in_set(0, page) && !region.page(page)->state);
         continue;
@@ -116,16 +115,16 @@ class TestHeap {
     }
     for (u32 kind = 1; kind <= CLASSES; kind++) {
       REQUIRE(region.control()->opening[kind - 1] == 0);
-      for (u32 row = 0; row < handle().groups; row++) REQUIRE(*handle().hint(row, kind) != OPENING_SLAB);
+      for (u32 row = 0; row < handle().groups(); row++) REQUIRE(*handle().hint(row, kind) != OPENING_SLAB);
     }
     for (u32 set = FREE_SET + 1; set < SETS; set++) {
-      for (u32 level = 0, words = region.groups; level + 1 < SET_LEVELS; level++, words = (words + 63) / 64) {
+      for (u32 level = 0, words = region.groups(); level + 1 < SET_LEVELS; level++, words = (words + 63) / 64) {
         for (u32 index = 0; index < words; index++) {
           REQUIRE(!*region.set_word(set, level, index) || in_set(set, index, level + 1));
         }
       }
     }
-    for (u32 group = 0; group < region.groups; group++) {
+    for (u32 group = 0; group < region.groups(); group++) {
       // Counted without the header's `run_starts`, on which the index itself relies.
       u32 longest = 0;
       for (u64 bits = *region.set_word(FREE_SET, 0, group); bits; bits &= bits << 1) longest++;
