@@ -151,7 +151,12 @@ fn is_ready_and_a_drop_do_not_wait_even_for_a_use_that_left_no_event() {
     let rig = Rig::new();
     let (stream, kernels) = (&rig.context().per_thread_stream(), rig.kernels);
     let mut xs = on_device(&rig.arena, 100, 1, stream);
-    thread::scope(|scope| _ = scope.spawn(|| kernels.add(stream, &mut xs, 100, 1)));
+    let add = || {
+        kernels.add(stream, &mut xs, 100, 1);
+        // The driver can hang when a thread ends with work on its stream.
+        stream.synchronize().unwrap();
+    };
+    thread::scope(|scope| scope.spawn(add).join().unwrap());
     let gate = rig.gate(&rig.streams[0]);
     assert!(matches!(xs.is_ready(), Err(Error::Unsupported { .. })));
     drop(xs);
