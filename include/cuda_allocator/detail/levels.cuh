@@ -50,8 +50,8 @@ struct Levels {
   // find a level crowded are rare. So they only leave a note, and the many threads of the next launch that stray a little
   // from their homes grow the table. False if such keys have become so common that this launch can.
   CUDA_ALLOCATOR_FN bool leaves_growth_to_next_launch(Level crowded) const {
-    constexpr u32 RARE = 16;
-    if (crowded.words != newest().words || load<relaxed>(&view.head()->crowdings) >= RARE) return false;
+    constexpr u32 MOST_NOTES = 16;
+    if (crowded.words != newest().words || load<relaxed>(&view.head()->crowdings) >= MOST_NOTES) return false;
     fetch_add<relaxed>(&view.head()->crowdings, u64(1));
     store<relaxed>(&view.head()->crowded_by, u64(name_of(crowded)) << 32 | u32(grid_id()));
     return true;
