@@ -12,6 +12,7 @@ use super::{DeviceVec, Refused, admission, order::Access};
 use crate::{
     alloc::{CudaAlloc, DeviceArenaAlloc, memory::Backing, staging::Transfer},
     error::{Error, Result},
+    sys::try_with_capacity,
 };
 
 /// Changed slots share an upload if they lie in one such window of 64 KiB. An upload of that size is only queued.
@@ -232,9 +233,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> PageTable<T, A> {
 
 /// An arena can have room for an array of more slots than RAM has.
 fn filled<T>(len: usize, value: impl FnMut() -> T) -> Result<Vec<T>> {
-    let (mut values, bytes) = (Vec::new(), len.saturating_mul(size_of::<T>()));
-    let refused = |error| Error::System { call: "the global allocator", bytes, reason: format!("{error}") };
-    values.try_reserve_exact(len).map_err(refused)?;
+    let mut values = try_with_capacity(len)?;
     values.extend(iter::repeat_with(value).take(len));
     Ok(values)
 }

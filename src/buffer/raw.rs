@@ -29,6 +29,7 @@ use crate::{
     sys::{
         driver,
         driver::{memory, memory::Location},
+        try_with_capacity,
     },
 };
 
@@ -171,10 +172,8 @@ impl<C: Collection> RawBuffer<C> {
 
     /// The bytes go by way of ordinary memory, so that the pool never needs room for them twice.
     fn refill_with(&mut self, refill: Refill<C>) -> Result<()> {
-        let (mut bytes, size) = (Vec::<MaybeUninit<u8>>::new(), self.extent.returned);
-        let refused =
-            |error| Error::System { call: "the global allocator", bytes: size, reason: format!("{error}") };
-        bytes.try_reserve_exact(size).map_err(refused)?;
+        let size = self.extent.returned;
+        let mut bytes = try_with_capacity::<MaybeUninit<u8>>(size)?;
         let transfer = Transfer { host: bytes.as_mut_ptr().cast(), ..self.transfer(size) };
         // SAFETY: the download follows every use, the vector has room, and the bytes are those of all the elements.
         unsafe {

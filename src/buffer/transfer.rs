@@ -22,7 +22,7 @@ use crate::{
         staging::{MIN_STAGED_BYTES, Transfer},
     },
     error::{Error, Result},
-    sys::driver::stream::StreamRef,
+    sys::{driver::stream::StreamRef, try_with_capacity},
 };
 
 /// What a view needs to know of its array's memory to reach it from the CPU.
@@ -217,12 +217,7 @@ impl<T: AnyBitPattern> DeviceView<'_, T> {
     /// # Errors
     /// The same.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut values = Vec::new();
-        values.try_reserve_exact(self.len()).map_err(|error| Error::System {
-            call: "the global allocator",
-            bytes: self.section.bytes(),
-            reason: error.to_string(),
-        })?;
+        let mut values = try_with_capacity(self.len())?;
         // SAFETY: the vector has room, and the download writes every element.
         unsafe {
             self.download_to(values.as_mut_ptr())?;

@@ -7,7 +7,20 @@ pub(crate) mod os;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use crate::error::{Error, Result};
+
 /// Ignores poisoning, since no panic leaves what this crate's locks guard half changed.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An empty vector of ordinary memory with room for `len` elements, or the refusal where `with_capacity` would abort.
+pub(crate) fn try_with_capacity<T>(len: usize) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    vector.try_reserve_exact(len).map_err(|error| Error::System {
+        call: "the global allocator",
+        bytes: len.saturating_mul(size_of::<T>()),
+        reason: error.to_string(),
+    })?;
+    Ok(vector)
 }

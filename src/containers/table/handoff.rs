@@ -14,8 +14,8 @@ use super::{
 use crate::{
     alloc::{CudaAlloc, staging::Transfer},
     buffer::{Collection, Extension, Extent, IntoDevice},
-    error::{Error, Result},
-    sys::driver::stream::StreamRef,
+    error::Result,
+    sys::{driver::stream::StreamRef, try_with_capacity},
 };
 
 /// A [`KernelTable`] as the 24 plain bytes of a kernel's `Table` or `Set`, from
@@ -93,13 +93,8 @@ unsafe impl<K: Pod, V: Pod, A: CudaAlloc> Collection for KernelTable<K, V, A> {
         let Some(growth) = &self.growth else { return Ok(()) };
         let (first, pool) = (&self.levels.first, self.levels.first.lines.allocator().pool());
         for level in growth.levels().into_iter().take(first.head().newest.number as usize) {
-            let (mut lines, len) = (Vec::<Line>::new(), Self::SHAPE.lines(level.buckets));
-            let bytes = len * size_of::<Line>();
-            lines.try_reserve_exact(len).map_err(|error| Error::System {
-                call: "the global allocator",
-                bytes,
-                reason: error.to_string(),
-            })?;
+            let len = Self::SHAPE.lines(level.buckets);
+            let (mut lines, bytes) = (try_with_capacity::<Line>(len)?, len * size_of::<Line>());
             // SAFETY: the vector has room, the level has as many bytes, and the download writes them all.
             unsafe {
                 let transfer = Transfer { host: lines.as_mut_ptr().cast(), device: level.address(), bytes };

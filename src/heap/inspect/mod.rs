@@ -16,10 +16,13 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    sys::driver::{
-        Context,
-        module::{EmbeddedPtx, Kernel},
-        stream::StreamRef,
+    sys::{
+        driver::{
+            Context,
+            module::{EmbeddedPtx, Kernel},
+            stream::StreamRef,
+        },
+        try_with_capacity,
     },
 };
 
@@ -245,15 +248,8 @@ impl<'a> Inspector<'a> {
 /// An empty vector with room for `len` elements.
 pub(super) fn try_vec<T>(len: usize) -> Result<Vec<T>> {
     let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
-    let bytes = bytes.ok_or(Error::SizeOverflow { count: len, element_size: size_of::<T>() })?;
-    let mut vector = Vec::new();
-    let refused = |error: &dyn ToString| Error::System {
-        call: "the global allocator",
-        bytes,
-        reason: error.to_string(),
-    };
-    vector.try_reserve_exact(len).map_err(|error| refused(&error))?;
-    Ok(vector)
+    bytes.ok_or(Error::SizeOverflow { count: len, element_size: size_of::<T>() })?;
+    try_with_capacity(len)
 }
 
 #[cfg(test)]

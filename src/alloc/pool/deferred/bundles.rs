@@ -11,10 +11,7 @@ use std::{
 };
 
 use super::waiting::Ticket;
-use crate::{
-    alloc::pool::placement::Shape,
-    error::{Error, Result},
-};
+use crate::{alloc::pool::placement::Shape, error::Result, sys::try_with_capacity};
 
 /// A list of one pool's blocks. Dropping it leaks them.
 #[derive(Default)]
@@ -30,13 +27,7 @@ pub(crate) struct Bundle {
 impl Bundle {
     /// With room for `blocks`, so that listing them cannot fail.
     pub(crate) fn with_capacity(blocks: usize) -> Result<Self> {
-        let mut this = Self::default();
-        this.blocks.try_reserve_exact(blocks).map_err(|error| Error::System {
-            call: "the global allocator",
-            bytes: blocks.saturating_mul(size_of::<Range<usize>>()),
-            reason: error.to_string(),
-        })?;
-        Ok(this)
+        Ok(Self { blocks: try_with_capacity(blocks)?, ..Self::default() })
     }
 
     /// It leaves an empty block out.
