@@ -35,9 +35,7 @@ impl Growth {
     ) -> Result<T> {
         let with_idle = || {
             let _reclaimed = self.caches.reclaim();
-            attempt()
-                .or_else(|refusal| self.with_own_idle(need, refusal, attempt))
-                .or_else(|refusal| self.with_others_idle(need, refusal, attempt))
+            self.with_idle(need, attempt)
         };
         [&GLANCING, &PROBING].into_iter().fold(with_idle(), |outcome, settler| match outcome {
             Err(refusal) if self.could_fit(need, &refusal) => {

@@ -205,9 +205,7 @@ impl Growth {
         let _reclaimed = self.caches.reclaim();
         let retry = || {
             self.catch_up(Patience::Probe);
-            attempt()
-                .or_else(|refusal| self.with_own_idle(need, refusal, attempt))
-                .or_else(|refusal| self.with_others_idle(need, refusal, attempt))
+            self.with_idle(need, attempt)
         };
         let mut waited = Ok(());
         let mut refusal = loop {
@@ -262,9 +260,16 @@ impl Growth {
             && !matches!(*refusal, Error::NotEnoughMemory { free, .. } if !fits_the_memory(free))
     }
 
+    /// Tries `attempt`, and again with this pool's idle memory given back, and then with the other pools'.
+    pub(super) fn with_idle<T>(&self, need: Need, attempt: &impl Fn() -> Result<T>) -> Result<T> {
+        attempt()
+            .or_else(|refusal| self.with_own_idle(need, refusal, attempt))
+            .or_else(|refusal| self.with_others_idle(need, refusal, attempt))
+    }
+
     /// Gives idle regions back and repeats `attempt`, for as long as that can help. None go if even all would
     /// not do, because what was reserved should stay so.
-    pub(super) fn with_own_idle<T>(
+    fn with_own_idle<T>(
         &self,
         need: Need,
         mut refusal: Error,
@@ -293,7 +298,7 @@ impl Growth {
 
     /// Has the other pools give back idle regions and repeats `attempt`, for as long as that can help. It holds
     /// none of this pool's locks meanwhile, since one of them may be doing the same.
-    pub(super) fn with_others_idle<T>(
+    fn with_others_idle<T>(
         &self,
         need: Need,
         mut refusal: Error,
