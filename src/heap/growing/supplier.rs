@@ -167,28 +167,28 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(crate::seeded::seeded(2000))]
+        #![proptest_config(crate::seeded::seeded(2000))]
 
-            #[test]
-            fn every_choice_serves_the_ask_and_skips_no_hole(
-                stretches in prop::collection::vec((1..5usize, 1..9usize), 0..6),
-                (least, detail, wanted) in (0..12u32, 0..12u32, 0..30usize),
-            ) {
-                let mut len = 0;
-                let hole = |&(used, free): &(usize, usize)| {
-                    len += used + free;
-                    len - free..len
-                };
-                let holes: Vec<_> = stretches.iter().map(hole).collect();
-                let choices = choices(&holes, len, Ask { least, detail }, wanted);
-                prop_assert_eq!(&choices.last().unwrap()[0], &(len..len + least.max(1) as usize));
-                for runs in choices {
-                    let (first, end) = (runs[0].start, runs.last().unwrap().end);
-                    let enough = if first == len { least } else { detail };
-    prop_assert!(runs[0].len() >= enough.max(1) as usize);
-                    let absent = (first..end).filter(|group| *group >= len || holes.iter().any(|it| it.contains(group)));
-                    prop_assert!(absent.eq(runs.into_iter().flatten()));
-                }
+        #[test]
+        fn every_choice_serves_the_ask_and_skips_no_hole(
+            stretches in prop::collection::vec((1..5usize, 1..9usize), 0..6),
+            (least, detail, wanted) in (0..12u32, 0..12u32, 0..30usize),
+        ) {
+            let mut len = 0;
+            let hole = |&(used, free): &(usize, usize)| {
+                len += used + free;
+                len - free..len
+            };
+            let holes: Vec<_> = stretches.iter().map(hole).collect();
+            let choices = choices(&holes, len, Ask { least, detail }, wanted);
+            prop_assert_eq!(&choices.last().unwrap()[0], &(len..len + least.max(1) as usize));
+            for runs in choices {
+                let (first, end) = (runs[0].start, runs.last().unwrap().end);
+                let enough = if first == len { least } else { detail };
+                prop_assert!(runs[0].len() >= enough.max(1) as usize);
+                let absent = (first..end).filter(|group| *group >= len || holes.iter().any(|it| it.contains(group)));
+                prop_assert!(absent.eq(runs.into_iter().flatten()));
             }
         }
+    }
 }
