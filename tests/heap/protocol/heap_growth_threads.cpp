@@ -4,6 +4,15 @@
 #include "growing_heap.h"
 #include "heap_workload.h"
 
+// Threads that happen to run one after another need too little to reach the host. These blocks need it in any order:
+// the first group also holds the hints, so one group's worth takes a second, and two take a third.
+static void take_whole_groups(Heap heap, u32 groups) {
+  size_t bytes = size_t(groups) * GROUP_PAGES * PAGE_BYTES;
+  void* block = heap.malloc(bytes);
+  if (block) stamp(block, bytes, groups);
+  heap.free(block);
+}
+
 static void launch(GrowingHeap& test, u32 seed) {
   constexpr u32 THREADS = 6;
   std::atomic<u32> running{THREADS};
@@ -13,7 +22,10 @@ static void launch(GrowingHeap& test, u32 seed) {
       // Shared mailboxes would synchronise the threads, and so hide races.
       std::vector<std::atomic<void*>> own(8);
       Worker<std::minstd_rand> worker(test.heap(), std::minstd_rand(seed * THREADS + thread + 1), own);
-      for (u32 step = 0; step < 60; step++) worker.step(worker.draw(16)), std::this_thread::yield();
+      for (u32 step = 0; step < 60; step++) {
+        if (step == 30 && thread < 2) take_whole_groups(test.heap(), thread + 1);
+        worker.step(worker.draw(16)), std::this_thread::yield();
+      }
       worker.finish();
       for (std::atomic<void*>& mailbox : own) test.heap().free(mailbox);
       running.fetch_sub(1, std::memory_order_relaxed);
@@ -32,6 +44,8 @@ int main(int argc, char** argv) {
     bool is_limited = round % 2;
     test.limit = is_limited ? 2 : MOST_GROUPS;
     launch(test, round), test.trim(), launch(test, round + rounds);
-    REQUIRE(test.host().grants > 0 && (is_limited ? test.host().refusals > 0 : test.failures() == 0));
+    REQUIRE(test.host().grants > 0);
+    REQUIRE((test.host().refusals > 0) == is_limited);
+    REQUIRE((test.failures() > 0) == is_limited);
   }
 }
