@@ -39,16 +39,15 @@ u64 middle_on_the_cpu(unsigned index) {
 
 int main() try {
   thrust::device_vector<u64> middles(NUMBERS);
-  // A heap that C++ makes has one size. Only resident threads hold a path.
-  cuda_allocator::KernelHeap heap(std::size_t(2) << 30);
+  auto heap = cuda_allocator::KernelHeap::growing();
   thrust::tabulate(middles.begin(), middles.end(), MiddleOfPath{heap});
-  if (heap.failures() > 0) throw std::runtime_error("the heap was too small");
+  heap.check();
 
   thrust::host_vector<u64> results = middles;
   for (unsigned index = 0; index < NUMBERS; index++) {
     if (results[index] != middle_on_the_cpu(index)) throw std::runtime_error("a result differs from the CPU's");
   }
-  std::printf("all %u results are as on the CPU\n", NUMBERS);
+  std::printf("all %u results are as on the CPU, and the heap grew to %zu MiB\n", NUMBERS, heap.size() >> 20);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "error: %s\n", error.what());
   return 1;

@@ -327,23 +327,17 @@ mod tests {
     #[ignore = "needs nvcc"]
     fn the_cpp_host_sizes_heaps_alike() {
         let small = (16..1100).map(|pages| pages * PAGE_BYTES + pages % 3 * 1000);
-        let mut source =
-            String::from("#include <cuda_allocator/host.hpp>\nusing namespace cuda_allocator::detail;\n");
-        for bytes in small.chain((27..=39).map(|shift| 1 << shift)) {
-            let region @ Region { pages, precision, .. } = Region::new(0, pages_in(bytes), 1);
-            let groups = region.groups();
-            source += &format!(
-                "static_assert(pages_in({bytes}) == {pages} && groups_for({pages}) == {groups} && \
-                 precision_for({pages}) == {precision} && metadata_bytes({pages}) == {});\n",
-                metadata_bytes(pages as usize)
-            );
-        }
-        let folder = tempfile::tempdir().unwrap();
-        crate::heap::compile::write_headers(&folder).unwrap();
-        std::fs::write(folder.path().join("sizes.cpp"), source).unwrap();
-        let options = ["-std=c++17", "-I.", "-Xcompiler=-Wall,-Wextra,-Werror", "-c", "sizes.cpp"];
-        let status = std::process::Command::new("nvcc").args(options).current_dir(&folder).status();
-        assert!(status.unwrap().success());
+        crate::heap::compile::assert_of_cpp_host(small.chain((27..=39).map(|shift| 1 << shift)).map(
+            |bytes| {
+                let region @ Region { pages, precision, .. } = Region::new(0, pages_in(bytes), 1);
+                let groups = region.groups();
+                format!(
+                    "static_assert(pages_in({bytes}) == {pages} && groups_for({pages}) == {groups} && \
+                 precision_for({pages}) == {precision} && metadata_bytes({pages}) == {});",
+                    metadata_bytes(pages as usize)
+                )
+            },
+        ));
     }
 
     #[test]

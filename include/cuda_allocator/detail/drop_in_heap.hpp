@@ -4,6 +4,7 @@
 #include "cuda_allocator/detail/drop_in_size.hpp"
 #include "cuda_allocator/detail/drop_in_stack.hpp"
 #include "cuda_allocator/detail/drop_in_units.hpp"
+#include "cuda_allocator/detail/entry_point.hpp"
 
 // A shared library must not borrow these from another, which can have another copy of the runtime.
 #pragma GCC visibility push(hidden)
@@ -14,15 +15,7 @@ namespace drop_in {
 // A context's id is never reused, so it tells of another device, and of a reset by any code in the process.
 inline bool find_context(u64& id) {
   using GetId = int (*)(void* context, u64* id);
-  static const GetId get_id = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault, nullptr);
-#else
-    cudaGetDriverEntryPoint("cuCtxGetId", &function, cudaEnableDefault, nullptr);
-#endif
-    return reinterpret_cast<GetId>(function);
-  }();
+  static const GetId get_id = reinterpret_cast<GetId>(entry_point("cuCtxGetId"));
   return get_id && get_id(nullptr, &id) == 0;
 }
 

@@ -11,7 +11,7 @@
 namespace cuda_allocator {
 namespace detail {
 
-// What the host publishes of such a heap. The crate's `growing/supplier.rs` writes it.
+// What the host publishes of such a heap. The crate's `growing/supplier.rs` writes it, or `supplier.hpp`.
 //
 //    31      19      18      17       0
 //   +----------+------------+----------+

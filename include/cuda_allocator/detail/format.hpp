@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+#include <stddef.h>
 
 #include "cuda_allocator/detail/layout.cuh"
 
@@ -79,6 +80,24 @@ inline cudaError_t format(Region region, cudaStream_t stream) {
   if (!status && rest) {
     status = cudaMemcpyAsync(free_word_address(region, whole), &rest, sizeof rest, cudaMemcpyHostToDevice, stream);
   }
+  return status ? status : cudaStreamSynchronize(stream);
+}
+
+// The same for a growing heap that has so many `groups`. Its first pages are withheld, and hold a row of hints for each
+// group of its nominal size.
+inline cudaError_t format_growing(Region nominal, size_t groups, const Growth& growth, cudaStream_t stream) {
+  Region actual = nominal;
+  actual.pages = u32(groups * GROUP_PAGES);
+  const size_t hint_pages = (groups_for(nominal.pages) * sizeof(Group::hints) + PAGE_BYTES - 1) / PAGE_BYTES;
+  const u64 free_pages = ~u64(0) << hint_pages, withheld = u64(hint_pages) << State::EXTENT_SHIFT;
+  cudaError_t status = format(actual, stream);
+  auto write = [&](char* address, const void* value, size_t bytes) {
+    if (!status) status = cudaMemcpyAsync(address, value, bytes, cudaMemcpyHostToDevice, stream);
+  };
+  if (!status) status = cudaMemsetAsync(actual.base, 0, hint_pages * PAGE_BYTES, stream);
+  write(free_word_address(actual, 0), &free_pages, sizeof free_pages);
+  write(group_address(actual, 0) + PAGES_OFFSET, &withheld, sizeof withheld);
+  write(control_address(actual) + offsetof(Control, growth), &growth, sizeof growth);
   return status ? status : cudaStreamSynchronize(stream);
 }
 

@@ -1,5 +1,5 @@
 // Asking the host for memory while a kernel runs. The crate's `driver/doorbell.rs` is the host's side, and mirrors
-// these structs.
+// these structs. So does `supplier.hpp`, for a program with no Rust.
 //
 //   IDLE or REFUSED --> BUSY --> ASKED --> BUSY --> IDLE, if the host gave memory, and else REFUSED
 //                       one thread        one thread copies the answer,

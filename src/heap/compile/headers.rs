@@ -29,10 +29,12 @@ pub(super) const HEADERS: &[(&str, &str)] = headers![
     "cuda_allocator/detail/drop_in_stack.hpp",
     "cuda_allocator/detail/drop_in_unit.cuh",
     "cuda_allocator/detail/drop_in_units.hpp",
+    "cuda_allocator/detail/entry_point.hpp",
     "cuda_allocator/detail/estimate.cuh",
     "cuda_allocator/detail/extent.cuh",
     "cuda_allocator/detail/format.hpp",
     "cuda_allocator/detail/free_runs.cuh",
+    "cuda_allocator/detail/freeing.hpp",
     "cuda_allocator/detail/growth.cuh",
     "cuda_allocator/detail/hash.cuh",
     "cuda_allocator/detail/hints.cuh",
@@ -43,16 +45,19 @@ pub(super) const HEADERS: &[(&str, &str)] = headers![
     "cuda_allocator/detail/list_append.cuh",
     "cuda_allocator/detail/list_check.cuh",
     "cuda_allocator/detail/list_layout.cuh",
+    "cuda_allocator/detail/mapped_groups.hpp",
     "cuda_allocator/detail/more_pages.cuh",
     "cuda_allocator/detail/page_set.cuh",
     "cuda_allocator/detail/pages.cuh",
     "cuda_allocator/detail/platform.cuh",
     "cuda_allocator/detail/release.cuh",
     "cuda_allocator/detail/reserving.cuh",
+    "cuda_allocator/detail/runtime_calls.hpp",
     "cuda_allocator/detail/search.cuh",
     "cuda_allocator/detail/size_class.cuh",
     "cuda_allocator/detail/slab.cuh",
     "cuda_allocator/detail/slots.cuh",
+    "cuda_allocator/detail/supplier.hpp",
     "cuda_allocator/detail/thread_heap.cuh",
     "cuda_allocator/detail/warp.cuh",
     "cuda_allocator/detail/word_access.cuh",
@@ -103,4 +108,21 @@ pub(crate) fn load_as_plain_cpp(source: &str) -> libloading::Library {
     assert!(compiler.args(flags.split(' ')).current_dir(&folder).status().unwrap().success());
     // SAFETY: the library has no initialisers.
     unsafe { libloading::Library::new(folder.path().join("probe.so")) }.unwrap()
+}
+
+/// Has nvcc check `static_assert`s about the details of `host.hpp`.
+#[cfg(test)]
+pub(crate) fn assert_of_cpp_host(assertions: impl Iterator<Item = String>) {
+    let folder = tempfile::tempdir().unwrap();
+    write_headers(&folder).unwrap();
+    let start = "#include <cuda_allocator/host.hpp>\nusing namespace cuda_allocator::detail;\n";
+    fs::write(
+        folder.path().join("sizes.cpp"),
+        assertions.fold(start.to_owned(), |all, next| all + &next + "\n"),
+    )
+    .unwrap();
+    let options = ["-std=c++17", "-I.", "-Xcompiler=-Wall,-Wextra,-Werror", "-c", "sizes.cpp"];
+    assert!(
+        std::process::Command::new("nvcc").args(options).current_dir(&folder).status().unwrap().success()
+    );
 }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use cudarc::{driver::CudaModule, nvrtc::Ptx};
 use headers::HEADERS;
-#[cfg(test)]
-pub(crate) use headers::load_as_plain_cpp;
 pub use headers::write_headers;
+#[cfg(test)]
+pub(crate) use headers::{assert_of_cpp_host, load_as_plain_cpp};
 
 use super::Kernels;
 use crate::{

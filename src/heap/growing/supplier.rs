@@ -159,6 +159,14 @@ mod tests {
     use super::*;
 
     #[test]
+    #[ignore = "needs nvcc"]
+    fn the_cpp_host_grows_heaps_alike() {
+        let steps =
+            (1..2000).map(|groups| format!("static_assert(growth_step({groups}) == {});", step(groups)));
+        crate::heap::compile::assert_of_cpp_host(steps);
+    }
+
+    #[test]
     fn few_steps_lead_to_any_size_and_leave_little_unused() {
         let sizes: Vec<_> =
             std::iter::successors(Some(1), |&groups| Some(groups + step(groups))).take(50).collect();

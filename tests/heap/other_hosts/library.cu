@@ -1,4 +1,4 @@
-// The C++ side of `other_hosts.rs`, as a shared library.
+// The C++ side of `mod.rs`, as a shared library.
 #include <cstdio>
 #include <cuda_allocator.cuh>
 #include <cuda_allocator/host.hpp>
@@ -19,8 +19,11 @@ extern "C" int leak_through_owner(KernelHeap* heap, unsigned blocks, size_t byte
   return cudaGetLastError();
 }
 
-extern "C" KernelHeap* make(size_t bytes, Heap* handle, char* message, size_t room) try {
-  KernelHeap first(bytes), moved(1 << 20);
+// `bytes` is the limit of a heap that `grows`.
+static KernelHeap heap_of(size_t bytes, bool grows) { return grows ? KernelHeap::growing(bytes) : KernelHeap(bytes); }
+
+extern "C" KernelHeap* make(size_t bytes, bool grows, Heap* handle, char* message, size_t room) try {
+  KernelHeap first = heap_of(bytes, grows), moved(1 << 20);
   moved = std::move(first);
   *handle = moved;
   return new KernelHeap(std::move(moved));
@@ -30,13 +33,14 @@ extern "C" KernelHeap* make(size_t bytes, Heap* handle, char* message, size_t ro
 }
 
 extern "C" unsigned long long failures(const KernelHeap* heap) { return heap->failures(); }
+extern "C" size_t size(const KernelHeap* heap) { return heap->size(); }
 extern "C" void reset(KernelHeap* heap) { heap->reset(); }
 extern "C" void destroy(KernelHeap* heap) { delete heap; }
 
-// Allocates for about 50 ms, and then says that it has finished.
+// Allocates for about 50 ms, ends with a block that a growing heap has no room for yet, and says if it got that.
 __global__ void churn(Heap heap, int* has_finished) {
   for (long long start = clock64(); clock64() - start < 100000000;) heap.free(heap.malloc(64));
-  *has_finished = 1;
+  if (threadIdx.x == 0) *has_finished = heap.malloc(64 << 20) != nullptr;
 }
 
 static void check(cudaError_t status, const char* what) {
@@ -45,7 +49,7 @@ static void check(cudaError_t status, const char* what) {
 
 // Destroys a heap that a kernel is using, and makes, asks and destroys another, all during a capture. It gives
 // whether the capture held and the memory came back, and otherwise what went wrong.
-extern "C" bool survives_a_capture(int mode, unsigned flags, bool is_on_another_thread, char* message,
+extern "C" bool survives_a_capture(bool grows, int mode, unsigned flags, bool is_on_another_thread, char* message,
                                    size_t room) try {
   constexpr size_t BYTES = 256 << 20;
   cudaStream_t captured, busy;
@@ -55,7 +59,7 @@ extern "C" bool survives_a_capture(int mode, unsigned flags, bool is_on_another_
   check(cudaMalloc(&has_finished, sizeof(int)), "allocating");
   check(cudaMemsetAsync(has_finished, 0, sizeof(int), busy), "zeroing");
 
-  auto heap = std::make_unique<KernelHeap>(BYTES);
+  auto heap = std::make_unique<KernelHeap>(heap_of(BYTES, grows));
   const Heap handle = *heap;
   void* pages;
   std::memcpy(&pages, &handle, sizeof pages);
@@ -64,7 +68,7 @@ extern "C" bool survives_a_capture(int mode, unsigned flags, bool is_on_another_
   check(cudaMemsetAsync(has_finished, 0, sizeof(int), captured), "capturing");
   auto disturb = [&] {
     heap.reset();
-    KernelHeap(BYTES).failures_on(busy);
+    heap_of(BYTES, grows).failures_on(busy);
   };
   std::async(is_on_another_thread ? std::launch::async : std::launch::deferred, disturb).get();
   cudaGraph_t graph;

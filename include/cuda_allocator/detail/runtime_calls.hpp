@@ -1,0 +1,56 @@
+// How `host.hpp` calls the runtime: on the heap's device, and with exceptions.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace cuda_allocator {
+
+// What `KernelHeap` throws. The text gives the cause.
+class Error : public std::runtime_error {
+ public:
+  Error(cudaError_t code, const std::string& cause) : std::runtime_error(cause), code_(code) {}
+
+  // The runtime's error, `cudaErrorInvalidValue` for a bad size, `cudaErrorIllegalState` for a damaged heap, or one
+  // that `KernelHeap::check` names.
+  cudaError_t code() const noexcept { return code_; }
+
+ private:
+  cudaError_t code_;
+};
+
+namespace detail {
+
+inline void require(cudaError_t status, const std::string& action) {
+  if (status == cudaSuccess) return;
+  // The exception tells of it. Left set, it would be blamed on the program's next launch.
+  cudaGetLastError();
+  throw Error(status, action + " failed: " + cudaGetErrorString(status));
+}
+
+// Makes a device the thread's current one for a while. If it is already, the thread's context is left alone. It also
+// allows the calls that a graph capture on any thread would forbid, such as `cudaFree`, and which would end it.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) {
+    require(cudaGetDevice(&before_), "finding the device");
+    has_switched_ = before_ != device;
+    if (has_switched_) require(cudaSetDevice(device), "switching to the heap's device");
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  ~DeviceGuard() {
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+    if (has_switched_) cudaSetDevice(before_);
+  }
+
+ private:
+  int before_;
+  bool has_switched_;
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace detail
+}  // namespace cuda_allocator
