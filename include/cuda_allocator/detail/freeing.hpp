@@ -33,7 +33,7 @@ struct Unfreed {
   std::mutex lock;
   std::vector<std::pair<FreeWhenIdle, void*>> heaps;
 
-  static Unfreed& list() {
+  CUDA_ALLOCATOR_PER_LIBRARY static Unfreed& list() {
     static Unfreed& only = *new Unfreed;
     return only;
   }

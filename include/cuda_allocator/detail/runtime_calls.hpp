@@ -6,6 +6,13 @@
 #include <stdexcept>
 #include <string>
 
+// Each shared library has its own copy of such a function's statics, since it can be closed before the others.
+#if defined(__GNUC__)
+#define CUDA_ALLOCATOR_PER_LIBRARY __attribute__((visibility("hidden")))
+#else
+#define CUDA_ALLOCATOR_PER_LIBRARY
+#endif
+
 namespace cuda_allocator {
 
 // What `KernelHeap` throws. The text gives the cause.
@@ -28,6 +35,15 @@ inline void require(cudaError_t status, const std::string& action) {
   // The exception tells of it. Left set, it would be blamed on the program's next launch.
   cudaGetLastError();
   throw Error(status, action + " failed: " + cudaGetErrorString(status));
+}
+
+// Freeing pinned memory waits for the device's kernels, and unlike `cudaDeviceSynchronize` it ends no capture.
+inline cudaError_t wait_for_kernels() {
+  void* byte = nullptr;
+  const cudaError_t status = cudaHostAlloc(&byte, 1, cudaHostAllocDefault);
+  if (status != cudaErrorMemoryAllocation) return status ? status : cudaFreeHost(byte);
+  cudaGetLastError();
+  return cudaDeviceSynchronize();
 }
 
 // Makes a device the thread's current one for a while. If it is already, the thread's context is left alone. It also

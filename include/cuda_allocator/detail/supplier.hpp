@@ -11,19 +11,11 @@
 #include <thread>
 
 #include "cuda_allocator/detail/extent.cuh"
+#include "cuda_allocator/detail/host_doorbell.hpp"
 #include "cuda_allocator/detail/mapped_groups.hpp"
 
 namespace cuda_allocator {
 namespace detail {
-
-// `Doorbell` as the host reaches it. The memory is the program's own and only registered, so that it stays readable when
-// the runtime ends the context. It has pages to itself, since a page can be registered only once.
-struct alignas(64 << 10) HostDoorbell {
-  std::atomic<u64> ask, round, overdue, words[2], chores_and_published, answered;
-};
-
-static_assert(offsetof(HostDoorbell, overdue) == offsetof(Doorbell, overdue) &&
-              offsetof(HostDoorbell, answered) == offsetof(Doorbell, answered));
 
 // Heaps take memory one at a time, so that two do not count on the same free bytes. None does once the process exits,
 // because the driver must not be called while it is torn down.
@@ -32,14 +24,14 @@ struct MappingTurn {
   std::atomic<bool> is_exiting{false};
 
   // The first call comes after the runtime has started, so this handler runs before the runtime's.
-  static MappingTurn& shared() {
+  CUDA_ALLOCATOR_PER_LIBRARY static MappingTurn& shared() {
     static MappingTurn& only = (std::atexit(end_all), *new MappingTurn);
     return only;
   }
 
  private:
   // The wait is bounded, since the child of a `fork` can inherit a held lock.
-  static void end_all() {
+  CUDA_ALLOCATOR_PER_LIBRARY static void end_all() {
     shared().is_exiting = true;
     for (int looks = 0; looks < 200; looks++, std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
       if (shared().lock.try_lock()) return shared().lock.unlock();
@@ -73,7 +65,8 @@ class Supplier {
     const size_t pages = nominal_ * GROUP_PAGES;
     region_ = {groups_.base(), u32(pages), true, u32(multiprocessors), precision_for(pages)};
 
-    require(cudaHostRegister(doorbell_.get(), sizeof(HostDoorbell), cudaHostRegisterMapped), "pinning a doorbell");
+    require(cudaHostRegister(doorbell_.get(), HostDoorbell::REGISTERED_BYTES, cudaHostRegisterMapped),
+            "pinning a doorbell");
     try {
       thread_ = std::thread([this] { answer_until_stopped(); });
     } catch (const std::exception& error) {
@@ -82,12 +75,13 @@ class Supplier {
     }
   }
 
-  // Unregistering waits for the device's kernels, which get their answers until then. If it fails while they could be
-  // running, or in the child of a `fork`, everything stays.
+  // The device's kernels get their answers until they end. If the wait fails while they could be running, or in the
+  // child of a `fork`, everything stays.
   static cudaError_t wait_and_delete(void* memory) {
     Supplier* supplier = static_cast<Supplier*>(memory);
-    const cudaError_t status = cudaHostUnregister(supplier->doorbell_.get());
-    // These are a kernel's faults, and what a reset of the device leads to.
+    cudaError_t status = wait_for_kernels();
+    if (!status) status = cudaHostUnregister(supplier->doorbell_.get());
+    // These are a kernel's faults, and the doorbell that a reset of the device has unregistered.
     const bool has_context_ended = status >= cudaErrorIllegalAddress && status <= cudaErrorLaunchFailure;
     if (status == cudaSuccess || has_context_ended) delete supplier;
     return status;

@@ -38,6 +38,7 @@ pub(super) const HEADERS: &[(&str, &str)] = headers![
     "cuda_allocator/detail/growth.cuh",
     "cuda_allocator/detail/hash.cuh",
     "cuda_allocator/detail/hints.cuh",
+    "cuda_allocator/detail/host_doorbell.hpp",
     "cuda_allocator/detail/key.cuh",
     "cuda_allocator/detail/large.cuh",
     "cuda_allocator/detail/layout.cuh",

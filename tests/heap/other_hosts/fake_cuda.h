@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -41,7 +42,7 @@ struct Card {
 
   std::atomic<int> fails_in{0};  // which of the next calls fails, if any
   std::atomic<bool> is_stalled{false}, is_exhausted{false}, is_torn_down{false};
-  std::atomic<cudaError_t> unregistering{cudaSuccess};
+  std::atomic<cudaError_t> pinning{cudaSuccess}, unregistering{cudaSuccess};
   bool can_map = true, has_watchdog = false;
 
   bool is_unused() const { return memories.empty() && mappings.empty() && reservations.empty() && registered.empty(); }
@@ -65,6 +66,11 @@ inline void wait() {
 inline void drop_owner(CUmemGenericAllocationHandle handle) {
   Memory& memory = card.memories.at(handle);
   if (--memory.owners == 0) card.taken -= memory.bytes, card.memories.erase(handle);
+}
+
+// A lane may reach a new group by an address that it has loaded, which ThreadSanitizer does not count as an order.
+__attribute__((no_sanitize("thread"))) inline void soil(CUdeviceptr address, size_t bytes) {
+  for (size_t word = 0; word < bytes / 8; word++) reinterpret_cast<volatile size_t*>(address)[word] = ~size_t(0) / 3;
 }
 
 // The driver's functions. Those that give something back never fail.
@@ -137,7 +143,7 @@ inline CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t, CUmemGeneric
 inline CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc*, size_t) {
   if (fails()) return CUDA_ERROR_OUT_OF_MEMORY;
   REQUIRE(mprotect(reinterpret_cast<void*>(address), bytes, PROT_READ | PROT_WRITE) == 0);
-  std::memset(reinterpret_cast<void*>(address), 0xa5, bytes < GRANULE * 2 ? bytes : GRANULE * 2);
+  soil(address, std::min(bytes, 2 * GRANULE));
   return CUDA_SUCCESS;
 }
 
@@ -200,7 +206,6 @@ cudaError_t cudaHostGetDevicePointer(void** address, void* memory, unsigned) {
 
 cudaError_t cudaHostUnregister(void* memory) {
   if (cudaError_t status = fake::card.unregistering) return status;
-  fake::wait();
   return fake::card.registered.erase(memory) ? cudaSuccess : cudaErrorHostMemoryNotRegistered;
 }
 
@@ -217,6 +222,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return std::memcpy(to, from, bytes), fake::outcome();
 }
 
+cudaError_t cudaHostAlloc(void** memory, size_t, unsigned) { return *memory = nullptr, fake::card.pinning; }
+cudaError_t cudaFreeHost(void*) { return fake::wait(), cudaSuccess; }
 cudaError_t cudaMalloc(void** memory, size_t bytes) { return *memory = std::malloc(bytes), cudaSuccess; }
 cudaError_t cudaFree(void* memory) { return fake::wait(), std::free(memory), cudaSuccess; }
 cudaError_t cudaDeviceSynchronize() { return fake::wait(), cudaSuccess; }

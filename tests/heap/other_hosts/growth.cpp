@@ -134,7 +134,13 @@ static void a_late_answer_serves_the_next_kernel_or_a_reset() {
   card.has_watchdog = false;
 }
 
-static void its_destructor_answers_kernels_until_they_end() { launch_hoarders(KernelHeap::growing(), 10 * MIB); }
+static void its_destructor_answers_kernels_until_they_end() {
+  for (cudaError_t status : {cudaErrorMemoryAllocation, cudaSuccess}) {
+    card.pinning = status;
+    launch_hoarders(KernelHeap::growing(), 10 * MIB);
+    REQUIRE(card.kernels.empty() && card.is_unused());
+  }
+}
 
 static void a_capture_only_delays_its_release() {
   card.unregistering = cudaErrorStreamCaptureUnsupported;
@@ -146,11 +152,10 @@ static void a_capture_only_delays_its_release() {
 }
 
 static void it_can_outlive_its_context() {
-  for (cudaError_t status : {cudaSuccess, cudaErrorIllegalAddress, cudaErrorLaunchFailure}) {
+  for (cudaError_t status : {cudaErrorIllegalAddress, cudaErrorLaunchFailure, cudaSuccess}) {
     const KernelHeap heap = KernelHeap::growing();
-    card.registered.clear(), card.unregistering = status;
+    card.registered.clear(), card.pinning = status;
   }
-  card.unregistering = cudaSuccess;
 }
 
 static void a_failure_at_any_call_of_its_making_leaks_nothing() {
@@ -172,8 +177,10 @@ static void a_failure_at_any_call_of_its_making_leaks_nothing() {
 
 static void a_forks_child_can_destroy_it() {
   std::optional<KernelHeap> heap = KernelHeap::growing();
+  // The heap's thread has then finished starting, in which it holds locks of the sanitizers.
+  REQUIRE(heap->handle().malloc(8 * MIB));
   const pid_t child = fork();
-  if (child == 0) card.unregistering = cudaErrorInitializationError, heap.reset(), _exit(0);
+  if (child == 0) card.pinning = cudaErrorInitializationError, heap.reset(), _exit(0);
   int status = 1;
   REQUIRE(waitpid(child, &status, 0) == child && status == 0);
   launch_hoarders(*heap, 4 * MIB), heap->check();

@@ -1,5 +1,8 @@
 //! `host.hpp`, and a heap's raw handle in C++ code.
 
+#[cfg(target_os = "linux")]
+mod without_a_gpu;
+
 use std::{ffi::CStr, fs, process::Command, sync::LazyLock};
 
 use bytemuck::Zeroable;
@@ -110,28 +113,6 @@ fn a_cpp_heap_that_grows_starts_as_rusts_and_keeps_to_its_limit() -> Result<()> 
     }
     cpp!(destroy(owner => usize) -> ());
     Ok(())
-}
-
-#[test]
-#[ignore = "needs nvcc"]
-fn growth_holds_on_a_fake_cuda() {
-    let folder = tempfile::tempdir().unwrap();
-    cuda_allocator::write_headers(&folder).unwrap();
-    fs::write(folder.path().join("growth.cpp"), include_str!("growth.cpp")).unwrap();
-    fs::write(folder.path().join("fake_cuda.h"), include_str!("fake_cuda.h")).unwrap();
-    let options = "-std=c++17 -O1 -g -I. -cudart none -cudadevrt none -nodlink growth.cpp -Xcompiler";
-    for sanitizers in ["-fsanitize=thread", "-fsanitize=address,-fsanitize=undefined"] {
-        let strict = format!("-Wall,-Wextra,-Werror,-fno-sanitize-recover=all,{sanitizers}");
-        let built = Command::new("nvcc").args(options.split(' ')).arg(strict).current_dir(&folder).status();
-        assert!(built.unwrap().success());
-        let ended = Command::new(folder.path().join("a.out")).output().unwrap();
-        let log = String::from_utf8_lossy(&ended.stderr);
-        assert!(
-            ended.status.success() && ended.stdout == b"passed\n",
-            "{sanitizers}: {}: {log}",
-            ended.status
-        );
-    }
 }
 
 #[test]
