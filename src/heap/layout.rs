@@ -327,17 +327,16 @@ mod tests {
     #[ignore = "needs nvcc"]
     fn the_cpp_host_sizes_heaps_alike() {
         let small = (16..1100).map(|pages| pages * PAGE_BYTES + pages % 3 * 1000);
-        crate::heap::compile::assert_of_cpp_host(small.chain((27..=39).map(|shift| 1 << shift)).map(
-            |bytes| {
-                let region @ Region { pages, precision, .. } = Region::new(0, pages_in(bytes), 1);
-                let groups = region.groups();
-                format!(
-                    "static_assert(pages_in({bytes}) == {pages} && groups_for({pages}) == {groups} && \
+        let assertions = small.chain((27..=39).map(|shift| 1 << shift)).map(|bytes| {
+            let region @ Region { pages, precision, .. } = Region::new(0, pages_in(bytes), 1);
+            let groups = region.groups();
+            format!(
+                "static_assert(pages_in({bytes}) == {pages} && groups_for({pages}) == {groups} && \
                  precision_for({pages}) == {precision} && metadata_bytes({pages}) == {});",
-                    metadata_bytes(pages as usize)
-                )
-            },
-        ));
+                metadata_bytes(pages as usize)
+            )
+        });
+        crate::heap::compile::assert_of_cpp_host(assertions);
     }
 
     #[test]

@@ -61,8 +61,7 @@ class Supplier {
       throw Error(refusal.code, std::string("a growing kernel heap cannot have its first 6 MiB: ") + refusal.cause);
     }
     turn.unlock();
-    nominal_ = (std::min)(1 + groups_.obtainable(), MOST_NOMINAL_BYTES / BYTES_IN_A_GROUP);
-    const size_t pages = nominal_ * GROUP_PAGES;
+    const size_t pages = (std::min)(1 + groups_.obtainable(), MOST_NOMINAL_BYTES / BYTES_IN_A_GROUP) * GROUP_PAGES;
     region_ = {groups_.base(), u32(pages), true, u32(multiprocessors), precision_for(pages)};
 
     require(cudaHostRegister(doorbell_.get(), HostDoorbell::REGISTERED_BYTES, cudaHostRegisterMapped),
@@ -148,11 +147,12 @@ class Supplier {
   }
 
   void answer(u64 round) {
-    const u64 ask = doorbell_->ask, first = groups_.count();
-    if (const Refusal refusal = grant({u32(ask), u32(ask >> 32)})) {
+    const u64 packed = doorbell_->ask, first = groups_.count();
+    const Ask ask = {u32(packed), u32(packed >> 32)};
+    if (const Refusal refusal = grant(ask)) {
       refusal_ = refusal, refused_round_ = round;
       // Kernels evict no kept slab for a single page while this is set, so the driver's refusal must clear it too.
-      has_plenty_ = has_plenty_ && (u32(ask) > 1 || ask >> 32 > 1);
+      has_plenty_ = has_plenty_ && (ask.least > 1 || ask.detail > 1);
     }
     doorbell_->words[0] = doorbell_->words[1] = first;
     doorbell_->chores_and_published = u64(published()) << 32 | (groups_.count() - first);
@@ -173,7 +173,9 @@ class Supplier {
     return refusal;
   }
 
-  bool is_plenty(size_t obtainable) const { return obtainable >= (std::max)(groups_.count(), nominal_ / 2); }
+  bool is_plenty(size_t obtainable) const {
+    return obtainable >= (std::max)(groups_.count(), groups_for(region_.pages) / 2);
+  }
 
   // An `Extent`. It needs no count of grants, since each one changes the number of groups.
   u32 published() const { return (has_plenty_ ? Extent::HAS_PLENTY : 0) | u32(groups_.count()); }
@@ -181,8 +183,7 @@ class Supplier {
   MappedGroups groups_;
   const std::unique_ptr<HostDoorbell> doorbell_ = std::make_unique<HostDoorbell>();
   Region region_ = {};
-  size_t nominal_ = 0;  // groups
-  u64 patience_ = 0;    // nanoseconds
+  u64 patience_ = 0;  // nanoseconds
   std::atomic<Clock::time_point> newest_{Clock::now()};
 
   // It guards the rest, and changes to `groups_`. Its holder never waits for a kernel of this heap.

@@ -43,7 +43,7 @@ impl RawTable {
     }
 }
 
-fn transfer(lines: &mut [Line], level: Level) -> Transfer {
+fn transfer<L>(lines: &mut [L], level: Level) -> Transfer {
     Transfer { host: lines.as_mut_ptr().cast(), device: level.address(), bytes: size_of_val(lines) }
 }
 
@@ -94,11 +94,10 @@ unsafe impl<K: Pod, V: Pod, A: CudaAlloc> Collection for KernelTable<K, V, A> {
         let (first, pool) = (&self.levels.first, self.levels.first.lines.allocator().pool());
         for level in growth.levels().into_iter().take(first.head().newest.number as usize) {
             let len = Self::SHAPE.lines(level.buckets);
-            let (mut lines, bytes) = (try_with_capacity::<Line>(len)?, len * size_of::<Line>());
+            let mut lines = try_with_capacity::<Line>(len)?;
             // SAFETY: the vector has room, the level has as many bytes, and the download writes them all.
             unsafe {
-                let transfer = Transfer { host: lines.as_mut_ptr().cast(), device: level.address(), bytes };
-                pool.staging().download(transfer, stream)?;
+                pool.staging().download(transfer(&mut lines.spare_capacity_mut()[..len], level), stream)?;
                 lines.set_len(len);
             }
             self.levels.added.push(Buckets::new(lines, level.buckets, first.seed));
