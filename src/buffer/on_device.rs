@@ -99,8 +99,7 @@ impl<C: IntoDevice> OnDevice<C> {
     ///
     /// # Errors
     /// [`Error::Driver`] if a kernel or a copy failed, or [`Error::Capturing`] while the home stream
-    /// captures a graph. [`Error::System`] if there is no RAM for what kernels have added to a table. The collection is
-    /// dropped, since the GPU may still be writing it.
+    /// captures a graph. The collection is dropped, since the GPU may still be writing it.
     pub fn into_host(self) -> Result<C> {
         self.raw.reclaim("`into_host`")
     }

@@ -20,6 +20,7 @@ pub(crate) use peers::Peers;
 pub(crate) use physical::Physical;
 pub(crate) use pinned::drivers_view;
 pub(crate) use stale::{Listing, MIN_STALE_BYTES, StaleWindows};
+pub(crate) use window::Window;
 
 use crate::{error::Result, sys::os::GRANULE};
 

@@ -48,13 +48,13 @@ unsafe impl Supplier for WindowSegments {
 }
 
 /// One reserved range, committed region by region.
-pub(super) struct Window {
+pub(crate) struct Window {
     base: usize,
     len: usize,
 }
 
 impl Window {
-    pub(super) fn reserve(len: usize) -> Result<Self> {
+    pub(crate) fn reserve(len: usize) -> Result<Self> {
         Ok(Self { base: os::reserve(len)?, len })
     }
 }

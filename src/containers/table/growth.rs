@@ -2,7 +2,10 @@
 
 use std::{cmp::Reverse, mem::offset_of, sync::Arc};
 
-use super::layout::{Head, Level, Shape};
+use super::{
+    layout::{Head, Level, Shape},
+    window::LevelWindow,
+};
 use crate::{
     alloc::{
         memory::{Mappings, Peers},
@@ -43,6 +46,8 @@ struct Memory {
     mappings: Mappings,
     charge: Charge,
     buckets: u32,
+    /// The table has it while the CPU has the table.
+    window: Option<LevelWindow>,
 }
 
 impl Memory {
@@ -96,9 +101,11 @@ impl Supply {
 
     fn map(&self, bytes: usize) -> Result<Memory> {
         let charge = self.account.charge(bytes)?;
+        let buckets = self.shape.buckets_in(bytes);
+        let window = Some(LevelWindow::new(self.shape.lines(buckets))?);
         let mut mappings = Mappings::reserve_for(&self.peers, bytes, GRANULE)?;
         mappings.map(0..bytes)?;
-        Ok(Memory { mappings, charge, buckets: self.shape.buckets_in(bytes) })
+        Ok(Memory { mappings, charge, buckets, window })
     }
 }
 
@@ -153,6 +160,23 @@ impl Growth {
     pub(super) fn levels(&self) -> Vec<Level> {
         let list = |supply: &Supply| supply.levels.iter().enumerate().map(|(at, it)| it.level(at)).collect();
         self.0.lock().map(|supply| list(&supply)).unwrap_or_default()
+    }
+
+    /// The oldest levels, as far as there are that many, with the windows for their copies.
+    pub(super) fn lend_windows(&self, count: usize) -> Result<Vec<(Level, LevelWindow)>> {
+        let mut supply = self.0.lock()?;
+        let levels = supply.levels.iter_mut().enumerate().take(count);
+        Ok(levels.map_while(|(at, memory)| Some((memory.level(at), memory.window.take()?))).collect())
+    }
+
+    /// Takes back what [`lend_windows`](Self::lend_windows) gave, in the same order.
+    pub(super) fn return_windows(&self, windows: impl Iterator<Item = LevelWindow>) -> Result<()> {
+        for (memory, mut window) in self.0.lock()?.levels.iter_mut().zip(windows) {
+            // SAFETY: only a download of the whole level borrows it again.
+            unsafe { window.discard() };
+            memory.window = Some(window);
+        }
+        Ok(())
     }
 
     pub(super) fn refund(&self) -> Refund {

@@ -15,7 +15,7 @@ use crate::{
     alloc::{CudaAlloc, staging::Transfer},
     buffer::{Collection, Extension, Extent, IntoDevice},
     error::Result,
-    sys::{driver::stream::StreamRef, try_with_capacity},
+    sys::driver::stream::StreamRef,
 };
 
 /// A [`KernelTable`] as the 24 plain bytes of a kernel's `Table` or `Set`, from
@@ -43,7 +43,7 @@ impl RawTable {
     }
 }
 
-fn transfer<L>(lines: &mut [L], level: Level) -> Transfer {
+fn transfer(lines: &mut [Line], level: Level) -> Transfer {
     Transfer { host: lines.as_mut_ptr().cast(), device: level.address(), bytes: size_of_val(lines) }
 }
 
@@ -78,28 +78,25 @@ unsafe impl<K: Pod, V: Pod, A: CudaAlloc> Collection for KernelTable<K, V, A> {
     }
 
     unsafe fn send_extension(&mut self, stream: StreamRef<'_>) -> Result<()> {
-        if self.levels.added.is_empty() {
+        let Some(growth) = self.growth.as_ref().filter(|_| !self.levels.added.is_empty()) else {
             return Ok(());
-        }
-        let (places, pool) = (self.added_on_device(), self.levels.first.lines.allocator().pool());
+        };
+        let (places, pool) = (growth.levels(), self.levels.first.lines.allocator().pool());
         let sent = self.levels.added.iter_mut().zip(places).try_for_each(|(copy, level)| {
             // SAFETY: the copy was made of that level, which no kernel uses, and both outlast the wait below.
             unsafe { pool.staging().upload(transfer(&mut copy.lines, level), stream) }
         });
-        sent.and(stream.synchronize()).map(|()| self.levels.added = Vec::new())
+        sent.and(stream.synchronize())?;
+        let copies = mem::take(&mut self.levels.added);
+        growth.return_windows(copies.into_iter().map(|copy| copy.lines))
     }
 
     unsafe fn fetch_extension(&mut self, stream: StreamRef<'_>) -> Result<()> {
         let Some(growth) = &self.growth else { return Ok(()) };
         let (first, pool) = (&self.levels.first, self.levels.first.lines.allocator().pool());
-        for level in growth.levels().into_iter().take(first.head().newest.number as usize) {
-            let len = Self::SHAPE.lines(level.buckets);
-            let mut lines = try_with_capacity::<Line>(len)?;
-            // SAFETY: the vector has room, the level has as many bytes, and the download writes them all.
-            unsafe {
-                pool.staging().download(transfer(&mut lines.spare_capacity_mut()[..len], level), stream)?;
-                lines.set_len(len);
-            }
+        for (level, mut lines) in growth.lend_windows(first.head().newest.number as usize)? {
+            // SAFETY: no kernel uses the level, which has as many bytes as its window.
+            unsafe { pool.staging().download(transfer(&mut lines, level), stream) }?;
             self.levels.added.push(Buckets::new(lines, level.buckets, first.seed));
         }
         // SAFETY: the table's work is done, and `locate` writes the state and the list before there is more.

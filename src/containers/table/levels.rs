@@ -8,14 +8,14 @@ use bytemuck::Pod;
 use super::{
     buckets::{Buckets, Place},
     layout::{Head, Level, Line, Shape},
+    window::LevelWindow,
 };
 use crate::alloc::CudaAlloc;
 
 pub(super) struct Levels<K, V, A: CudaAlloc> {
     pub(super) first: Buckets<K, V, BlockVec<Line, A>>,
-    /// Copies of those that kernels have added, oldest first. They lie in ordinary memory, so an arena cannot refuse
-    /// them. There are none while the GPU has the table.
-    pub(super) added: Vec<Buckets<K, V, Vec<Line>>>,
+    /// Copies of those that kernels have added, oldest first. There are none while the GPU has the table.
+    pub(super) added: Vec<Buckets<K, V, LevelWindow>>,
 }
 
 impl<K: Pod, V: Pod, A: CudaAlloc> Levels<K, V, A> {

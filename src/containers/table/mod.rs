@@ -9,6 +9,7 @@ mod levels;
 mod on_device;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use std::{
     fmt,

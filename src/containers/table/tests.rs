@@ -1,6 +1,6 @@
 use std::{collections::HashMap, fmt::Debug, hash::Hash};
 
-use bytemuck::{Pod, Zeroable, bytes_of, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{Pod, bytes_of, cast_slice_mut, pod_read_unaligned};
 use proptest::prelude::*;
 
 use super::{buckets::Buckets, *};
@@ -21,7 +21,7 @@ fn table<K: Pod, V: Pod>(capacity: usize, seed: u64) -> Table<K, V> {
 /// Adds empty levels of so many buckets, as kernels would have.
 fn with_levels<K: Pod, V: Pod>(mut table: Table<K, V>, levels: &[u32]) -> Table<K, V> {
     let (shape, seed) = (Table::<K, V>::SHAPE, table.levels.first.seed);
-    let level = |&count| Buckets::new(vec![Zeroable::zeroed(); shape.lines(count)], count, seed);
+    let level = |&count| Buckets::new(window::LevelWindow::new(shape.lines(count)).unwrap(), count, seed);
     table.levels.added = levels.iter().map(level).collect();
     table
 }

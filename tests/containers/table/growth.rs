@@ -257,3 +257,30 @@ fn dropped_tables_leave_their_memory_to_the_next() -> Result<()> {
     assert_all_released(&arena);
     Ok(())
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+#[cfg(target_os = "linux")]
+fn a_grown_table_comes_back_though_the_system_has_no_memory_to_give() -> Result<()> {
+    const KEYS: usize = 20_000_000;
+    if !crate::support::alone::is_alone(|_| ()) {
+        return Ok(());
+    }
+    let rig = Rig::new()?;
+    let (mut set, mut added) = (rig.table(0)?, OnDevice::from_slice(rig.arena.clone(), &[0], &rig.stream)?);
+    add_keys(&rig, &mut set, &mut added, KEYS)?;
+    set.check()?;
+
+    let sizes = std::fs::read_to_string("/proc/self/statm").unwrap();
+    let pages: u64 = sizes.split(' ').next().unwrap().parse().unwrap();
+    // SAFETY: it only reads a setting.
+    let most = pages * unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64 + 64 * MIB as u64;
+    // SAFETY: the pointer is to a live value.
+    unsafe { libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: most, rlim_max: most }) };
+    assert!(Vec::<u8>::new().try_reserve(128 * MIB).is_err(), "the limit holds");
+
+    let on_cpu = set.into_host()?;
+    assert_eq!(on_cpu.len(), KEYS);
+    assert_eq!(on_cpu.into_device(&rig.stream)?.into_host()?.len(), KEYS);
+    Ok(())
+}
