@@ -105,7 +105,7 @@ fn a_stopped_host_gives_nulls_and_its_late_answer_serves_the_next_kernel() -> Re
     }
     let rig = Growing::new()?;
     let mut heaps = [rig.growing_heap()?, rig.growing_heap()?];
-    let other = rig.stream.context().new_stream()?;
+    let (other, first_size) = (rig.stream.context().new_stream()?, heaps[1].size());
     rig.linger(500)?;
     other.join(&rig.stream)?;
     // The grids are small enough to run at once.
@@ -117,7 +117,9 @@ fn a_stopped_host_gives_nulls_and_its_late_answer_serves_the_next_kernel() -> Re
         let Err(Error::KernelCallsFailed { cause, .. }) = heap.check() else { panic!("{:?}", heap.stats()) };
         assert!(matches!(cause.as_deref(), Some(Error::HostTooSlow { .. })), "{cause:?}");
     }
-    thread::sleep(Duration::from_millis(200));
+    for _ in (0..2000).take_while(|_| heaps[1].size() == first_size) {
+        thread::sleep(Duration::from_millis(10));
+    }
     // It takes the late answer back.
     assert!(heaps[1].trim()? > 0);
     for heap in &heaps {
