@@ -20,9 +20,13 @@ pub(super) struct LevelWindow {
     lines: usize,
 }
 
+fn bytes_for(lines: usize) -> usize {
+    (lines * size_of::<Line>()).next_multiple_of(GRANULE)
+}
+
 impl LevelWindow {
     pub(super) fn new(lines: usize) -> Result<Self> {
-        let bytes = (lines * size_of::<Line>()).next_multiple_of(GRANULE);
+        let bytes = bytes_for(lines);
         let window = Window::reserve(bytes)?;
         // SAFETY: that is all of a new range, in whole granules.
         let address = unsafe { window.acquire(0, bytes) }?.host;
@@ -34,8 +38,8 @@ impl LevelWindow {
     /// # Safety
     /// Every line is written before it is read again.
     pub(super) unsafe fn discard(&mut self) {
-        // SAFETY: the lines are committed and pageable, and the caller needs none of them.
-        unsafe { os::discard(self.address, size_of_val::<[Line]>(self)) };
+        // SAFETY: that is the window, which is committed and pageable, and the caller needs none of it.
+        unsafe { os::discard(self.address, bytes_for(self.lines)) };
     }
 }
 
