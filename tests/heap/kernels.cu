@@ -130,3 +130,14 @@ extern "C" __global__ void stress(Heap first, Heap second, u32 seed, u32 steps, 
   atomicAdd(&tally->operations, operations);
   if (nulls) atomicAdd(&tally->nulls, nulls);
 }
+
+// Each lane tries again and again for a block, and then frees it. In a nearly full heap the lanes must take turns.
+extern "C" __global__ void retry(Heap heap, u32 bytes, Tally* tally) {
+  constexpr u32 MOST_TRIES = 10000;
+  void* block = nullptr;
+  u32 nulls = 0;
+  while (nulls < MOST_TRIES && !(block = heap.malloc(bytes))) nulls++;
+  heap.free(block);
+  expect(block, tally);
+  atomicAdd(&tally->nulls, nulls);
+}

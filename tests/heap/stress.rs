@@ -1,6 +1,9 @@
 //! Every call at random, from two kernels at once, with all contents checked, in every build.
 
-use cuda_allocator::{KernelHeap, cudarc::driver::PushKernelArg};
+use cuda_allocator::{
+    KernelHeap,
+    cudarc::driver::{LaunchConfig, PushKernelArg},
+};
 
 use crate::{
     benchmark::{
@@ -42,6 +45,7 @@ pub fn stress(rig: &Rig, heaps: [&KernelHeap; 2], threads: usize, steps: u32, oc
 in_every_build!(
     lanes_of_one_warp_may_use_different_heaps,
     exhaustion_corrupts_nothing_and_is_counted,
+    a_lane_may_retry_until_another_of_its_warp_frees,
     a_full_gpu_in_heaps_of_every_size_at_scale,
     churn_loses_no_slot_at_scale,
 );
@@ -64,6 +68,31 @@ fn exhaustion_corrupts_nothing_and_is_counted(build: Build) -> Result<()> {
         let nulls = stress(&rig, [&heap, &heap], 8000, 12, octaves)?.nulls;
         assert!(nulls > 0);
         assert_eq!(heap.stats()?.failures, nulls);
+        assert_like_new(&heap);
+    }
+    Ok(())
+}
+
+/// The lanes of a warp take turns only where one yields.
+fn a_lane_may_retry_until_another_of_its_warp_frees(build: Build) -> Result<()> {
+    let rig = Rig::with_build(build)?;
+    let (kernel, config) = (rig.kernel("retry"), LaunchConfig { block_dim: (32, 1, 1), ..grid(1) });
+    for (bytes, spare) in [(3000, 1), (3000, 5), (20_000, 5), (1 << 16, 2), (1u32 << 20, 1)] {
+        let (heap, sizes) = (rig.audited_heap(4 * MIB)?, vec![bytes; 4 * MIB / bytes as usize]);
+        let (mut blocks, mut tally) = (vec![0; sizes.len()], rig.zeroed::<Tally>(1)?);
+        rig.allocate(&heap, &mut blocks, &sizes)?;
+        blocks.retain(|&block| block != 0);
+        // Calls that race for the last room can all fail.
+        let mut next = [0];
+        while rig.allocate(&heap, &mut next, &[bytes])? == 0 {
+            blocks.push(std::mem::take(&mut next[0]));
+        }
+        rig.release(&heap, &mut blocks[..spare], 0)?;
+        // SAFETY: the arguments match the kernel's.
+        unsafe { rig.stream.launch_builder(&kernel).arg(&*heap).arg(&bytes).arg(&mut tally).launch(config) }?;
+        let tally = tally.into_host()?[0];
+        assert!(tally.nulls > 0 && tally.faults == 0, "{bytes} B: {tally:?}");
+        rig.release(&heap, &mut blocks, 0)?;
         assert_like_new(&heap);
     }
     Ok(())

@@ -15,6 +15,7 @@ const REPEATS: u32 = 11;
 pub fn run(bench: &mut Bench) -> Result<()> {
     one_thread(bench);
     short_lived_blocks(bench);
+    uniform_bursts(bench);
     bursts_among_live_blocks(bench);
     long_copies(bench);
     Ok(())
@@ -38,6 +39,18 @@ fn short_lived_blocks(bench: &Bench) {
             let launch = || short_lived(kernels, heap, threads, 10, (16, 4096));
             let first = launch()?;
             Ok(format!("{:.1} | {:.1}", 1e3 * median_of(REPEATS, launch)?, 1e3 * first))
+        });
+    }
+}
+
+/// The sizes pass their bound by 4 B, so that a few requests are of the next class.
+fn uniform_bursts(bench: &Bench) {
+    table(&["Threads in a burst", "Uniform sizes up to", "µs"]);
+    for (threads, kib) in [(1000, 8), (1000, 16), (10_000, 8), (10_000, 64), (100_000, 8), (1_000_000, 8)] {
+        bench.row(&format!("{threads} | {kib} KiB"), HEAP, |kernels, heap| {
+            let burst = Population::empty(kernels, heap, threads)?;
+            let round = || Ok(burst.populate_uniformly(4, (kib << 10) + 4)?.served()? + burst.clear()?);
+            Ok(format!("{:.1}", 1e3 * median_of(REPEATS, round)?))
         });
     }
 }
