@@ -1,5 +1,4 @@
-//! What the machine code does to a warp. It yields only where a thread waits, and it tests each lane's own mask before a
-//! warp collective. None of it needs a GPU.
+//! The machine code tests each lane's own mask before a warp collective. None of it needs a GPU.
 //!
 //! ptxas 13.0 takes a bare `__activemask()` to be the same in every lane. In a function that is not inlined
 //! it then guards a collective with a `BRA.DIV` that has no predicate, and so tests the mask of one lane.
@@ -36,19 +35,14 @@ impl Headers {
         Ok(Self(folder))
     }
 
-    /// The machine code that these headers give in a build.
-    fn listing(&self, build: &[&str]) -> Result<String> {
+    /// The `BRA.DIV` instructions that these headers give in a build.
+    fn guards(&self, build: &[&str]) -> Result<Vec<String>> {
         let cubin = self.0.path().join("wrappers.cubin");
         let mut nvcc = Command::new("nvcc");
         nvcc.args(["-std=c++17", "-arch=sm_90", "-cubin"]).args(build);
         output_of(nvcc.arg("-I").arg(self.0.path()).arg("-o").arg(&cubin))?;
-        output_of(Command::new("nvdisasm").arg("--print-code").arg(&cubin))
-    }
-
-    /// Its `BRA.DIV` instructions.
-    fn guards(&self, build: &[&str]) -> Result<Vec<String>> {
-        let listing = self.listing(build)?;
-        // A line is `/*ADDRESS*/ INSTRUCTION ;`.
+        let listing = output_of(Command::new("cuobjdump").arg("--dump-sass").arg(&cubin))?;
+        // A line is `/*ADDRESS*/ INSTRUCTION ; /* ENCODING */`.
         let instructions = listing.lines().filter_map(|line| line.split_once("*/")?.1.split_once(';'));
         let guards = instructions.map(|(text, _)| text.trim()).filter(|text| text.contains("BRA.DIV"));
         Ok(guards.map(str::to_owned).collect())
@@ -60,7 +54,7 @@ fn unpredicated(guards: &[String]) -> usize {
 }
 
 #[test]
-#[ignore = "needs nvcc and nvdisasm"]
+#[ignore = "needs nvcc and cuobjdump"]
 fn no_collective_is_guarded_by_one_lanes_mask() -> Result<()> {
     let headers = Headers::new()?;
     for build in BUILDS {
@@ -72,7 +66,7 @@ fn no_collective_is_guarded_by_one_lanes_mask() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs nvcc 13.0 and nvdisasm"]
+#[ignore = "needs nvcc 13.0 and cuobjdump"]
 fn a_bare_active_mask_is_noticed() -> Result<()> {
     const REMEDY: &str = "__activemask() | own_lane()";
     let headers = Headers::new()?;
@@ -83,34 +77,6 @@ fn a_bare_active_mask_is_noticed() -> Result<()> {
     for build in BUILDS {
         let guards = headers.guards(build)?;
         assert!(unpredicated(&guards) > 0, "{build:?} does not show the fault with this ptxas: {guards:#?}");
-    }
-    Ok(())
-}
-
-/// Too many `YIELD`s cost speed, and too few could leave a lane waiting for one that never runs.
-#[test]
-#[ignore = "needs nvcc 13.0 and nvdisasm"]
-fn each_leaf_yields_only_where_it_waits() -> Result<()> {
-    const WAITS: [(&str, usize); 9] = [
-        ("begin_reserving", 0),
-        ("search_or_begin_opening", 1),
-        ("take_pages", 3),
-        ("finish_opening_or_retry", 1),
-        ("claim_block", 2),
-        ("open_large", 1),
-        ("usable_bytes", 0),
-        ("free_slot", 0),
-        ("settle", 0),
-    ];
-    let (headers, wrappers) = (Headers::new()?, ["--pre-include", "tests/heap/wrappers.cu"]);
-    for options in [&[][..], &wrappers] {
-        let listing = headers.listing(&[options, &["benches/kernel_heap/ours.cu"]].concat())?;
-        for (leaf, waits) in WAITS {
-            let label = format!("\n$churn$zz_cuda_allocator_{leaf}:");
-            let (_, code) = listing.split_once(&label).ok_or(format!("no {leaf}"))?;
-            let code = code.lines().take_while(|line| !line.contains(".type") && !line.contains(".section"));
-            assert_eq!(code.filter(|line| line.contains("YIELD")).count(), waits, "{leaf} with {options:?}");
-        }
     }
     Ok(())
 }

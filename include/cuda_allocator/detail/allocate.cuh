@@ -10,32 +10,26 @@ namespace detail {
 
 constexpr size_t TOO_LARGE = ~size_t(0);
 
-// Every lane of `lanes` calls this together. Null if it has no reservation.
-CUDA_ALLOCATOR_FN void* claim_block(Region region, u32 lanes, Reservation own, SizeClass size) {
-  u32 slot = claim_slots(region, lanes, own);
-  if (slot != NO_SLOT) return region.address(own.page, slot * size.units);
-  // The caller may try again until a lane that was served frees its block, and that lane waits until all here yield.
-  region.yield();
-  return nullptr;
-}
+CUDA_ALLOCATOR_FN void* allocate_slot(Region region, SizeClass size) {
+  u32 lanes = active_lanes(), peers = match(lanes, size.units) & match_address(lanes, u64(region.base));
+  Request request = Request::of(size.kind(), row_for(region, size, count_ones(peers)));
+  u32 hint = size.fills_whole_slabs(count_ones(peers)) ? VACANT : load<relaxed>(request.hint(region));
+  Reserving reserving = {region, lanes, peers, request, hint};
+  reserving.run();
 
-CUDA_ALLOCATOR_LEAF(void*, claim_block, (Region region, u32 lanes, Reservation own, SizeClass size),
-                    (region, lanes, own, size))
+  u32 slot = claim_slots(region, reserving.lanes, reserving.own);
+  return slot == NO_SLOT ? nullptr : region.address(reserving.own.page, slot * reserving.request.size().units);
+}
 
 // A block of at least `bytes`, or null. It is aligned to every power of two, up to a page, that
 // divides `bytes`.
 CUDA_ALLOCATOR_FN void* allocate(Region region, size_t bytes) {
   SizeClass size = SizeClass::of_bytes(region, smaller<size_t>(bytes, LARGEST_CLASS_BYTES));
-  if (!size.is_whole_pages()) {
-    Progress progress = reserve_slot(region, size);
-    // The size comes back from the request, so that no register holds it meanwhile.
-    size = progress.request.size();
-    void* block = claim_block_out_of_line(region, progress.lanes, progress.own, size);
-    if (block || size.is_small()) return block;
-    // Where a slab of many pages does not fit, the block alone still may.
-    bytes = size.bytes();
-  }
-  return allocate_large(region, pages_for(bytes), 1);
+  u32 pages = size.is_small() ? 0 : recomputed(pages_for(bytes));
+  void* block = size.is_whole_pages() ? nullptr : allocate_slot(region, size);
+  // Where a slab of many pages does not fit, the block alone still may.
+  if (!block && pages) block = allocate_large(region, pages, 1);
+  return block;
 }
 
 // Null also if `alignment` is no power of two.
@@ -48,7 +42,7 @@ CUDA_ALLOCATOR_FN void* allocate_aligned(Region region, size_t alignment, size_t
 // Adds the calling lanes to a counter.
 CUDA_ALLOCATOR_FN void tally(Counter& counter) {
   u32 peers = match_address(active_lanes(), u64(&counter));
-  if (rank_in(peers) == 0) increase(&counter.value, u64(count_ones(peers)));
+  if (rank_in(peers) == 0) fetch_add<relaxed>(&counter.value, u64(count_ones(peers)));
 }
 
 }  // namespace detail

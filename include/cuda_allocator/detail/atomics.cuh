@@ -18,11 +18,11 @@ enum Order { relaxed, acquire, release, fenced, deferred, fenced_and_deferred };
 #define CUDA_ALLOCATOR_ONE_WAY_FENCES 0
 #endif
 
-#define CUDA_ALLOCATOR_ORDERED(instruction, rest, ...)                                                               \
-  if constexpr (order == acquire || (order >= deferred && !CUDA_ALLOCATOR_ONE_WAY_FENCES))                           \
-    asm volatile(instruction ".acquire.gpu.global." rest:__VA_ARGS__ : "memory");                                    \
-  else if constexpr (order == release) asm volatile(instruction ".release.gpu.global." rest:__VA_ARGS__ : "memory"); \
-  else asm volatile(instruction ".relaxed.gpu.global." rest:__VA_ARGS__ : "memory")
+#define CUDA_ALLOCATOR_ORDERED(instruction, rest, ...)                                                                 \
+  if constexpr (order == acquire || (order >= deferred && !CUDA_ALLOCATOR_ONE_WAY_FENCES))                             \
+    asm volatile(instruction ".acquire.gpu.global." rest : __VA_ARGS__ : "memory");                                    \
+  else if constexpr (order == release) asm volatile(instruction ".release.gpu.global." rest : __VA_ARGS__ : "memory"); \
+  else asm volatile(instruction ".relaxed.gpu.global." rest : __VA_ARGS__ : "memory")
 
 #define CUDA_ALLOCATOR_UPDATE(function, Word, operation, constraint)                                                  \
   template <Order order>                                                                                              \
@@ -32,25 +32,25 @@ enum Order { relaxed, acquire, release, fenced, deferred, fenced_and_deferred };
     return old;                                                                                                       \
   }
 
-#define CUDA_ALLOCATOR_ATOMICS(Word, bits, constraint)                                      \
-  CUDA_ALLOCATOR_UPDATE(fetch_add, Word, "add.u" bits, constraint)                          \
-  CUDA_ALLOCATOR_UPDATE(fetch_min, Word, "min.u" bits, constraint)                          \
-  CUDA_ALLOCATOR_UPDATE(fetch_max, Word, "max.u" bits, constraint)                          \
-  CUDA_ALLOCATOR_UPDATE(fetch_or, Word, "or.b" bits, constraint)                            \
-  CUDA_ALLOCATOR_UPDATE(fetch_and, Word, "and.b" bits, constraint)                          \
-  CUDA_ALLOCATOR_UPDATE(exchange, Word, "exch.b" bits, constraint)                          \
-  template <Order order>                                                                    \
-  CUDA_ALLOCATOR_FN Word load(const Word* word) {                                           \
-    Word value;                                                                             \
-    CUDA_ALLOCATOR_ORDERED("ld", "b" bits " %0, [%1];", "=" constraint(value) : "l"(word)); \
-    return value;                                                                           \
-  }                                                                                         \
-  template <Order order>                                                                    \
-  CUDA_ALLOCATOR_FN bool replace(Word* word, Word expected, Word desired) {                 \
-    Word old;                                                                               \
-    CUDA_ALLOCATOR_ORDERED("atom", "cas.b" bits " %0, [%1], %2, %3;", "=" constraint(old)   \
-                           : "l"(word), constraint(expected), constraint(desired));         \
-    return old == expected;                                                                 \
+#define CUDA_ALLOCATOR_ATOMICS(Word, bits, constraint)                                                 \
+  CUDA_ALLOCATOR_UPDATE(fetch_add, Word, "add.u" bits, constraint)                                     \
+  CUDA_ALLOCATOR_UPDATE(fetch_min, Word, "min.u" bits, constraint)                                     \
+  CUDA_ALLOCATOR_UPDATE(fetch_max, Word, "max.u" bits, constraint)                                     \
+  CUDA_ALLOCATOR_UPDATE(fetch_or, Word, "or.b" bits, constraint)                                       \
+  CUDA_ALLOCATOR_UPDATE(fetch_and, Word, "and.b" bits, constraint)                                     \
+  CUDA_ALLOCATOR_UPDATE(exchange, Word, "exch.b" bits, constraint)                                     \
+  template <Order order>                                                                               \
+  CUDA_ALLOCATOR_FN Word load(const Word* word) {                                                      \
+    Word value;                                                                                        \
+    CUDA_ALLOCATOR_ORDERED("ld", "b" bits " %0, [%1];", "=" constraint(value) : "l"(word));            \
+    return value;                                                                                      \
+  }                                                                                                    \
+  template <Order order>                                                                               \
+  CUDA_ALLOCATOR_FN bool replace(Word* word, Word expected, Word desired) {                            \
+    Word old;                                                                                          \
+    CUDA_ALLOCATOR_ORDERED("atom", "cas.b" bits " %0, [%1], %2, %3;", "=" constraint(old) : "l"(word), \
+                           constraint(expected), constraint(desired));                                 \
+    return old == expected;                                                                            \
   }
 
 CUDA_ALLOCATOR_ATOMICS(u32, "32", "r")
@@ -73,9 +73,6 @@ CUDA_ALLOCATOR_FN void set_bits(u64* word, u64 bits) {
 }
 CUDA_ALLOCATOR_FN void increase(u32* word, u32 amount) {
   asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(word), "r"(amount) : "memory");
-}
-CUDA_ALLOCATOR_FN void increase(u64* word, u64 amount) {
-  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
 }
 
 // A plain load of a word in which only bits that the caller ignores can be changing. The others were last written before
@@ -151,7 +148,6 @@ inline void clear_fenced(u32* word, u32 bits) { fetch_and<fenced>(word, ~bits); 
 inline void clear_bits(u64* word, u64 bits) { fetch_and<relaxed>(word, ~bits); }
 inline void set_bits(u64* word, u64 bits) { fetch_or<relaxed>(word, bits); }
 inline void increase(u32* word, u32 amount) { fetch_add<relaxed>(word, amount); }
-inline void increase(u64* word, u64 amount) { fetch_add<relaxed>(word, amount); }
 inline u64 load_settled(const u64* word) { return load<relaxed>(word); }
 inline u64 load_from_host(const u64* word) { return load<acquire>(word); }
 inline void store_to_host(u64* word, u64 value) { exchange<release>(word, value); }

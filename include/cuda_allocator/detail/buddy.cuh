@@ -7,8 +7,8 @@
 namespace cuda_allocator {
 namespace detail {
 
-// Slabs of one page fill the heap from the top, so that a few small survivors cannot break it up. All else fills it
-// from the bottom, which leaves the pages after a large block free for `realloc`.
+// Slabs fill the heap from the top, so that a few small survivors cannot break it up. Large blocks
+// fill it from the bottom, which leaves the pages after them free for `realloc`.
 enum End : u32 { bottom, top };
 
 // Whether pages that are freed pull the cursors back to them.
@@ -21,16 +21,21 @@ struct Buddy {
 
   // The position before which most pages are taken. Each request advances it, and so gets a place of its
   // own to try; each release pulls it back.
-  CUDA_ALLOCATOR_FN Opaque<u64> cursor() const { return {&region.control()->cursors[end].value}; }
+  CUDA_ALLOCATOR_FN u64* cursor() const { return &region.control()->cursors[end].value; }
 
   CUDA_ALLOCATOR_FN u32 advance(u32 length) const {
     return smaller<u64>(fetch_add<relaxed>(cursor(), u64(length)), region.pages);
   }
 
-  CUDA_ALLOCATOR_FN void pull_back(u32 position) const { fetch_min<relaxed>(cursor().word, u64(position)); }
+  CUDA_ALLOCATOR_FN void pull_back(u32 position) const { fetch_min<relaxed>(cursor(), u64(position)); }
 
   // Turns a run's position into its first page, and back.
   CUDA_ALLOCATOR_FN u32 flip(u32 start, u32 length) const { return end == top ? region.pages - start - length : start; }
+
+  // The position at which the group of `page` begins.
+  CUDA_ALLOCATOR_FN u32 group_position(u32 page) const {
+    return end == top ? saturating_sub(region.pages, next_group_start(page)) : page / 64 * 64;
+  }
 
   // Returns a run to both ends, after a `release_fence`. To spare the cursors, which everyone shares, a run pulls
   // one back only if it is the nearest in its group to that end, or completes the group.
@@ -57,13 +62,10 @@ struct Buddy {
     constexpr u32 MOST_STRIDES = 48, STRIDE_PAGES = 8;
     Buddy buddy = {region = present(region), top};
     FreeRuns runs = {region};
-    // A burst of openings is bound by the atomics on the cursor, so the lanes share their first.
-    u32 lanes = active_lanes(), peers = match_address(lanes, u64(region.base));
-    u32 position = shuffle(lanes, rank_in(peers) ? 0 : buddy.advance(count_ones(peers)), lowest(peers));
-    position = smaller(position + rank_in(peers), region.pages);
 #pragma unroll 1
     for (u32 strides = 0; strides < MOST_STRIDES; strides++) {
-      if (strides) position = buddy.advance(STRIDE_PAGES);
+      // Given a constant, ptxas merges the lanes' atomics on the cursor, which a burst of openings is bound by.
+      u32 position = strides ? buddy.advance(STRIDE_PAGES) : buddy.advance(1);
       if (position == region.pages) break;
       u32 page = buddy.flip(position, 1);
       if (strides) {
@@ -75,7 +77,7 @@ struct Buddy {
       if (before == PageSet::bit(page)) runs.mark_lacking(page / 64, 0);
       if (before >> page % 64 & 1) return page;
       // The group has no free page, so the cursor skips the rest of it.
-      if (!before) fetch_max<relaxed>(buddy.cursor().word, u64(region.pages - page / 64 * 64));
+      if (!before) fetch_max<relaxed>(buddy.cursor(), u64(region.pages - page / 64 * 64));
     }
     return NO_PAGE;
   }
@@ -88,7 +90,7 @@ struct Buddy {
   CUDA_ALLOCATOR_FN u32 first_fit(u32 start, u32 length, u32 rank) const {
     u32 at = start + padding(), run = 0;  // `run` free pages end at `at`
 #pragma unroll 1
-    for (u32 left = region.groups(); left && at - run + length <= region.pages + padding(); left--) {
+    while (at - run + length <= region.pages + padding()) {
       u32 group = at / 64;
       u64 bits = load<relaxed>(FreeRuns{region}.word(flip_group(group)));
       bool misled = !run_starts(bits, rank_length(recomputed(rank)));
@@ -120,7 +122,7 @@ struct Buddy {
   CUDA_ALLOCATOR_FN u32 scattered_start(u32 start, u32 length, u32 lost) const {
     constexpr u32 WIDENING_SHIFT = 8, WHOLE_GROUP = RUN_RANKS - 1;
     u32 among = smaller(1u << smaller(WIDENING_SHIFT * lost, 16u), region.groups());
-    u32 skipped = (opaque(thread_seed()) >> 16) * among >> 16, group;
+    u32 skipped = (thread_seed() >> 16) * among >> 16, group;
 #pragma unroll 1
     for (start = (start + padding()) / 64;; start = 0) {
       group = candidate(start, region.groups(), ranks_reached(length) - 1, skipped);

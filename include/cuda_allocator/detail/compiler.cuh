@@ -15,11 +15,6 @@ CUDA_ALLOCATOR_FN u32 recomputed(u32 value) {
   return value;
 }
 
-CUDA_ALLOCATOR_FN u64 recomputed(u64 value) {
-  asm volatile("" : "+l"(value));
-  return value;
-}
-
 // Zero, though ptxas cannot tell. It would move an array with constant indices back into registers.
 CUDA_ALLOCATOR_FN u32 unknown_zero() {
   u32 multiprocessor;
@@ -41,7 +36,6 @@ CUDA_ALLOCATOR_FN void prefetch(const void* address) { asm volatile("prefetch.gl
 #else
 inline void prefetch(const void*) {}
 inline u32 recomputed(u32 value) { return value; }
-inline u64 recomputed(u64 value) { return value; }
 inline u32 unknown_zero() { return 0; }
 
 template <int size>
@@ -63,15 +57,14 @@ struct Parked {
 
 // Makes a call that is rare and takes many registers, with `values` waiting in local memory meanwhile.
 // The compiler would hold them in registers of their own, and every caller would pay for those.
-template <class Word = u32, class Call, class... Values>
-CUDA_ALLOCATOR_FN auto with_parked(Call call, Values&... values) {
-  static_assert(((sizeof(Values) <= sizeof(Word)) && ...));
-  volatile Word parked[sizeof...(values)];
+template <class Call, class... Values>
+CUDA_ALLOCATOR_FN u32 with_parked(Call call, Values&... values) {
+  volatile u32 parked[sizeof...(values)];
   u32 index = unknown_zero();
-  ((parked[index++] = Word(values)), ...);
-  auto result = call();
+  ((parked[index++] = values), ...);
+  u32 result = call();
   index = unknown_zero();
-  ((values = Values(parked[index++])), ...);
+  ((values = parked[index++]), ...);
   return result;
 }
 

@@ -1,4 +1,4 @@
-// A block's size, and the calls that write its contents, `calloc` and `realloc`. `Blocks` is a `Heap` or a `Local`.
+// The calls that write a block's contents, `calloc` and `realloc`. `Blocks` is a `Heap` or a `Local`.
 #pragma once
 
 #include "cuda_allocator/detail/allocate.cuh"
@@ -7,19 +7,6 @@
 
 namespace cuda_allocator {
 namespace detail {
-
-CUDA_ALLOCATOR_FN size_t usable_bytes(Region region, const void* block) {
-  u32 page = region.offset(block) / PAGE_BYTES;
-  State state = {load<relaxed>(region.state(page).word)};
-  if (state.kind() == FOLLOWER) state = {load<relaxed>(region.state(first_page(page, state)).word)};
-  if (state.is_chunks()) {
-    Chunk chunk = Chunk::at(ChunkClass::of_kind(state.kind()), region.offset(block));
-    return count_ones(cells_of(region, chunk, region.offset(block))) << chunk.size.cell_shift();
-  }
-  return state.kind() == LARGE ? size_t(state.pages()) * PAGE_BYTES : SizeClass::of_kind(state.kind()).bytes();
-}
-
-CUDA_ALLOCATOR_LEAF(size_t, usable_bytes, (Region region, const void* block), (region, block))
 
 template <class Blocks>
 CUDA_ALLOCATOR_FN void* allocate_zeroed(Blocks& blocks, size_t count, size_t element_bytes) {
@@ -39,16 +26,13 @@ CUDA_ALLOCATOR_FN void* reallocate(Blocks& blocks, void* block, size_t bytes) {
   bool is_misused = CHECKED && block && !held;
   bool stays = is_misused || (block && blocks.resize_in_place(block, held, bytes));
   converge(lanes);
-  // Two sizes would take two more registers while the heap is called.
-  u64 units = recomputed(units_for(smaller(held, bytes)));
-  bool suffices = stays || (block && bytes <= held);
   void* moved = stays ? nullptr : blocks.allocate_uncounted(bytes);
-  fill(lanes, moved, block, moved ? units : 0);
+  fill(lanes, moved, block, moved ? units_for(smaller(held, bytes)) : 0);
   if (moved) blocks.free(block);
   // Lanes that left one by one would make their next copy alone, several times as slowly.
   converge(lanes);
   if (moved || is_misused) return moved;
-  return suffices ? block : blocks.counted(nullptr);
+  return stays || (block && bytes <= held) ? block : blocks.counted(nullptr);
 }
 
 }  // namespace detail

@@ -43,7 +43,7 @@ CUDA_ALLOCATOR_FN u32 next_group_start(u32 page) { return (page | 63) + 1; }
 struct FreeRuns {
   Region region;
 
-  CUDA_ALLOCATOR_FN Opaque<u64> word(u32 group) const { return region.set_word(FREE_SET, 0, group); }
+  CUDA_ALLOCATOR_FN u64* word(u32 group) const { return region.set_word(FREE_SET, 0, group); }
 
   // Claims all of [first, end), or none of it.
   CUDA_ALLOCATOR_FN bool claim(u32 first, u32 end) const {

@@ -15,34 +15,30 @@ CUDA_ALLOCATOR_FN u32 pages_for(size_t bytes) {
 // Makes claimed pages a live block. The first page's last user may not have cleared its bit yet. If it never
 // does, the heap is damaged: this gives null, and the pages stay out of use.
 CUDA_ALLOCATOR_FN void* open_large(Region region, u32 page, u32 pages) {
-  fetch_add<relaxed>(region.state(page), State::shape(LARGE, pages) + 1);
+  fetch_add<relaxed>(&region.page(page)->state, State::shape(LARGE, pages) + 1);
 #pragma unroll 1
-  for (u32 looks = 0; fetch_or<relaxed>(region.taken(page, 0), 1u) & 1; looks++) {
+  for (u32 looks = 0; fetch_or<relaxed>(&region.page(page)->taken[0], 1u) & 1; looks++) {
     if (!pause_for_bit(region, looks)) return report_damage(region, page), nullptr;
   }
   return region.address(page, 0);
 }
-
-CUDA_ALLOCATOR_LEAF(void*, open_large, (Region region, u32 page, u32 pages), (region, page, pages))
 
 CUDA_ALLOCATOR_FN void return_pages(Region region, u32 page, u32 pages) {
   release_fence();
   Buddy::free<Cursors::follow>(region, page, pages);
 }
 
-CUDA_ALLOCATOR_OUTLINED void return_padding(Region region, u32 page, u32 pages) { return_pages(region, page, pages); }
-
 // `alignment` is a power of two, in pages.
 CUDA_ALLOCATOR_FN void* allocate_large(Region region, u32 pages, u32 alignment) {
   u32 page;
 #pragma unroll 1
-  do page = take_pages_out_of_line(region, bottom, pages + alignment - 1);
+  do page = take_pages(region, bottom, pages + alignment - 1);
   while (page == TRY_AGAIN);
   if (page == NO_PAGE) return nullptr;
   u32 before = -u32(u64(region.address(page, 0)) / PAGE_BYTES) & (alignment - 1), after = alignment - 1 - before;
-  if (before) return_padding(region, page, before);
-  if (after) return_padding(region, page + before + pages, after);
-  return open_large_out_of_line(region, page + before, pages);
+  if (before) return_pages(region, page, before);
+  if (after) return_pages(region, page + before + pages, after);
+  return open_large(region, page + before, pages);
 }
 
 // Whether the heap reaches to `end`. One that grows does so for it, if nothing lies from `first` on. A vector that
@@ -62,7 +58,7 @@ CUDA_ALLOCATOR_FN bool reaches(Region region, u32 first, u32 end) {
 CUDA_ALLOCATOR_OUTLINED bool resize_large(Region region, u32 page, u32 from, u32 to) {
   if (to > from && !(reaches(region, page + from, page + to) && claim_place(region, page + from, page + to)))
     return false;
-  fetch_add<relaxed>(region.state(page), State::shape(0, to) - State::shape(0, from));
+  fetch_add<relaxed>(&region.page(page)->state, State::shape(0, to) - State::shape(0, from));
   if (to < from) return_pages(region, page + to, from - to);
   return true;
 }

@@ -23,11 +23,9 @@ template <class Allocate>
 CUDA_ALLOCATOR_FN u32 grow_list(ListHead* list, ListState ticket, u32 wanted, u32 element_bytes, Allocate allocate) {
   // A chunk for all who wait spares a whole grid from queueing again at each of a dozen doublings.
   u32 from = ticket.level(), to = list_level_for(ListState{load<relaxed>(&list->state.bits)}.count());
-  auto allocate_chunk = [&] { return allocate(ChunkLink::of(from, nullptr).bytes(to, element_bytes)); };
   void* block;
 #pragma unroll 1
-  for (; !(block = with_parked<u64>(allocate_chunk, list, ticket.bits, wanted, element_bytes, from, to));
-       to = from + 1) {
+  for (; !(block = allocate(ChunkLink::of(from, nullptr).bytes(to, element_bytes))); to = from + 1) {
     if (to > from + 1) continue;
     exchange<relaxed>(&list->state.bits, ListState::of(from, ticket.capacity(), ticket.refusals() + 1).bits);
     return from;
@@ -70,8 +68,7 @@ CUDA_ALLOCATOR_FN void* append_to_list(Region region, ListHead* list, u32 elemen
     ListState ticket = {leads ? fetch_add<acquire>(&list->state.bits, u64(wanted)) : 0};
     bool waits = ticket.is_growing();
     if (leads && !waits && ticket.count() + wanted > ticket.capacity()) {
-      auto grow = [&] { return grow_list(list, ticket, wanted, element_bytes, allocate); };
-      u32 level = with_parked<u64>(grow, list, element_bytes, lanes, peers, leader, place, ticket.bits);
+      u32 level = grow_list(list, ticket, wanted, element_bytes, allocate);
       fails = level == ticket.level();
       ticket = ListState::of(level, ticket.count());
     }

@@ -40,7 +40,7 @@ struct NewGroups {
 
   // An answer for several holes also lists the groups between them.
   CUDA_ALLOCATOR_FN void fill_hole(u32 group) const {
-    Opaque<u64> first = region.state(group * GROUP_PAGES);
+    u64* first = &region.page(group * GROUP_PAGES)->state;
     State state = {load<relaxed>(first)};
     if (state.kind() != UNUSED || state.pages() != GROUP_PAGES) return;
     fetch_add<relaxed>(first, -State::shape(UNUSED, GROUP_PAGES));
@@ -62,12 +62,10 @@ CUDA_ALLOCATOR_FN u32 free_at_end(Region region, u32 most) {
 // What `await_pages` takes for a run that no hole would serve.
 constexpr u32 ONLY_AT_END = ~0u;
 
-CUDA_ALLOCATOR_FN bool is_host_overdue(Region region) { return opaque(Asking{&region.control()->growth}.is_overdue()); }
+CUDA_ALLOCATOR_FN bool is_host_overdue(Region region) { return Asking{&region.control()->growth}.is_overdue(); }
 
 // Whether a thread that asked for any pages now would be turned away at once.
-CUDA_ALLOCATOR_FN bool cannot_grow_now(Region region) {
-  return opaque(Asking{&region.control()->growth}.is_in_vain({1, 1}));
-}
+CUDA_ALLOCATOR_FN bool cannot_grow_now(Region region) { return Asking{&region.control()->growth}.is_in_vain({1, 1}); }
 
 // Waits until the heap has grown beyond `seen`, for which it asks for `at_end` more pages or a hole of `anywhere`.
 // False if it cannot grow.

@@ -36,7 +36,7 @@ struct PageSet {
 
   static CUDA_ALLOCATOR_FN u64 bit(u32 index) { return 1ull << index % 64; }
 
-  CUDA_ALLOCATOR_FN Opaque<u64> word(u32 level, u32 index) const { return region.set_word(id, level, index); }
+  CUDA_ALLOCATOR_FN u64* word(u32 level, u32 index) const { return region.set_word(id, level, index); }
 
   CUDA_ALLOCATOR_FN void insert(u32 page) const {
     if (!fetch_or<relaxed>(word(0, page / 64), bit(page))) summarise(0, page / 64);
@@ -65,11 +65,13 @@ struct PageSet {
 
   // A member chosen by `seed`. Threads with different seeds spread over the members.
   CUDA_ALLOCATOR_FN Pick any(u32 seed) const {
-    return descend(seed >> 16, [&seed](u64 bits) { return random_set_bit(bits, seed = scramble(seed)); });
+    return descend(seed >> 16, [&seed](u64 bits) { return random_set_bit(bits, seed = scramble(seed)); }, false);
   }
 
-  CUDA_ALLOCATOR_FN Pick first() const {
-    return descend(0, [](u64 bits) { return lowest(bits); });
+  // The highest member, or the lowest.
+  CUDA_ALLOCATOR_FN Pick outermost(bool high) const {
+    auto choose = [high](u64 bits) { return high ? highest(bits) : lowest(bits); };
+    return descend(0, choose, high);
   }
 
   // Clears the summary bit of a word that was seen to be zero, and so on upwards.
@@ -86,23 +88,24 @@ struct PageSet {
   CUDA_ALLOCATOR_FN u32 top_words() const { return (present(region).groups() + TOP_WORD_GROUPS - 1) / TOP_WORD_GROUPS; }
 
   // Follows the bits that `choose` names, down from the first top word that has any. It tries them in a circle from
-  // `start` on.
+  // `first` on, which counts from the last word if it goes `backwards`.
   template <class Choose>
-  CUDA_ALLOCATOR_FN Pick descend(u32 start, Choose choose) const {
-    u32 words = top_words(), index = words > 1 ? modulo(start, words) : 0, level = TOP;
-    u64 bits = load<deferred>(word(level, index));
+  CUDA_ALLOCATOR_FN Pick descend(u32 first, Choose choose, bool backwards) const {
+    u32 level = TOP, words = top_words(), index = words > 1 ? modulo(first, words) : 0, tried = 0;
+    if (backwards) index = words - 1 - index;
 #pragma unroll 1
-    for (u32 tried = 1; !bits && tried < words; tried++) {
-      index = modulo(index + 1, words);
-      bits = load<deferred>(word(level, index));
+    for (;;) {
+      if (u64 bits = load<deferred>(word(level, index))) {
+        index = index * 64 + choose(bits);
+        if (level-- == 0) return {Pick::member, index};
+      } else if (level < TOP) {
+        break;
+      } else if (++tried == words) {
+        return {Pick::empty, NO_PAGE};
+      } else {
+        index = modulo(index + (backwards ? words - 1 : 1), words);
+      }
     }
-    if (!bits) return {Pick::empty, NO_PAGE};
-#pragma unroll 1
-    do {
-      index = index * 64 + choose(bits);
-      bits = level ? load<deferred>(word(level - 1, index)) : 0;
-    } while (--level < TOP && bits);
-    if (level > TOP) return {Pick::member, index};
     prune(level, index);
     return {Pick::stale, NO_PAGE};
   }

@@ -16,19 +16,17 @@ constexpr u32 MOST_LOST_RUNS = 4096;
 // An emptied heap needs only a few. Among live slabs they gain nothing, and one request should not pay for thousands.
 constexpr u32 MOST_REWINDS = 16;
 
-CUDA_ALLOCATOR_FN Opaque<u64> evictions_of(Region region) { return {&region.control()->evictions.value}; }
-
 // Takes a page out of the kept set. If it is an empty slab it closes, and otherwise it will once it is.
 // The caller is about to claim the page, so no other thread should be sent there.
 CUDA_ALLOCATOR_FN void evict(Region region, u32 page) {
   constexpr u64 ONE_STARTED = 1, ONE_FINISHED = (1ull << 32) - ONE_STARTED;
-  fetch_add<relaxed>(evictions_of(region), ONE_STARTED);
+  fetch_add<relaxed>(&region.control()->evictions.value, ONE_STARTED);
   release_fence();
   if (PageSet::kept(region).remove(page)) {
-    if (State{fetch_add<release>(region.state(page), u64(1))}.is_slab()) make_ordinary(region, page);
+    if (State{fetch_add<release>(&region.page(page)->state, u64(1))}.is_slab()) make_ordinary(region, page);
     if (State after = leave(region, page, 1); is_unsettled(after, 1)) settle<Cursors::stay>(region, page, after, 1);
   }
-  fetch_add<release>(evictions_of(region), ONE_FINISHED);
+  fetch_add<release>(&region.control()->evictions.value, ONE_FINISHED);
 }
 
 // What stands in the way of claiming [first, end): NO_PAGE if nothing does, the first kept slab if only those
@@ -49,48 +47,52 @@ CUDA_ALLOCATOR_FN u32 obstacle(Region region, u32 first, u32 end) {
 // This moves the cursor back to the first of them, and gives that one, which must be evicted so that the cursor does
 // not return there for ever. It does nothing while other threads are at work, since they would be sent to places
 // that are already taken: a burst of runs after one of small blocks then took a hundred times as long.
-CUDA_ALLOCATOR_FN u32 rewind_over_kept(Region region, u32 found, u32 length) {
-  u32 page = PageSet::kept(region).first().page;
-  if (page >= region.pages) return NO_PAGE;
-  Buddy buddy = {region, bottom};
+CUDA_ALLOCATOR_FN u32 rewind_over_kept(Buddy buddy, u32 found, u32 length) {
+  u32 page = PageSet::kept(buddy.region).outermost(buddy.end == top).page;
+  if (page >= buddy.region.pages) return NO_PAGE;
   u64 cursor = load<relaxed>(buddy.cursor());
-  if (page >= (found == NO_PAGE ? cursor : found) || u32(load<relaxed>(evictions_of(region)))) return NO_PAGE;
+  if (buddy.flip(page, 1) >= (found == NO_PAGE ? cursor : found)) return NO_PAGE;
+  if (u32(load<relaxed>(&buddy.region.control()->evictions.value))) return NO_PAGE;
   // A kept slab among live ones leaves no gap, and going back to it would only mislead the others.
-  if (page + length > region.pages || obstacle(region, page, page + length) == IN_USE) return NO_PAGE;
-  u64 rewound = smaller<u64>(cursor, saturating_sub(page / GROUP_PAGES * GROUP_PAGES, length - 1));
+  u32 position = buddy.flip(page, 1), first = buddy.flip(position, length);
+  if (position + length > buddy.region.pages || obstacle(buddy.region, first, first + length) == IN_USE) return NO_PAGE;
+  u64 rewound = smaller<u64>(cursor, saturating_sub(buddy.group_position(page), length - 1));
   return replace<relaxed>(buddy.cursor(), cursor, rewound) ? page : NO_PAGE;
 }
 
-CUDA_ALLOCATOR_FN u32 finished_evictions(Region region) { return load<acquire>(evictions_of(region)) >> 32; }
+CUDA_ALLOCATOR_FN u32 finished_evictions(Region region) {
+  return load<acquire>(&region.control()->evictions.value) >> 32;
+}
 
 // Whether an eviction has been under way since `before` were finished, so that a search may have missed its page.
 CUDA_ALLOCATOR_FN bool has_evicted_since(Region region, u32 before) {
   acquire_deferred();
-  u64 now = load<relaxed>(evictions_of(region));
-  if (u32(now)) pause(), region.yield();
+  u64 now = load<relaxed>(&region.control()->evictions.value);
+  if (u32(now)) pause();
   return now != u64(before) << 32;
 }
 
 // The position of a free run at or after `start`, or else before it, or NO_PAGE.
 //
 // The index misses a run that is divided between two groups. One of the two parts is at least half of it,
-// so a search ends by looking at every group that has a run of half the length.
+// so a search for a large block ends by looking at every group that has a run of half the length. A slab
+// need not, since its block can take whole pages instead.
 CUDA_ALLOCATOR_FN u32 find_run(Buddy buddy, u32 start, u32 length) {
   u32 rank = ranks_reached(length) - 1;
 #pragma unroll 1
   for (;; start = 0) {
     u32 found = buddy.first_fit(start, recomputed(length), rank),
         half = ranks_reached((recomputed(length) + 1) / 2) - 1;
-    if (found != NO_PAGE || (start == 0 && rank == half)) return found;
+    if (found != NO_PAGE || (start == 0 && (buddy.end == top || rank == half))) return found;
     if (start == 0) rank = half;
   }
 }
 
 // Whether a search for a slab's pages might succeed.
-CUDA_ALLOCATOR_FN bool may_have_pages(Region region, u32 length) {
+CUDA_ALLOCATOR_OUTLINED u32 may_have_pages(Region region, u32 length) {
   if (region.grows && !cannot_grow_now(region)) return true;
   region = present(region);
-  return !PageSet::kept(region).looks_empty() || u32(load<relaxed>(evictions_of(region))) ||
+  return !PageSet::kept(region).looks_empty() || u32(load<relaxed>(&region.control()->evictions.value)) ||
          Buddy{region, top}.may_have_run(ranks_reached(length) - 1);
 }
 
@@ -112,7 +114,7 @@ CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 end, u32 length, bool evicts
     // This holds once for the cursor, and once for each place that a search finds.
     bool is_new_place = victim == NO_PAGE && (tried == NO_PAGE || position != NO_PAGE);
     if (is_new_place && length > 1 && passes++ < MOST_REWINDS) {
-      victim = rewind_over_kept(region, position, length);
+      victim = rewind_over_kept(buddy(), position, length);
       if (victim != NO_PAGE) {
         tried = NO_PAGE, lost = 0;
         continue;
@@ -123,7 +125,7 @@ CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 end, u32 length, bool evicts
 
     if (position == NO_PAGE) {
       if (may_evict && (length > 1 || victim == NO_PAGE)) {
-        Pick pick = PageSet::kept(region).any(opaque(thread_seed()));
+        Pick pick = PageSet::kept(region).any(thread_seed());
         victim = pick.page;
         if (length > 1 && victim != NO_PAGE) lost = 0;  // so that the next search is not scattered
         if (pick.outcome != Pick::empty) continue;
@@ -137,7 +139,7 @@ CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 end, u32 length, bool evicts
       if (victim < IN_USE && may_evict) continue;
       if (victim == NO_PAGE && FreeRuns{region}.claim(page, page + length)) {
         // The first search shows that nothing fits before its result.
-        if (lost == 1 && position > tried) fetch_max<relaxed>(buddy().cursor().word, u64(position + length));
+        if (lost == 1 && position > tried) fetch_max<relaxed>(buddy().cursor(), u64(position + length));
         if (position < tried) buddy().pull_back(position + length);
         return buddy().flip(position, length);
       }
@@ -161,32 +163,27 @@ CUDA_ALLOCATOR_FN bool is_cramped(Region region) {
          load<relaxed>(PageSet::kept(region).word(PageSet::TOP, 0));
 }
 
-// What `take_pages` gives after a wait for the host. A loop within the function would take more of the GPU's few
-// convergence barriers, and callers would spill theirs to registers.
+// What `take_pages` gives after a wait for the host. A loop within the function would nest too deep
+// for the GPU's 16 convergence barriers, and every call site would spill some, which makes churn a twentieth slower.
 constexpr u32 TRY_AGAIN = NO_PAGE - 1;
 
-// `find_pages`, after which a heap that grows asks the host. The top gives only single pages.
+// `find_pages`, after which a heap that grows asks the host.
 //
 // While memory is plentiful it grows rather than evict a kept slab for another. Otherwise a few threads would settle in
 // a heap that is just large enough, and open a slab for almost every call.
-CUDA_ALLOCATOR_FN u32 take_pages(Region region, u32 end, u32 length) {
+CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 end, u32 length) {
   enum { seen, wanted };
   Parked<2> parked;
   Extent extent = Extent::of(region);
   region = extent.applied_to(region);
-  bool spares = end == top && extent.has_plenty() && !is_host_overdue(region);
+  bool spares = end == top && length == 1 && extent.has_plenty() && !is_host_overdue(region);
   parked[seen] = extent.published, parked[wanted] = length;
   u32 page = spares && is_cramped(region) ? NO_PAGE : find_pages(region, end, length, !spares);
-  if (page != NO_PAGE) return page;
-  // The caller may try again and again, until another lane of its warp frees something.
-  region.yield();
-  if (!parked[seen]) return NO_PAGE;
+  if (page != NO_PAGE || !parked[seen]) return page;
   length = parked[wanted];
   // A refusal takes the plenty away, which ends the wait as a grant does.
   return await_pages(region, {parked[seen]}, length - free_at_end(region, length - 1), length) ? TRY_AGAIN : NO_PAGE;
 }
-
-CUDA_ALLOCATOR_LEAF(u32, take_pages, (Region region, u32 end, u32 length), (region, end, length))
 
 // Claims [first, end), for which it evicts the kept slabs there.
 CUDA_ALLOCATOR_FN bool claim_place(Region region, u32 first, u32 end) {

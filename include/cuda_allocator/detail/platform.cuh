@@ -5,9 +5,9 @@
 #error "cuda_allocator.cuh needs compute capability 7.0 or later"
 #endif
 
-// Long code is OUTLINED, so that a module has one copy of it however many call sites it has. An outlined function of
-// the protocol calls no other, since each level of calls costs every kernel about eight registers. A debug build
-// inlines nothing.
+// The common paths are inlined into their callers. The long ones are OUTLINED, so that a module has one
+// copy of each however many call sites it has. An outlined function of the protocol calls no other, since
+// each level of calls costs every kernel about eight registers. A debug build inlines nothing.
 #if !defined(__CUDACC__)
 #define CUDA_ALLOCATOR_FN inline
 #define CUDA_ALLOCATOR_OUTLINED static inline
@@ -17,7 +17,7 @@
 #else
 #define CUDA_ALLOCATOR_FN __device__ __forceinline__
 #endif
-#define CUDA_ALLOCATOR_OUTLINED [[maybe_unused]] static __device__ __noinline__ inline
+#define CUDA_ALLOCATOR_OUTLINED static __device__ __noinline__ inline
 #endif
 
 namespace cuda_allocator {

@@ -24,15 +24,8 @@ CUDA_ALLOCATOR_FN u32 merge_bits(u32 lanes, u32 candidates, u32 peers, u32 word,
   return bits;
 }
 
-// What `free_slot` leaves to do.
-struct Freed {
-  State after;
-  u32 page;
-  u32 count;          // of the lane's peers, or 0 if nothing is left to do
-  u32 unit_and_kind;  // the page's kind is in the low byte
-};
-
-CUDA_ALLOCATOR_FN Freed free_slot(Region region, void* block) {
+// Frees a live block.
+CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
   u32 lanes = active_lanes();
   u32 page = region.offset(block) / PAGE_BYTES, unit = region.offset(block) % PAGE_BYTES / UNIT_BYTES;
   u32 peers = match_address(lanes, u64(block) / PAGE_BYTES), leader = lowest(peers), freed = count_ones(peers);
@@ -42,12 +35,12 @@ CUDA_ALLOCATOR_FN Freed free_slot(Region region, void* block) {
   State before = {0};
   u32 distance = 0;
   if (lane() == leader) {
-    before = {fetch_add<fenced_and_deferred>(region.state(page).word, -u64(freed))};
+    before = {fetch_add<fenced_and_deferred>(&region.page(page)->state, -u64(freed))};
     if (before.kind() == FOLLOWER) {
       distance = before.pages();
-      fetch_add<relaxed>(region.state(page), u64(freed));
+      fetch_add<relaxed>(&region.page(page)->state, u64(freed));
       release_fence();
-      before = {fetch_add<fenced_and_deferred>(region.state(page - distance).word, -u64(freed))};
+      before = {fetch_add<fenced_and_deferred>(&region.page(page - distance)->state, -u64(freed))};
     }
   }
   u32 packed = shuffle(lanes, distance << 8 | before.kind(), leader);
@@ -61,21 +54,9 @@ CUDA_ALLOCATOR_FN Freed free_slot(Region region, void* block) {
   u32 bits = merge_bits(lanes, crowded, peers, word, u32(!is_in_chunk) << slot % WORD_SLOTS);
   if (bits) clear_fenced(&region.page(page)->taken[word], bits);
   State after = {before.bits - freed};
-  bool is_unfinished = is_in_chunk || (lane() == leader && is_unsettled_by_free(after, freed));
-  return {after, page, is_unfinished ? freed : 0, unit << 8 | (packed & 0xff)};
-}
-
-CUDA_ALLOCATOR_LEAF(Freed, free_slot, (Region region, void* block), (region, block))
-
-// Frees a live block.
-CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
-  Freed freed = free_slot_out_of_line(region, block);
-  if (!freed.count) return;
-  if (u32 kind = freed.unit_and_kind & 0xff; State::is_of_chunks(kind)) {
-    freed.after = finish_free_in_chunk(region, ChunkClass::of_kind(kind), freed.page, freed.unit_and_kind >> 8);
-    if (!is_unsettled_by_free(freed.after, freed.count)) return;
-  }
-  settle_out_of_line(region, freed.page, freed.after, freed.count);
+  if (is_in_chunk) after = finish_free_in_chunk(region, ChunkClass::of_kind(packed & 0xff), page, unit);
+  if ((is_in_chunk || lane() == leader) && is_unsettled_by_free(after, freed))
+    settle_out_of_line(region, page, after, freed);
 }
 
 }  // namespace detail

@@ -18,9 +18,9 @@ constexpr u32 MOST_LOOKS_FOR_A_BIT = 1 << 21;
 // Pauses in such a wait. False if the lane should give up, which it does much sooner once another has.
 CUDA_ALLOCATOR_FN bool pause_for_bit(Region region, u32 looks) {
   constexpr u32 LOOKS_IN_A_DAMAGED_HEAP = 1 << 10;
-  pause(), region.yield();
+  pause();
   if (looks < LOOKS_IN_A_DAMAGED_HEAP) return true;
-  return looks < MOST_LOOKS_FOR_A_BIT && !opaque(load<relaxed>(&region.control()->damaged_page.value));
+  return looks < MOST_LOOKS_FOR_A_BIT && !load<relaxed>(&region.control()->damaged_page.value);
 }
 
 // What a slab gave to some peers. It is one word, to save registers and shuffles.
@@ -68,7 +68,7 @@ struct Reservation {
 
 // Reserves slots in a page that was a slab when last seen, and gives the state that it had.
 CUDA_ALLOCATOR_FN State reserve(Region region, u32 page, u32 wanted) {
-  return {fetch_add<deferred>(region.state(page).word, State::reservation(wanted))};
+  return {fetch_add<deferred>(&region.page(page)->state, State::reservation(wanted))};
 }
 
 CUDA_ALLOCATOR_FN void report_damage(Region region, u32 page) {
@@ -79,7 +79,7 @@ CUDA_ALLOCATOR_FN void report_damage(Region region, u32 page) {
 //
 // A free lowers the count just before it clears its bit, so the last slot can take a moment to appear.
 // If it never does, this gives NO_SLOT. The reservation then stays, and stands for the slot that was lost.
-CUDA_ALLOCATOR_FN u32 claim_another(Region region, u32 page, u32 slots, u32 slot, u32 seen) {
+CUDA_ALLOCATOR_FN u32 claim_another(Region region, Page* page, u32 slots, u32 slot, u32 seen) {
   constexpr u32 RANDOM_STEPS = 4;
   u32 word = slot / WORD_SLOTS, words = (slots + WORD_SLOTS - 1) / WORD_SLOTS;
 #pragma unroll 1
@@ -88,14 +88,14 @@ CUDA_ALLOCATOR_FN u32 claim_another(Region region, u32 page, u32 slots, u32 slot
     slot = scramble(slot + lane());
     if (vacant) {
       u32 bit = next_set_bit(vacant, slot);
-      seen = fetch_or<deferred>(region.taken(page, word), 1u << bit);
+      seen = fetch_or<deferred>(&page->taken[word], 1u << bit);
       if (!(seen >> bit & 1)) return word * WORD_SLOTS + bit;
       continue;
     }
     // The first steps are random, to scatter the lanes and to leave a full stretch; the rest visit every word.
     word = modulo(word + 1 + (steps < RANDOM_STEPS ? (slot & 0xff) * words >> 8 : 0), words);
     if (steps > RANDOM_STEPS + words && !pause_for_bit(region, steps)) break;
-    seen = load<relaxed>(region.taken(page, word));
+    seen = load<relaxed>(&page->taken[word]);
   }
   return NO_SLOT;
 }
@@ -108,12 +108,12 @@ CUDA_ALLOCATOR_FN u32 claim_slots(Region region, u32 lanes, Reservation own) {
   bool sets_bits = slot != NO_SLOT && (rank == 0 || slot % WORD_SLOTS == 0);
   if (sets_bits) {
     u32 run = low_bits<u32>(smaller(own.grant.granted() - rank, slots - slot));
-    seen = fetch_or<deferred>(region.taken(own.page, slot / WORD_SLOTS), run << slot % WORD_SLOTS);
+    seen = fetch_or<deferred>(&region.page(own.page)->taken[slot / WORD_SLOTS], run << slot % WORD_SLOTS);
   }
   u32 setters = ballot(lanes, sets_bits) & own.peers & (lanes_below() << 1 | 1);
   seen = shuffle(lanes, seen, slot != NO_SLOT ? highest(setters) : lane());
   if (slot != NO_SLOT && seen >> slot % WORD_SLOTS & 1) {
-    slot = claim_another(region, own.page, slots, slot, seen);
+    slot = claim_another(region, region.page(own.page), slots, slot, seen);
     if (slot == NO_SLOT) report_damage(region, own.page);
   }
   acquire_deferred();

@@ -1,7 +1,8 @@
 // The heap as one thread of a Rust kernel sees it: the chunks that it holds, and behind them the shared heap.
 //
-// Within its chunks a thread reads no atomic's result, so it neither waits nor yields. Claiming a chunk does yield, so a
-// thread takes its share of chunks at its first request, when its warp is likely to be whole.
+// Within its chunks a thread reads no atomic's result. That is what makes them fast: ptxas starts each function that
+// does with a `YIELD`, after which the lanes of the warp that did not call it go on alone, and may never be rejoined.
+// So a thread also takes its share of chunks at its first request, when its warp is likely to be whole.
 #pragma once
 
 #include "cuda_allocator/detail/chunk_claim.cuh"

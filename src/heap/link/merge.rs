@@ -10,7 +10,7 @@ use super::{
     tokens::{Token, Tokens},
 };
 
-/// The name of each of the heap's calls starts with this.
+/// Every name in the heap's calls starts with this.
 const PREFIX: &str = "__cuda_allocator_";
 
 /// One build of `calls.cu`.
