@@ -125,7 +125,7 @@ class Local {
   template <class Allocate>
   CUDA_ALLOCATOR_FN void* place(size_t bytes, bool suits_cells, Allocate allocate) {
     if (void* block = suits_cells ? take_cells(bytes) : nullptr) return block;
-    void* block = allocate();
+    void* block = detail::with_parked<u64>(allocate, free_, last_);
     // The request may fit once a region that holds nothing is out of the way.
     if (__builtin_expect(block || last_ || !start_, 1)) return block;
     give_up_region();

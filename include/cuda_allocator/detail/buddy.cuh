@@ -7,8 +7,8 @@
 namespace cuda_allocator {
 namespace detail {
 
-// Slabs fill the heap from the top, so that a few small survivors cannot break it up. Large blocks
-// fill it from the bottom, which leaves the pages after them free for `realloc`.
+// Slabs of one page fill the heap from the top, so that a few small survivors cannot break it up. All else fills it
+// from the bottom, which leaves the pages after a large block free for `realloc`.
 enum End : u32 { bottom, top };
 
 // Whether pages that are freed pull the cursors back to them.
@@ -31,11 +31,6 @@ struct Buddy {
 
   // Turns a run's position into its first page, and back.
   CUDA_ALLOCATOR_FN u32 flip(u32 start, u32 length) const { return end == top ? region.pages - start - length : start; }
-
-  // The position at which the group of `page` begins.
-  CUDA_ALLOCATOR_FN u32 group_position(u32 page) const {
-    return end == top ? saturating_sub(region.pages, next_group_start(page)) : page / 64 * 64;
-  }
 
   // Returns a run to both ends, after a `release_fence`. To spare the cursors, which everyone shares, a run pulls
   // one back only if it is the nearest in its group to that end, or completes the group.

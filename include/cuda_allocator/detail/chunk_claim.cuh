@@ -71,7 +71,7 @@ CUDA_ALLOCATOR_FN u32 open_chunks(Region region, ChunkClass size, u32 holders) {
   u32 page = Buddy::claim_near_top_cursor(region);
   if (page == NO_PAGE) page = TRY_AGAIN;
 #pragma unroll 1
-  while (page == TRY_AGAIN) page = take_pages(region, top, 1);
+  while (page == TRY_AGAIN) page = take_pages(region, for_slab, 1);
   if (page == NO_PAGE) return NO_PAGE;
   move_units(reinterpret_cast<Unit*>(region.address(page, 0)), nullptr, size.page_chunks() / 2, 0, 1);
   u64 others = low_bits<u64>(size.page_chunks()) & ~low_bits<u64>(holders);

@@ -57,14 +57,15 @@ struct Parked {
 
 // Makes a call that is rare and takes many registers, with `values` waiting in local memory meanwhile.
 // The compiler would hold them in registers of their own, and every caller would pay for those.
-template <class Call, class... Values>
-CUDA_ALLOCATOR_FN u32 with_parked(Call call, Values&... values) {
-  volatile u32 parked[sizeof...(values)];
+template <class Word = u32, class Call, class... Values>
+CUDA_ALLOCATOR_FN auto with_parked(Call call, Values&... values) {
+  static_assert(((sizeof(Values) <= sizeof(Word)) && ...));
+  volatile Word parked[sizeof...(values)];
   u32 index = unknown_zero();
-  ((parked[index++] = values), ...);
-  u32 result = call();
+  ((parked[index++] = Word(values)), ...);
+  auto result = call();
   index = unknown_zero();
-  ((values = parked[index++]), ...);
+  ((values = Values(parked[index++])), ...);
   return result;
 }
 

@@ -32,7 +32,7 @@ CUDA_ALLOCATOR_FN void return_pages(Region region, u32 page, u32 pages) {
 CUDA_ALLOCATOR_FN void* allocate_large(Region region, u32 pages, u32 alignment) {
   u32 page;
 #pragma unroll 1
-  do page = take_pages(region, bottom, pages + alignment - 1);
+  do page = take_pages(region, for_large_block, pages + alignment - 1);
   while (page == TRY_AGAIN);
   if (page == NO_PAGE) return nullptr;
   u32 before = -u32(u64(region.address(page, 0)) / PAGE_BYTES) & (alignment - 1), after = alignment - 1 - before;

@@ -68,7 +68,8 @@ CUDA_ALLOCATOR_FN void* append_to_list(Region region, ListHead* list, u32 elemen
     ListState ticket = {leads ? fetch_add<acquire>(&list->state.bits, u64(wanted)) : 0};
     bool waits = ticket.is_growing();
     if (leads && !waits && ticket.count() + wanted > ticket.capacity()) {
-      u32 level = grow_list(list, ticket, wanted, element_bytes, allocate);
+      auto grow = [&] { return grow_list(list, ticket, wanted, element_bytes, allocate); };
+      u32 level = with_parked<u64>(grow, place, lanes, peers, leader);
       fails = level == ticket.level();
       ticket = ListState::of(level, ticket.count());
     }

@@ -65,13 +65,11 @@ struct PageSet {
 
   // A member chosen by `seed`. Threads with different seeds spread over the members.
   CUDA_ALLOCATOR_FN Pick any(u32 seed) const {
-    return descend(seed >> 16, [&seed](u64 bits) { return random_set_bit(bits, seed = scramble(seed)); }, false);
+    return descend(seed >> 16, [&seed](u64 bits) { return random_set_bit(bits, seed = scramble(seed)); });
   }
 
-  // The highest member, or the lowest.
-  CUDA_ALLOCATOR_FN Pick outermost(bool high) const {
-    auto choose = [high](u64 bits) { return high ? highest(bits) : lowest(bits); };
-    return descend(0, choose, high);
+  CUDA_ALLOCATOR_FN Pick first() const {
+    return descend(0, [](u64 bits) { return lowest(bits); });
   }
 
   // Clears the summary bit of a word that was seen to be zero, and so on upwards.
@@ -88,11 +86,10 @@ struct PageSet {
   CUDA_ALLOCATOR_FN u32 top_words() const { return (present(region).groups() + TOP_WORD_GROUPS - 1) / TOP_WORD_GROUPS; }
 
   // Follows the bits that `choose` names, down from the first top word that has any. It tries them in a circle from
-  // `first` on, which counts from the last word if it goes `backwards`.
+  // `start` on.
   template <class Choose>
-  CUDA_ALLOCATOR_FN Pick descend(u32 first, Choose choose, bool backwards) const {
-    u32 level = TOP, words = top_words(), index = words > 1 ? modulo(first, words) : 0, tried = 0;
-    if (backwards) index = words - 1 - index;
+  CUDA_ALLOCATOR_FN Pick descend(u32 start, Choose choose) const {
+    u32 level = TOP, words = top_words(), index = words > 1 ? modulo(start, words) : 0, tried = 0;
 #pragma unroll 1
     for (;;) {
       if (u64 bits = load<deferred>(word(level, index))) {
@@ -103,7 +100,7 @@ struct PageSet {
       } else if (++tried == words) {
         return {Pick::empty, NO_PAGE};
       } else {
-        index = modulo(index + (backwards ? words - 1 : 1), words);
+        index = modulo(index + 1, words);
       }
     }
     prune(level, index);

@@ -10,6 +10,11 @@
 namespace cuda_allocator {
 namespace detail {
 
+enum Use : u32 { for_large_block, for_slab };
+
+// A slab of several pages comes from the bottom. Among the kept slabs at the top, a few such would slow every opening.
+CUDA_ALLOCATOR_FN End end_for(u32 use, u32 length) { return use == for_slab && length == 1 ? top : bottom; }
+
 // A search loses a run only to a thread that is claiming one, but two long runs can defeat each other.
 constexpr u32 MOST_LOST_RUNS = 4096;
 
@@ -47,16 +52,16 @@ CUDA_ALLOCATOR_FN u32 obstacle(Region region, u32 first, u32 end) {
 // This moves the cursor back to the first of them, and gives that one, which must be evicted so that the cursor does
 // not return there for ever. It does nothing while other threads are at work, since they would be sent to places
 // that are already taken: a burst of runs after one of small blocks then took a hundred times as long.
-CUDA_ALLOCATOR_FN u32 rewind_over_kept(Buddy buddy, u32 found, u32 length) {
-  u32 page = PageSet::kept(buddy.region).outermost(buddy.end == top).page;
-  if (page >= buddy.region.pages) return NO_PAGE;
+CUDA_ALLOCATOR_FN u32 rewind_over_kept(Region region, u32 found, u32 length) {
+  u32 page = PageSet::kept(region).first().page;
+  if (page >= region.pages) return NO_PAGE;
+  Buddy buddy = {region, bottom};
   u64 cursor = load<relaxed>(buddy.cursor());
-  if (buddy.flip(page, 1) >= (found == NO_PAGE ? cursor : found)) return NO_PAGE;
-  if (u32(load<relaxed>(&buddy.region.control()->evictions.value))) return NO_PAGE;
+  if (page >= (found == NO_PAGE ? cursor : found)) return NO_PAGE;
+  if (u32(load<relaxed>(&region.control()->evictions.value))) return NO_PAGE;
   // A kept slab among live ones leaves no gap, and going back to it would only mislead the others.
-  u32 position = buddy.flip(page, 1), first = buddy.flip(position, length);
-  if (position + length > buddy.region.pages || obstacle(buddy.region, first, first + length) == IN_USE) return NO_PAGE;
-  u64 rewound = smaller<u64>(cursor, saturating_sub(buddy.group_position(page), length - 1));
+  if (page + length > region.pages || obstacle(region, page, page + length) == IN_USE) return NO_PAGE;
+  u64 rewound = smaller<u64>(cursor, saturating_sub(page / GROUP_PAGES * GROUP_PAGES, length - 1));
   return replace<relaxed>(buddy.cursor(), cursor, rewound) ? page : NO_PAGE;
 }
 
@@ -77,13 +82,13 @@ CUDA_ALLOCATOR_FN bool has_evicted_since(Region region, u32 before) {
 // The index misses a run that is divided between two groups. One of the two parts is at least half of it,
 // so a search for a large block ends by looking at every group that has a run of half the length. A slab
 // need not, since its block can take whole pages instead.
-CUDA_ALLOCATOR_FN u32 find_run(Buddy buddy, u32 start, u32 length) {
+CUDA_ALLOCATOR_FN u32 find_run(Buddy buddy, u32 start, u32 length, u32 use) {
   u32 rank = ranks_reached(length) - 1;
 #pragma unroll 1
   for (;; start = 0) {
     u32 found = buddy.first_fit(start, recomputed(length), rank),
         half = ranks_reached((recomputed(length) + 1) / 2) - 1;
-    if (found != NO_PAGE || (start == 0 && (buddy.end == top || rank == half))) return found;
+    if (found != NO_PAGE || (start == 0 && (use == for_slab || rank == half))) return found;
     if (start == 0) rank = half;
   }
 }
@@ -100,21 +105,21 @@ CUDA_ALLOCATOR_OUTLINED u32 may_have_pages(Region region, u32 length) {
 // those that searches find. When a search finds none, it `evicts` kept slabs: one for a page, and all for a run.
 //
 // It is one flat loop, with each of those parts in it once. Nested calls would take a dozen more registers.
-CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 end, u32 length, bool evicts) {
+CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 use, u32 length, bool evicts) {
   if (length > region.pages) return NO_PAGE;
-  auto buddy = [&] { return Buddy{region, End(recomputed(end))}; };
+  auto buddy = [&] { return Buddy{region, end_for(recomputed(use), length)}; };
   u32 victim = NO_PAGE;
   u32 tried = NO_PAGE, position = NO_PAGE, lost = 0, evictions = 0;
   u32 passes = evicts ? 0 : region.pages + MOST_LOST_RUNS;
 #pragma unroll 1
   while (lost < MOST_LOST_RUNS) {
     if (victim != NO_PAGE) {
-      with_parked([&] { return evict(region, victim), 0; }, end, length, tried, position, lost, passes, evictions);
+      with_parked([&] { return evict(region, victim), 0; }, use, length, tried, position, lost, passes, evictions);
     }
     // This holds once for the cursor, and once for each place that a search finds.
     bool is_new_place = victim == NO_PAGE && (tried == NO_PAGE || position != NO_PAGE);
     if (is_new_place && length > 1 && passes++ < MOST_REWINDS) {
-      victim = rewind_over_kept(buddy(), position, length);
+      victim = rewind_over_kept(region, position, length);
       if (victim != NO_PAGE) {
         tried = NO_PAGE, lost = 0;
         continue;
@@ -148,7 +153,7 @@ CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 end, u32 length, bool evicts
     u32 start = tried + length > region.pages ? 0 : tried;
     if (lost++) start = buddy().scattered_start(start, length, lost - 1);
     evictions = finished_evictions(region);
-    position = with_parked([&] { return find_run(buddy(), start, length); }, tried, lost, passes, evictions);
+    position = with_parked([&] { return find_run(buddy(), start, length, use); }, tried, lost, passes, evictions);
     victim = NO_PAGE;
   }
   buddy().pull_back(tried);
@@ -171,14 +176,14 @@ constexpr u32 TRY_AGAIN = NO_PAGE - 1;
 //
 // While memory is plentiful it grows rather than evict a kept slab for another. Otherwise a few threads would settle in
 // a heap that is just large enough, and open a slab for almost every call.
-CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 end, u32 length) {
+CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 use, u32 length) {
   enum { seen, wanted };
   Parked<2> parked;
   Extent extent = Extent::of(region);
   region = extent.applied_to(region);
-  bool spares = end == top && length == 1 && extent.has_plenty() && !is_host_overdue(region);
+  bool spares = end_for(use, length) == top && extent.has_plenty() && !is_host_overdue(region);
   parked[seen] = extent.published, parked[wanted] = length;
-  u32 page = spares && is_cramped(region) ? NO_PAGE : find_pages(region, end, length, !spares);
+  u32 page = spares && is_cramped(region) ? NO_PAGE : find_pages(region, use, length, !spares);
   if (page != NO_PAGE || !parked[seen]) return page;
   length = parked[wanted];
   // A refusal takes the plenty away, which ends the wait as a grant does.

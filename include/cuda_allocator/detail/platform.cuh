@@ -17,7 +17,7 @@
 #else
 #define CUDA_ALLOCATOR_FN __device__ __forceinline__
 #endif
-#define CUDA_ALLOCATOR_OUTLINED static __device__ __noinline__ inline
+#define CUDA_ALLOCATOR_OUTLINED [[maybe_unused]] static __device__ __noinline__ inline
 #endif
 
 namespace cuda_allocator {

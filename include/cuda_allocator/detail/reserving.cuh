@@ -30,10 +30,10 @@ struct Reserving {
 
   // Every lane of `lanes` calls this together. Afterwards `own` is granted, unless the heap has no slot.
   CUDA_ALLOCATOR_FN void run() {
+    // The first try is outside the loop, in which ptxas lets the warp's other lanes go on alone.
+    follow_hint();
 #pragma unroll 1
-    for (;;) {
-      follow_hint();
-      if (!regroup(false) || !search()) return;
+    for (; regroup(false) && search(); follow_hint()) {
       open_slabs();
       if (!regroup(false)) return;
       if (ballot(lanes, own.page == NO_PAGE) & same_class) {
@@ -143,7 +143,8 @@ struct Reserving {
       increase(request.opening(region), 1);
     }
     own.page = request.size().slab_pages() == 1 ? Buddy::claim_near_top_cursor(region) : NO_PAGE;
-    if (own.page == NO_PAGE) own.page = parked([&] { return take_pages(region, top, request.size().slab_pages()); });
+    if (own.page == NO_PAGE)
+      own.page = parked([&] { return take_pages(region, for_slab, request.size().slab_pages()); });
     if (own.page < TRY_AGAIN) {
       SizeClass size = request.size();
       u64 flag = !for_hint ? 0 : keeps_its_slab(region, size, request.row()) ? State::IS_YOUNG : State::IS_UNLISTED;

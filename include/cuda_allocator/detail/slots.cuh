@@ -80,20 +80,32 @@ CUDA_ALLOCATOR_FN void report_damage(Region region, u32 page) {
 // A free lowers the count just before it clears its bit, so the last slot can take a moment to appear.
 // If it never does, this gives NO_SLOT. The reservation then stays, and stands for the slot that was lost.
 CUDA_ALLOCATOR_FN u32 claim_another(Region region, Page* page, u32 slots, u32 slot, u32 seen) {
-  constexpr u32 RANDOM_STEPS = 4;
-  u32 word = slot / WORD_SLOTS, words = (slots + WORD_SLOTS - 1) / WORD_SLOTS;
+  constexpr u32 UNROLLED_TRIES = 3, RANDOM_STEPS = 4;
+  u32 word = slot / WORD_SLOTS, words = (slots + WORD_SLOTS - 1) / WORD_SLOTS, seed = slot;
+  auto vacancies = [&] { return ~seen & low_bits<u32>(smaller(slots - word * WORD_SLOTS, WORD_SLOTS)); };
+  auto step = [&](bool is_random) { word = modulo(word + 1 + (is_random ? (seed & 0xff) * words >> 8 : 0), words); };
+  auto claims = [&](u32 vacant) {
+    u32 bit = next_set_bit(vacant, seed);
+    seen = fetch_or<deferred>(&page->taken[word], 1u << bit);
+    slot = word * WORD_SLOTS + bit;
+    return !(seen >> bit & 1);
+  };
+  // Most lanes succeed before the loop, in which ptxas lets the warp's other lanes go on alone.
+#pragma unroll
+  for (u32 tries = 0; tries < UNROLLED_TRIES; tries++) {
+    seed = scramble(seed + lane());
+    if (!vacancies()) step(true), seen = load<relaxed>(&page->taken[word]);
+    if (u32 vacant = vacancies(); vacant && claims(vacant)) return slot;
+  }
 #pragma unroll 1
   for (u32 steps = 0; steps < MOST_LOOKS_FOR_A_BIT; steps++) {
-    u32 vacant = ~seen & low_bits<u32>(smaller(slots - word * WORD_SLOTS, WORD_SLOTS));
-    slot = scramble(slot + lane());
-    if (vacant) {
-      u32 bit = next_set_bit(vacant, slot);
-      seen = fetch_or<deferred>(&page->taken[word], 1u << bit);
-      if (!(seen >> bit & 1)) return word * WORD_SLOTS + bit;
+    seed = scramble(seed + lane());
+    if (u32 vacant = vacancies()) {
+      if (claims(vacant)) return slot;
       continue;
     }
     // The first steps are random, to scatter the lanes and to leave a full stretch; the rest visit every word.
-    word = modulo(word + 1 + (steps < RANDOM_STEPS ? (slot & 0xff) * words >> 8 : 0), words);
+    step(steps < RANDOM_STEPS);
     if (steps > RANDOM_STEPS + words && !pause_for_bit(region, steps)) break;
     seen = load<relaxed>(&page->taken[word]);
   }

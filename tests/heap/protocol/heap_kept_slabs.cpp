@@ -54,6 +54,16 @@ static void a_block_grows_in_place_over_kept_slabs() {
   REQUIRE(test.heap().realloc(block, test.bytes()) == block && test.validate() == 1);
 }
 
+// Evicting them, and moving their cursor, would slow every opening of a burst.
+static void a_long_slab_leaves_kept_slabs_alone_while_there_is_room() {
+  TestHeap test(1000, FULL_PRECISION, 3);
+  keep_slabs(test, 0, false);
+  u32 free_pages = test.free_pages();
+  u64 cursor = test.region.control()->cursors[top].value;
+  REQUIRE(test.heap().malloc(24000) && test.free_pages() == free_pages - test.class_of(24000).slab_pages());
+  REQUIRE(test.region.control()->cursors[top].value == cursor && !test.region.control()->evictions.value);
+}
+
 // The length of a block of 64 GiB or more has bits where a slab has its flags. This block only claims to be so long.
 static void stale_listings_leave_a_huge_block_its_length() {
   TestHeap test(1, FULL_PRECISION);
@@ -67,6 +77,7 @@ static void stale_listings_leave_a_huge_block_its_length() {
 
 int main() {
   a_block_grows_in_place_over_kept_slabs();
+  a_long_slab_leaves_kept_slabs_alone_while_there_is_room();
   stale_listings_leave_a_huge_block_its_length();
   for (u32 seed = 0; seed < 8; seed++) an_empty_slab_is_found_among_thousands_in_use(seed);
   for (u32 seed = 0; seed < 20; seed++) {
