@@ -80,14 +80,12 @@ fn a_lane_may_retry_until_another_of_its_warp_frees(build: Build) -> Result<()> 
     for (bytes, spare) in [(3000, 1), (3000, 5), (20_000, 5), (1 << 16, 2), (1u32 << 20, 1)] {
         let (heap, sizes) = (rig.audited_heap(4 * MIB)?, vec![bytes; 4 * MIB / bytes as usize]);
         let (mut blocks, mut tally) = (vec![0; sizes.len()], rig.zeroed::<Tally>(1)?);
-        rig.allocate(&heap, &mut blocks, &sizes)?;
-        blocks.retain(|&block| block != 0);
         // Calls that race for the last room can all fail.
-        let mut next = [0];
-        while rig.allocate(&heap, &mut next, &[bytes])? == 0 {
-            blocks.push(std::mem::take(&mut next[0]));
+        for _ in 0..8 {
+            rig.allocate(&heap, &mut blocks, &sizes)?;
         }
-        rig.release(&heap, &mut blocks[..spare], 0)?;
+        let last_spare = (0..blocks.len()).filter(|&at| blocks[at] != 0).nth(spare - 1).unwrap();
+        rig.release(&heap, &mut blocks[..=last_spare], 0)?;
         // SAFETY: the arguments match the kernel's.
         unsafe { rig.stream.launch_builder(&kernel).arg(&*heap).arg(&bytes).arg(&mut tally).launch(config) }?;
         let tally = tally.into_host()?[0];
