@@ -1,0 +1,81 @@
+// Getting the pages of kept slabs back.
+//
+// An empty slab that is kept counts as a free page. It is evicted when nothing else would serve, and also
+// when it is in the way of a run, so that an emptied heap packs runs as tightly as a new one.
+#pragma once
+
+#include "cuda_allocator/detail/slab.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+// Takes a page out of the kept set. If it is an empty slab it closes, and otherwise it will once it is.
+// The caller is about to claim the page, so no other thread should be sent there.
+CUDA_ALLOCATOR_FN void evict(Region region, u32 page) {
+  constexpr u64 ONE_STARTED = 1, ONE_FINISHED = (1ull << 32) - ONE_STARTED;
+  fetch_add<relaxed>(&region.control()->evictions.value, ONE_STARTED);
+  release_fence();
+  if (PageSet::kept(region).remove(page)) {
+    if (State{fetch_add<release>(&region.page(page)->state, u64(1))}.is_slab()) make_ordinary(region, page);
+    if (State after = leave(region, page, 1); is_unsettled(after, 1)) settle<Cursors::stay>(region, page, after, 1);
+  }
+  fetch_add<release>(&region.control()->evictions.value, ONE_FINISHED);
+}
+
+// What stands in the way of claiming [first, end): NO_PAGE if nothing does, the first kept slab if only those
+// do in its group, and else IN_USE. A claim that fails hides pages from others meanwhile, so it looks first.
+constexpr u32 IN_USE = NO_PAGE - 1;
+CUDA_ALLOCATOR_FN u32 obstacle(Region region, u32 first, u32 end) {
+#pragma unroll 1
+  for (u32 page = first; page < end; page = next_group_start(page)) {
+    u64 missing = run_bits(page, end) & ~load<relaxed>(FreeRuns{region}.word(page / 64));
+    if (!missing) continue;
+    bool all_kept = !(missing & ~load<relaxed>(PageSet::kept(region).word(0, page / 64)));
+    return all_kept ? page / 64 * 64 + lowest(missing) : IN_USE;
+  }
+  return NO_PAGE;
+}
+
+// A run would leave a gap if kept slabs lay before it, which is at the cursor unless a search has `found` a position.
+// This moves the cursor back to the first of them, and gives that one, which must be evicted so that the cursor does
+// not return there for ever. It does nothing while other threads are at work, since they would be sent to places
+// that are already taken: a burst of runs after one of small blocks then took a hundred times as long.
+CUDA_ALLOCATOR_FN u32 rewind_over_kept(Region region, u32 found, u32 length) {
+  u32 page = PageSet::kept(region).first().page;
+  if (page >= region.pages) return NO_PAGE;
+  Buddy buddy = {region, bottom};
+  u64 cursor = load<relaxed>(buddy.cursor());
+  if (page >= (found == NO_PAGE ? cursor : found)) return NO_PAGE;
+  if (u32(load<relaxed>(&region.control()->evictions.value))) return NO_PAGE;
+  // A kept slab among live ones leaves no gap, and going back to it would only mislead the others.
+  if (page + length > region.pages || obstacle(region, page, page + length) == IN_USE) return NO_PAGE;
+  u64 rewound = smaller<u64>(cursor, saturating_sub(page / GROUP_PAGES * GROUP_PAGES, length - 1));
+  return replace<relaxed>(buddy.cursor(), cursor, rewound) ? page : NO_PAGE;
+}
+
+CUDA_ALLOCATOR_FN u32 finished_evictions(Region region) {
+  return load<acquire>(&region.control()->evictions.value) >> 32;
+}
+
+// Whether an eviction has been under way since `before` were finished, so that a search may have missed its page.
+CUDA_ALLOCATOR_FN bool has_evicted_since(Region region, u32 before) {
+  acquire_deferred();
+  u64 now = load<relaxed>(&region.control()->evictions.value);
+  if (u32(now)) pause();
+  return now != u64(before) << 32;
+}
+
+// Claims [first, end), for which it evicts the kept slabs there.
+CUDA_ALLOCATOR_FN bool claim_place(Region region, u32 first, u32 end) {
+  // Each eviction moves `clear` on, so a slab that is kept again does not hold this up.
+#pragma unroll 1
+  for (u32 clear = first, page; (page = obstacle(region, first, end)) != NO_PAGE;) {
+    if (page == IN_USE || page < clear) return false;
+    clear = page + 1;
+    with_parked([&] { return evict(region, page), 0; }, first, end, clear);
+  }
+  return FreeRuns{region}.claim(first, end);
+}
+
+}  // namespace detail
+}  // namespace cuda_allocator
