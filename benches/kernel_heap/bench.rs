@@ -45,12 +45,18 @@ impl Bench {
     ) {
         let cells = self.heap(bytes).and_then(|heap| {
             let cells = workload(&self.ours.kernels, &heap)?;
-            match heap.stats()?.blocks {
-                0 => Ok(cells),
-                blocks => Err(format!("{blocks} blocks were lost").into()),
-            }
+            require_empty(&heap).map(|()| cells)
         });
         self.report(labels, cells);
+    }
+
+    /// As [`Self::row`], with the cells of a fixed heap of the usual size and then those of a growing one.
+    pub fn row_for_both(&self, labels: &str, workload: impl Fn(&Kernels, &KernelHeap) -> Result<String>) {
+        self.row(labels, HEAP, |kernels, fixed| {
+            let growing = self.growing_heap()?;
+            let cells = format!("{} | {}", workload(kernels, fixed)?, workload(kernels, &growing)?);
+            require_empty(&growing).map(|()| cells)
+        });
     }
 
     /// Prints a row, as [`Self::row`] does.
@@ -64,6 +70,14 @@ impl Bench {
             0 => Ok(()),
             rows => Err(format!("{rows} rows failed").into()),
         }
+    }
+}
+
+/// Fails if the heap holds a block or is damaged.
+pub fn require_empty(heap: &KernelHeap) -> Result<()> {
+    match heap.stats()?.blocks {
+        0 => Ok(()),
+        blocks => Err(format!("{blocks} blocks were lost").into()),
     }
 }
 

@@ -1,10 +1,13 @@
 //! Kernels with a chosen number of calls to the heap, and how long they take to compile. The tests use this too.
 
-use std::time::SystemTime;
+use std::{fs, process::Command, time::SystemTime};
 
-use cuda_allocator::{CompileOptions, Result};
+use cuda_allocator::{CompileOptions, write_headers};
 
-use super::launch::support::timing::{best_of, timed};
+use super::launch::{
+    Result,
+    support::timing::{best_of, timed},
+};
 
 /// The published figures are for this compute capability.
 pub const CAPABILITY: (u32, u32) = (9, 0);
@@ -22,13 +25,30 @@ extern \"C\" __global__ void call_sites(cuda_allocator::Heap heap, cuda_allocato
     )
 }
 
+/// A name that the driver's cache has not seen. NVRTC looks there too.
+pub fn uncached(name: &str) -> String {
+    format!("{name}_{}", SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos())
+}
+
+/// The seconds that nvcc takes for a kernel with so many calls of `malloc`.
+pub fn nvcc_seconds_for_mallocs(sites: usize) -> Result<f64> {
+    let folder = tempfile::tempdir()?;
+    write_headers(&folder)?;
+    fs::write(folder.path().join("sites.cu"), source("blocks[at] = heap.malloc(sizes[at]);", sites))?;
+    let mut nvcc = Command::new("nvcc");
+    let architecture = format!("-arch=sm_{}{}", CAPABILITY.0, CAPABILITY.1);
+    nvcc.current_dir(&folder).args(["-std=c++17", &architecture, "-cubin", "-I.", "sites.cu"]);
+    match timed(|| nvcc.status()).map_err(|error| format!("nvcc did not start: {error}"))? {
+        (seconds, status) if status.success() => Ok(seconds),
+        (_, status) => Err(format!("nvcc failed: {status}").into()),
+    }
+}
+
 /// The seconds that NVRTC takes for a kernel with so many calls of `Vector::push`.
 pub fn seconds_for_pushes(options: &CompileOptions, sites: usize) -> Result<f64> {
-    // Where there is a driver, NVRTC would find a kernel of the same name and code in its cache.
-    let unique = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-    let options = options.clone().flag(format!("-Dcall_sites=call_sites_{unique}"));
+    let options = options.clone().flag(format!("-Dcall_sites={}", uncached("call_sites")));
     let source = source("if (!lists[at].push(heap, sizes[at])) return;", sites);
-    timed(|| options.image(&source, CAPABILITY).map(drop)).map(|(seconds, ())| seconds)
+    Ok(timed(|| options.image(&source, CAPABILITY))?.0)
 }
 
 /// The least time of some runs for one `push` and for twenty. They take turns, to share the machine's load.

@@ -1,4 +1,4 @@
-// The workloads on CUDA's own in-kernel allocator.
+// The workloads on CUDA's own in-kernel allocator, or on the heap that `link` gives them.
 struct Heap {
   unsigned long long unused;
 
@@ -6,4 +6,6 @@ struct Heap {
   __device__ void release(void* block) const { free(block); }
 };
 
+#include "few_threads.cuh"
 #include "irregular.cuh"
+#include "uniform.cuh"

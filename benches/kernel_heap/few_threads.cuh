@@ -1,7 +1,7 @@
 // Workloads for launches that are too small to hide a call's latency, and for long copies.
 #pragma once
 
-#include "workloads.cuh"
+#include "uniform.cuh"
 
 // Each thread takes a block of `low` to `high` bytes, marks it and frees it, `rounds` times.
 extern "C" __global__ void short_lived(Heap heap, unsigned n, unsigned rounds, unsigned low, unsigned high,
@@ -9,8 +9,7 @@ extern "C" __global__ void short_lived(Heap heap, unsigned n, unsigned rounds, u
   unsigned i = thread_index();
   if (i >= n) return;
   for (unsigned round = 0; round < rounds; round++) {
-    unsigned size = low + mix(i + mix(round + 1)) % ((high - low) / 4 + 1) * 4;
-    auto* block = (unsigned long long*)heap.alloc(size);
+    auto* block = (unsigned*)heap.alloc(uniform_size(i, low, high, round + 1));
     if (!block) {
       atomicAdd(&tally->nulls, 1);
       continue;

@@ -22,6 +22,9 @@ const BLOCK: u32 = 256;
 /// The source of the workloads on this crate's heap.
 pub const OURS: &str = include_str!("ours.cu");
 
+/// Put before [`OURS`], this makes its calls go through functions that are not inlined.
+pub const WRAPPERS: &str = include_str!("wrappers.cu");
+
 /// Adds the headers that the workloads include.
 pub fn with_workloads(options: CompileOptions) -> CompileOptions {
     options
@@ -29,6 +32,8 @@ pub fn with_workloads(options: CompileOptions) -> CompileOptions {
         .header("irregular.cuh", include_str!("irregular.cuh"))
         .header("aged.cuh", include_str!("aged.cuh"))
         .header("few_threads.cuh", include_str!("few_threads.cuh"))
+        .header("uniform.cuh", include_str!("uniform.cuh"))
+        .header("wrappers.cuh", include_str!("wrappers.cuh"))
         .header("baselines.cuh", include_str!("baselines.cuh"))
 }
 
@@ -72,7 +77,7 @@ impl Outcome {
 /// The compiled workloads of one allocator.
 pub struct Kernels {
     pub stream: Arc<CudaStream>,
-    module: Arc<CudaModule>,
+    pub module: Arc<CudaModule>,
     /// A `Tally` that is never cleared, so that nothing but a small copy comes between timed launches.
     tally: CudaSlice<u64>,
     /// The nulls and the corrupt blocks that `tally` held after the last launch.

@@ -1,5 +1,5 @@
-//! The kernel heap: new, aged, and with few threads. Needs a GPU with 30 GiB, and 75 GiB for `searches`.
-//! `linked`, `crates` and `local` build Rust kernels, for which they need `rust-src`.
+//! The kernel heap: new, aged, and with few threads. Needs a GPU with 30 GiB, and 75 GiB for `searches` and `sweep`.
+//! `linked`, `crates` and `local` build Rust kernels, for which they need `rust-src`. `costs` needs nvcc.
 //!
 //! Arguments choose sections, as in `cargo bench --bench kernel_heap -- aged few`. With none, all run.
 
@@ -7,6 +7,7 @@ extern crate alloc;
 
 mod bench;
 mod call_sites;
+mod grid;
 #[path = "crates/jobs.rs"]
 mod jobs;
 #[path = "../../examples/rust_kernels/src/json.rs"]
@@ -18,6 +19,7 @@ mod measures;
 mod population;
 mod runner;
 mod sections;
+mod styles;
 
 use bench::{Bench, HEAP};
 use cuda_allocator::{Device, cudarc::driver::sys::CUlimit};

@@ -42,6 +42,34 @@ pub fn short_lived(
     kernels.tallied("short_lived", threads, &arguments)?.served()
 }
 
+/// Sizes that pass their `bound` by 4 B, so that a few requests are of the next class.
+pub fn up_to(bound: u32) -> (u32, u32) {
+    (4, bound + 4)
+}
+
+/// Milliseconds for a `malloc` kernel and a `free` kernel, with sizes from `low` to `high` that each repeat draws anew.
+pub fn uniform_burst_ms(
+    kernels: &Kernels,
+    heap: &KernelHeap,
+    threads: u32,
+    (low, high): (u32, u32),
+    repeats: u32,
+) -> Result<f32> {
+    let table = kernels.stream.alloc_zeros::<u64>(threads as usize)?;
+    let (blocks, mut seed) = (table.as_view(), 0);
+    median_of(repeats, || {
+        seed += 1;
+        let burst = [Array(&blocks), Number(threads), Number(low), Number(high), Number(seed)];
+        let stamp =
+            |verifies| kernels.tallied("stamp_uniformly", threads, &[&burst[..], &[Flag(verifies)]].concat());
+        let allocating =
+            kernels.time("allocate_uniformly", threads, &[&[Ours(heap)], &burst[..]].concat())?;
+        let outcome = stamp(false).and_then(|_| stamp(true))?;
+        let freeing = kernels.time("free_all", threads, &[Ours(heap), Array(&blocks), Number(threads)])?;
+        outcome.served().map(|_| allocating + freeing)
+    })
+}
+
 /// Nanoseconds a replacement, in an aged heap that is half full of blocks of 8 to 64 KiB.
 pub fn large_replacement_ns(kernels: &Kernels, heap: &KernelHeap) -> Result<f32> {
     let sizes = Sizes::octaves(8 << 10, 3);

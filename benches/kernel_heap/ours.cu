@@ -1,7 +1,7 @@
 // The workloads on this crate's heap.
 #include <cuda_allocator.cuh>
 
-// The tests put a type here that makes the same calls out of line.
+// wrappers.cuh puts a type here that makes the same calls out of line.
 #ifndef HEAP_CALLS
 #define HEAP_CALLS cuda_allocator::Heap
 #endif
@@ -18,3 +18,4 @@ struct Heap {
 #include "aged.cuh"
 #include "few_threads.cuh"
 #include "irregular.cuh"
+#include "uniform.cuh"

@@ -75,7 +75,11 @@ impl<'a> Population<'a> {
 
     /// Takes `percent` of the heap, and makes twice as many replacements as there are blocks.
     pub fn aged(kernels: &'a Kernels, heap: &'a KernelHeap, sizes: Sizes, percent: u32) -> Result<Self> {
-        let population = Self::empty(kernels, heap, sizes.count(heap, percent))?;
+        Self::aged_with_len(kernels, heap, sizes, sizes.count(heap, percent))
+    }
+
+    pub fn aged_with_len(kernels: &'a Kernels, heap: &'a KernelHeap, sizes: Sizes, len: u32) -> Result<Self> {
+        let population = Self::empty(kernels, heap, len)?;
         population.populate(sizes)?.served()?;
         population.age(sizes, 2 * u64::from(population.len))?;
         Ok(population)

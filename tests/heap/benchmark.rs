@@ -4,6 +4,8 @@
 
 #[path = "../../benches/kernel_heap/call_sites.rs"]
 pub mod call_sites;
+#[path = "../../benches/kernel_heap/grid.rs"]
+pub mod grid;
 #[path = "../../benches/kernel_heap/launch.rs"]
 pub mod launch;
 #[path = "../../benches/kernel_heap/measures.rs"]

@@ -14,7 +14,7 @@ use cuda_allocator::{
     },
 };
 
-use crate::benchmark::launch::{OURS, with_workloads};
+use crate::benchmark::launch::{OURS, WRAPPERS, with_workloads};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Build {
@@ -40,8 +40,6 @@ pub enum Source {
 const BUILDS: [Build; 5] = [Build::Inlined, Build::Checked, Build::Wrapped, Build::Linked, Build::Debug];
 const SOURCES: [Source; 2] = [Source::Tests, Source::Workloads];
 
-const WRAPPERS: &str = include_str!("wrappers.cu");
-
 /// A cubin, or PTX for a GPU that is newer than NVRTC.
 type Image = Vec<u8>;
 
@@ -54,7 +52,7 @@ fn compile(source: Source, build: Build, capability: (u32, u32)) -> cuda_allocat
         (Source::Tests, _) => include_str!("kernels.cu"),
         (Source::Workloads, _) => OURS,
     };
-    let options = with_workloads(CompileOptions::new()).header("wrappers.cuh", include_str!("wrappers.cuh"));
+    let options = with_workloads(CompileOptions::new());
     let (options, units) = match build {
         Build::Inlined => (options, vec![kernels.to_owned()]),
         Build::Checked => (options.checked(), vec![kernels.to_owned()]),

@@ -14,8 +14,8 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// nvcc's options for the wrappers in one unit with their callers, and in a unit of their own.
 const BUILDS: [&[&str]; 2] = [
-    &["--pre-include", "tests/heap/wrappers.cu", "tests/heap/kernels.cu"],
-    &["-rdc=true", "tests/heap/wrappers.cu"],
+    &["--pre-include", "benches/kernel_heap/wrappers.cu", "tests/heap/kernels.cu"],
+    &["-rdc=true", "benches/kernel_heap/wrappers.cu"],
 ];
 
 fn output_of(command: &mut Command) -> Result<String> {

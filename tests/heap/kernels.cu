@@ -1,7 +1,7 @@
 // Kernels that use a heap and check every byte of every block.
 #include <cuda_allocator.cuh>
 
-// See wrappers.cuh.
+// See benches/kernel_heap/wrappers.cuh.
 #ifdef HEAP_CALLS
 using Heap = HEAP_CALLS;
 #else

@@ -30,6 +30,7 @@ mod rig;
 mod room;
 mod rows;
 mod rust_kernels;
+mod slow_cells;
 mod soak;
 mod stress;
 mod threads;

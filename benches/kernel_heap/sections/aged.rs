@@ -1,12 +1,13 @@
 //! Replacing blocks in a heap that has been in use.
 
 use crate::{
-    bench::{Bench, HEAP, table},
+    bench::{Bench, HEAP, require_empty, table},
     launch::Result,
     population::{Population, Sizes, served_of_half},
 };
 
-/// With so many percent live, half of the heap is then asked for in another size.
+/// With so many percent live, half of the heap is then asked for in another size, and a growing heap gets the same
+/// number of blocks.
 const LIGHT: u32 = 25;
 const OTHER_SIZE: u32 = 6000;
 
@@ -25,7 +26,7 @@ const ROWS: [(Sizes, &[u32]); 9] = [
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     let half = format!("Half the heap in {OTHER_SIZE} B, % served");
-    table(&["Blocks", "Live, %", "Replacing, ns", "In separate launches, ns", &half]);
+    table(&["Blocks", "Live, %", "Replacing, ns", "In separate launches, ns", &half, "Growing, ns"]);
     for (sizes, loads) in ROWS {
         for &live in loads {
             bench.row(&format!("{sizes} | {live}"), HEAP, |kernels, heap| {
@@ -41,9 +42,22 @@ pub fn run(bench: &mut Bench) -> Result<()> {
                 };
                 let refilling = population.refill_ns(sizes)?;
                 population.clear()?;
-                Ok(format!("{replacing:.2} | {refilling:.2} | {served}"))
+                let growing = match live {
+                    LIGHT => format!("{:.2}", in_a_growing_heap(bench, sizes, population.len)?),
+                    _ => String::new(),
+                };
+                Ok(format!("{replacing:.2} | {refilling:.2} | {served} | {growing}"))
             });
         }
     }
     Ok(())
+}
+
+/// Nanoseconds a replacement among `len` blocks.
+fn in_a_growing_heap(bench: &Bench, sizes: Sizes, len: u32) -> Result<f32> {
+    let heap = bench.growing_heap()?;
+    let population = Population::aged_with_len(&bench.ours.kernels, &heap, sizes, len)?;
+    let time = population.replacement_ns(sizes)?;
+    population.clear()?;
+    require_empty(&heap).map(|()| time)
 }

@@ -6,7 +6,7 @@ use crate::{
         Argument::{Number, Ours},
         Result, median, median_of, size_name,
     },
-    measures::{moving_realloc_ms, short_lived},
+    measures::{moving_realloc_ms, short_lived, uniform_burst_ms, up_to},
     population::Population,
 };
 
@@ -23,9 +23,9 @@ pub fn run(bench: &mut Bench) -> Result<()> {
 
 fn one_thread(bench: &Bench) {
     const ROUNDS: u32 = 1024;
-    table(&["One thread takes and frees", "µs a round"]);
+    table(&["One thread takes and frees", "µs a round", "In a growing heap"]);
     for size in [16, 600, 4 << 10, 20_000] {
-        bench.row(&size_name(size.into()), HEAP, |kernels, heap| {
+        bench.row_for_both(&size_name(size.into()), |kernels, heap| {
             let ms = median_of(REPEATS, || short_lived(kernels, heap, 1, ROUNDS, (size, size)))?;
             Ok(format!("{:.2}", 1e3 * ms / ROUNDS as f32))
         });
@@ -43,15 +43,18 @@ fn short_lived_blocks(bench: &Bench) {
     }
 }
 
-/// The sizes pass their bound by 4 B, so that a few requests are of the next class.
 fn uniform_bursts(bench: &Bench) {
-    table(&["Threads in a burst", "Uniform sizes up to", "µs"]);
-    for (threads, kib) in [(1000, 8), (1000, 16), (10_000, 8), (10_000, 64), (100_000, 8), (1_000_000, 8)] {
-        bench.row(&format!("{threads} | {kib} KiB"), HEAP, |kernels, heap| {
-            let burst = Population::empty(kernels, heap, threads)?;
-            let round = || Ok(burst.populate_uniformly(4, (kib << 10) + 4)?.served()? + burst.clear()?);
-            Ok(format!("{:.1}", 1e3 * median_of(REPEATS, round)?))
+    table(&["Threads in a burst", "Sizes", "µs", "In a growing heap"]);
+    let row = |threads: u32, name: &str, sizes: (u32, u32)| {
+        bench.row_for_both(&format!("{threads} | {name}"), |kernels, heap| {
+            Ok(format!("{:.1}", 1e3 * uniform_burst_ms(kernels, heap, threads, sizes, REPEATS)?))
         });
+    };
+    row(1024, "all 512 B", (512, 512));
+    for (threads, kib) in
+        [(1000, 8), (1000, 16), (10_000, 4), (10_000, 8), (10_000, 64), (100_000, 8), (1_000_000, 8)]
+    {
+        row(threads, &format!("up to {kib} KiB"), up_to(kib << 10));
     }
 }
 

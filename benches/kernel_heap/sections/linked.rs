@@ -1,6 +1,6 @@
 //! Kernels in Rust and unchanged C++, through `KernelHeap::link`.
 
-use cuda_allocator::{CompileOptions, compile, cudarc::nvrtc::Ptx};
+use cuda_allocator::{compile, cudarc::nvrtc::Ptx};
 
 use crate::{
     bench::{Bench, HEAP, table},
@@ -9,6 +9,7 @@ use crate::{
         Argument::{self, Array, Number, Ours},
         Kernels, Result, median_of,
     },
+    styles::unchanged_cpp,
 };
 
 /// CUDA's `malloc` would take minutes on many more.
@@ -47,29 +48,32 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let context = bench.device.context().ok_or("no context")?;
     let rust = Ptx::from_src(kernel_crates::ptx("bench"));
     let rust_on_cuda = Ptx::from_src(kernel_crates::ptx("bench-cuda-malloc"));
-    let as_ptx = CompileOptions::new().flag("-arch=compute_75");
-    let cpp = Ptx::from_binary(as_ptx.image(include_str!("../linked_list.cu"), (7, 5))?);
+    let cpp = unchanged_cpp(include_str!("../linked_list.cu"))?;
 
     let (few, many) = (format!("{FEW} threads"), format!("{MANY} threads"));
-    table(&["Kernel", &format!("CUDA `malloc`, {few}"), &few, "Times as fast", &many, "Registers"]);
-    for (name, sums, ours, on_cuda) in [
+    let on_cuda = format!("CUDA `malloc`, {few}");
+    table(&["Kernel", &on_cuda, &few, "Times as fast", &many, "In a growing heap", "Registers"]);
+    for (name, sums, ptx, on_cuda) in [
         ("Rust: `Vec`", LISTS, &rust, &rust_on_cuda),
         ("Rust: `HashMap` of `Box`es, and `BTreeMap`", MAPS, &rust, &rust_on_cuda),
         ("C++: a list by `new` and `delete`", LISTS, &cpp, &cpp),
     ] {
         bench.row(name, HEAP, |_, heap| {
             let builtin = Kernels::new(&bench.stream, context.load_module(on_cuda.clone())?)?;
-            let ours = Kernels::new(&bench.stream, heap.link(ours.clone())?)?;
+            let ours = Kernels::new(&bench.stream, heap.link(ptx.clone())?)?;
             let (slow, few) = (sums.time(&builtin, FEW, 3, &[])?, sums.time(&ours, FEW, 21, &[])?);
             let (many, registers) = (sums.time(&ours, MANY, 3, &[])?, ours.registers(sums.kernel)?);
-            Ok(format!("{slow:.1} | {few:.3} | {:.0} | {many:.1} | {registers}", slow / few))
+            let growing = bench.growing_heap()?;
+            let grown = sums.time(&Kernels::new(&bench.stream, growing.link(ptx.clone())?)?, MANY, 3, &[])?;
+            Ok(format!("{slow:.1} | {few:.3} | {:.0} | {many:.1} | {grown:.1} | {registers}", slow / few))
         });
     }
     bench.row("C++: the header's `Vector`", HEAP, |_, heap| {
         let ours = Kernels::new(&bench.stream, compile(&bench.device, include_str!("../vector.cu"))?)?;
         let (few, many) =
             (LISTS.time(&ours, FEW, 21, &[Ours(heap)])?, LISTS.time(&ours, MANY, 3, &[Ours(heap)])?);
-        Ok(format!(" | {few:.3} | | {many:.1} | {}", ours.registers(LISTS.kernel)?))
+        let grown = LISTS.time(&ours, MANY, 3, &[Ours(&bench.growing_heap()?)])?;
+        Ok(format!(" | {few:.3} | | {many:.1} | {grown:.1} | {}", ours.registers(LISTS.kernel)?))
     });
     Ok(())
 }

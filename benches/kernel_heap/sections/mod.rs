@@ -9,6 +9,8 @@ mod linked;
 mod local;
 mod new_heap;
 mod searches;
+mod styles;
+mod sweep;
 
 use crate::{bench::Bench, launch::Result};
 
@@ -17,8 +19,9 @@ pub type Section = (&'static str, fn(&mut Bench) -> Result<()>);
 /// The sections that run CUDA's `malloc`.
 pub const WITH_CUDA_MALLOC: [&str; 2] = ["headline", "linked"];
 
-pub const SECTIONS: [Section; 12] = [
+pub const SECTIONS: [Section; 14] = [
     ("headline", new_heap::headline),
+    ("styles", styles::run),
     ("growth", growth::run),
     ("sizes", new_heap::sizes),
     ("fills", new_heap::fills),
@@ -30,4 +33,5 @@ pub const SECTIONS: [Section; 12] = [
     ("few", few_threads::run),
     ("searches", searches::run),
     ("costs", costs::run),
+    ("sweep", sweep::run),
 ];

@@ -76,9 +76,6 @@ pub fn fills(bench: &mut Bench) -> Result<()> {
         let [first, second] = [first, second].map(|bytes| 100.0 * bytes as f64 / FILL_HEAP as f64);
         println!("| {} | {n} | {first:.1} | {second:.1} | {time:.2} |", size_name(size));
     }
-
-    bench.ours.heap = Heap::Ours(bench.heap(512 << 20)?);
-    println!("\nchurn with `realloc` in 512 MiB: {:.1}", bench.ours.churn(CHURN, true, 5)?);
     Ok(())
 }
 
