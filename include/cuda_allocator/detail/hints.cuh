@@ -32,9 +32,11 @@ CUDA_ALLOCATOR_FN u32 hinted_page(u32 hint) { return hint >= FIRST_SLAB ? hint -
 // multiprocessor's live blocks fit in the hinted slabs.
 CUDA_ALLOCATOR_FN u32 home_rows(Region region, SizeClass size) {
   // The compiler would merge three divisions by constants into one by a variable.
-  constexpr u64 ONE = 1ull << 32;
-  u32 per_page = size.bytes() <= 512 ? ONE / 184 + 1 : size.bytes() <= 1024 ? ONE / 120 + 1 : ONE / 640 + 1;
-  u32 rows = u64(region.pages) * per_page / ONE;
+  constexpr u64 FIXED_ONE = 1ull << 32;
+  u32 per_page = size.bytes() <= 512    ? FIXED_ONE / 184 + 1
+                 : size.bytes() <= 1024 ? FIXED_ONE / 120 + 1
+                                        : FIXED_ONE / 640 + 1;
+  u32 rows = u64(region.pages) * per_page / FIXED_ONE;
   if (!size.is_small()) rows = quotient(region.pages / 512, size.slab_pages());
   return larger(rows, 1u);
 }
