@@ -19,6 +19,11 @@
 #error "cuda_allocator/drop_in.cuh needs C++17 and CUDA 12, or later"
 #endif
 
+// Virtual functions that call each other are common in such programs, and count as recursion.
+#if !defined(CUDA_ALLOCATOR_INLINE)
+#define CUDA_ALLOCATOR_INLINE
+#endif
+
 #include "cuda_allocator/detail/drop_in_unit.cuh"
 #if !defined(__CUDA_ARCH__)
 #include "cuda_allocator/detail/drop_in_hooks.hpp"

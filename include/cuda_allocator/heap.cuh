@@ -46,8 +46,8 @@ class Heap {
     using namespace detail;
     if (!block || (CHECKED && !check(region_, block, false))) return 0;
     u32 page = region_.offset(block) / PAGE_BYTES;
-    State state = {load<relaxed>(&region_.page(page)->state)};
-    if (state.kind() == FOLLOWER) state = {load<relaxed>(&region_.page(first_page(page, state))->state)};
+    State state = {load_settled(&region_.page(page)->state)};
+    if (state.kind() == FOLLOWER) state = {load_settled(&region_.page(first_page(page, state))->state)};
     if (state.is_chunks()) {
       Chunk chunk = Chunk::at(ChunkClass::of_kind(state.kind()), region_.offset(block));
       return count_ones(cells_of(region_, chunk, region_.offset(block))) << chunk.size.cell_shift();

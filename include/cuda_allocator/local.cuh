@@ -9,9 +9,9 @@ namespace detail {
 
 // All of a module's `Local`s share one copy of the heap's calls. With a region four times too small, churn with
 // `realloc` is a quarter faster that way. The parameter keeps the copies of checked and unchecked source files apart.
-CUDA_ALLOCATOR_OUTLINED void* allocate_out_of_line(Region region, size_t bytes) { return allocate(region, bytes); }
+CUDA_ALLOCATOR_ONE_COPY void* allocate_out_of_line(Region region, size_t bytes) { return allocate(region, bytes); }
 
-CUDA_ALLOCATOR_OUTLINED void* allocate_aligned_out_of_line(Region region, size_t alignment, size_t bytes) {
+CUDA_ALLOCATOR_ONE_COPY void* allocate_aligned_out_of_line(Region region, size_t alignment, size_t bytes) {
   return allocate_aligned(region, alignment, bytes);
 }
 
@@ -20,7 +20,7 @@ CUDA_ALLOCATOR_OUTLINED u32 promise_out_of_line(Region region, size_t estimate) 
 }
 
 template <bool checked>
-CUDA_ALLOCATOR_OUTLINED void free_out_of_line(Heap heap, void* block) {
+CUDA_ALLOCATOR_ONE_COPY void free_out_of_line(Heap heap, void* block) {
   heap.free(block);
 }
 

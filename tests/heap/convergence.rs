@@ -1,4 +1,5 @@
-//! The machine code tests each lane's own mask before a warp collective. None of it needs a GPU.
+//! What the machine code does to a warp. It yields only where a thread waits, and it tests each lane's own mask before a
+//! warp collective. None of it needs a GPU.
 //!
 //! ptxas 13.0 takes a bare `__activemask()` to be the same in every lane. In a function that is not inlined
 //! it then guards a collective with a `BRA.DIV` that has no predicate, and so tests the mask of one lane.
@@ -35,14 +36,19 @@ impl Headers {
         Ok(Self(folder))
     }
 
-    /// The `BRA.DIV` instructions that these headers give in a build.
-    fn guards(&self, build: &[&str]) -> Result<Vec<String>> {
+    /// The machine code that these headers give in a build.
+    fn listing(&self, build: &[&str]) -> Result<String> {
         let cubin = self.0.path().join("wrappers.cubin");
         let mut nvcc = Command::new("nvcc");
         nvcc.args(["-std=c++17", "-arch=sm_90", "-cubin"]).args(build);
         output_of(nvcc.arg("-I").arg(self.0.path()).arg("-o").arg(&cubin))?;
-        let listing = output_of(Command::new("cuobjdump").arg("--dump-sass").arg(&cubin))?;
-        // A line is `/*ADDRESS*/ INSTRUCTION ; /* ENCODING */`.
+        output_of(Command::new("nvdisasm").arg("--print-code").arg(&cubin))
+    }
+
+    /// Its `BRA.DIV` instructions.
+    fn guards(&self, build: &[&str]) -> Result<Vec<String>> {
+        let listing = self.listing(build)?;
+        // A line is `/*ADDRESS*/ INSTRUCTION ;`.
         let instructions = listing.lines().filter_map(|line| line.split_once("*/")?.1.split_once(';'));
         let guards = instructions.map(|(text, _)| text.trim()).filter(|text| text.contains("BRA.DIV"));
         Ok(guards.map(str::to_owned).collect())
@@ -54,7 +60,7 @@ fn unpredicated(guards: &[String]) -> usize {
 }
 
 #[test]
-#[ignore = "needs nvcc and cuobjdump"]
+#[ignore = "needs nvcc and nvdisasm"]
 fn no_collective_is_guarded_by_one_lanes_mask() -> Result<()> {
     let headers = Headers::new()?;
     for build in BUILDS {
@@ -66,7 +72,7 @@ fn no_collective_is_guarded_by_one_lanes_mask() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs nvcc 13.0 and cuobjdump"]
+#[ignore = "needs nvcc 13.0 and nvdisasm"]
 fn a_bare_active_mask_is_noticed() -> Result<()> {
     const REMEDY: &str = "__activemask() | own_lane()";
     let headers = Headers::new()?;
@@ -77,6 +83,36 @@ fn a_bare_active_mask_is_noticed() -> Result<()> {
     for build in BUILDS {
         let guards = headers.guards(build)?;
         assert!(unpredicated(&guards) > 0, "{build:?} does not show the fault with this ptxas: {guards:#?}");
+    }
+    Ok(())
+}
+
+/// The `YIELD`s in each copy of a leaf.
+fn yields(listing: &str, leaf: &str) -> Vec<usize> {
+    let label = format!("$zz_cuda_allocator_{leaf}:\n");
+    let in_copy = |rest: &str| {
+        let code = rest.lines().take_while(|line| !line.contains(".type") && !line.contains(".section"));
+        code.filter(|line| line.contains("YIELD")).count()
+    };
+    listing.split(&label).skip(1).map(in_copy).collect()
+}
+
+/// Too many `YIELD`s cost speed, and too few could leave a lane waiting for one that never runs.
+#[test]
+#[ignore = "needs nvcc 13.0 and nvdisasm"]
+fn each_leaf_yields_only_where_it_waits() -> Result<()> {
+    // For a hint, an unlisted slab, an eviction, a slot's bit and the host, and before a null.
+    const WAITS_IN_MALLOC: usize = 6;
+    let (headers, wrappers) = (Headers::new()?, ["--pre-include", "benches/kernel_heap/wrappers.cu"]);
+    for options in [&[][..], &wrappers] {
+        let listing = headers.listing(&[options, &["benches/kernel_heap/ours.cu"]].concat())?;
+        for (leaf, waits) in [("allocate", WAITS_IN_MALLOC), ("free", 0)] {
+            let found = yields(&listing, leaf);
+            assert!(
+                !found.is_empty() && found.iter().all(|&count| count == waits),
+                "{leaf}, {options:?}: {found:?}"
+            );
+        }
     }
     Ok(())
 }

@@ -34,8 +34,6 @@ enum Order { relaxed, acquire, release, fenced, deferred, fenced_and_deferred };
 
 #define CUDA_ALLOCATOR_ATOMICS(Word, bits, constraint)                                                 \
   CUDA_ALLOCATOR_UPDATE(fetch_add, Word, "add.u" bits, constraint)                                     \
-  CUDA_ALLOCATOR_UPDATE(fetch_min, Word, "min.u" bits, constraint)                                     \
-  CUDA_ALLOCATOR_UPDATE(fetch_max, Word, "max.u" bits, constraint)                                     \
   CUDA_ALLOCATOR_UPDATE(fetch_or, Word, "or.b" bits, constraint)                                       \
   CUDA_ALLOCATOR_UPDATE(fetch_and, Word, "and.b" bits, constraint)                                     \
   CUDA_ALLOCATOR_UPDATE(exchange, Word, "exch.b" bits, constraint)                                     \
@@ -64,16 +62,18 @@ CUDA_ALLOCATOR_FN void clear_fenced(u32* word, u32 bits) {
   asm volatile("red.relaxed.gpu.global.and.b32 [%0], %1;" ::"l"(word), "r"(~bits) : "memory");
 }
 
-// Relaxed updates for which it sends none.
-CUDA_ALLOCATOR_FN void clear_bits(u64* word, u64 bits) {
-  asm volatile("red.relaxed.gpu.global.and.b64 [%0], %1;" ::"l"(word), "l"(~bits) : "memory");
-}
-CUDA_ALLOCATOR_FN void set_bits(u64* word, u64 bits) {
-  asm volatile("red.relaxed.gpu.global.or.b64 [%0], %1;" ::"l"(word), "l"(bits) : "memory");
-}
-CUDA_ALLOCATOR_FN void increase(u32* word, u32 amount) {
-  asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(word), "r"(amount) : "memory");
-}
+// Relaxed updates for which it sends none. A loop of `atom`s waits for each answer, even for one that is not used.
+#define CUDA_ALLOCATOR_REDUCE(function, Word, operation, constraint, operand)                                   \
+  CUDA_ALLOCATOR_FN void function(Word* word, Word value) {                                                     \
+    asm volatile("red.relaxed.gpu.global." operation " [%0], %1;" ::"l"(word), constraint(operand) : "memory"); \
+  }
+CUDA_ALLOCATOR_REDUCE(clear_bits, u64, "and.b64", "l", ~value)
+CUDA_ALLOCATOR_REDUCE(set_bits, u64, "or.b64", "l", value)
+CUDA_ALLOCATOR_REDUCE(increase, u32, "add.u32", "r", value)
+CUDA_ALLOCATOR_REDUCE(increase, u64, "add.u64", "l", value)
+CUDA_ALLOCATOR_REDUCE(lower_to, u64, "min.u64", "l", value)
+CUDA_ALLOCATOR_REDUCE(raise_to, u64, "max.u64", "l", value)
+#undef CUDA_ALLOCATOR_REDUCE
 
 // A plain load of a word in which only bits that the caller ignores can be changing. The others were last written before
 // it in causality order, so PTX's memory model gives their value, and ptxas adds no `YIELD` for it.
@@ -134,20 +134,19 @@ bool replace(Word* word, Word expected, Word desired) {
   return __atomic_compare_exchange_n(word, &expected, desired, false, builtin(order), __ATOMIC_RELAXED);
 }
 
-template <Order order, class Word>
-void fetch_min(Word* word, Word bound) {
-  for (Word old = load<relaxed>(word); old > bound && !replace<order>(word, old, bound);) old = load<relaxed>(word);
+inline void lower_to(u64* word, u64 bound) {
+  for (u64 old = load<relaxed>(word); old > bound && !replace<relaxed>(word, old, bound);) old = load<relaxed>(word);
 }
 
-template <Order order, class Word>
-void fetch_max(Word* word, Word bound) {
-  for (Word old = load<relaxed>(word); old < bound && !replace<order>(word, old, bound);) old = load<relaxed>(word);
+inline void raise_to(u64* word, u64 bound) {
+  for (u64 old = load<relaxed>(word); old < bound && !replace<relaxed>(word, old, bound);) old = load<relaxed>(word);
 }
 
 inline void clear_fenced(u32* word, u32 bits) { fetch_and<fenced>(word, ~bits); }
 inline void clear_bits(u64* word, u64 bits) { fetch_and<relaxed>(word, ~bits); }
 inline void set_bits(u64* word, u64 bits) { fetch_or<relaxed>(word, bits); }
 inline void increase(u32* word, u32 amount) { fetch_add<relaxed>(word, amount); }
+inline void increase(u64* word, u64 amount) { fetch_add<relaxed>(word, amount); }
 inline u64 load_settled(const u64* word) { return load<relaxed>(word); }
 inline u64 load_from_host(const u64* word) { return load<acquire>(word); }
 inline void store_to_host(u64* word, u64 value) { exchange<release>(word, value); }

@@ -21,13 +21,13 @@ struct Buddy {
 
   // The position before which most pages are taken. Each request advances it, and so gets a place of its
   // own to try; each release pulls it back.
-  CUDA_ALLOCATOR_FN u64* cursor() const { return &region.control()->cursors[end].value; }
+  CUDA_ALLOCATOR_FN Opaque<u64> cursor() const { return {&region.control()->cursors[end].value}; }
 
   CUDA_ALLOCATOR_FN u32 advance(u32 length) const {
     return smaller<u64>(fetch_add<relaxed>(cursor(), u64(length)), region.pages);
   }
 
-  CUDA_ALLOCATOR_FN void pull_back(u32 position) const { fetch_min<relaxed>(cursor(), u64(position)); }
+  CUDA_ALLOCATOR_FN void pull_back(u32 position) const { lower_to(cursor(), position); }
 
   // Turns a run's position into its first page, and back.
   CUDA_ALLOCATOR_FN u32 flip(u32 start, u32 length) const { return end == top ? region.pages - start - length : start; }
@@ -50,29 +50,30 @@ struct Buddy {
     }
   }
 
-  // A page at the top cursor, now claimed, or NO_PAGE. Where free pages are scattered, as they are among kept slabs,
-  // it goes on with strides of several pages: threads that search get in each other's way, and single steps took
-  // twice as long. The free pages that it passes are left to a search, or to the cursor's next pass.
-  static CUDA_ALLOCATOR_FN u32 claim_near_top_cursor(Region region) {
-    constexpr u32 MOST_STRIDES = 48, STRIDE_PAGES = 8;
+  // The page at the top cursor, now claimed, or NO_PAGE. The result is not `opaque`.
+  static CUDA_ALLOCATOR_FN u32 claim_at_top_cursor(Region region) {
     Buddy buddy = {region = present(region), top};
-    FreeRuns runs = {region};
+    // A burst of openings is bound by the atomics on the cursor, so the lanes share one.
+    u32 lanes = active_lanes(), peers = match_address(lanes, u64(region.base));
+    u64 first = rank_in(peers) ? 0 : fetch_add<relaxed>(buddy.cursor().word, u64(count_ones(peers)));
+    u32 position = shuffle(lanes, smaller<u64>(first, region.pages), lowest(peers)) + rank_in(peers);
+    return position < region.pages && buddy.claim_page(buddy.flip(position, 1)) ? buddy.flip(position, 1) : NO_PAGE;
+  }
+
+  // For the top end: a page further on, now claimed, or NO_PAGE. Where free pages are scattered, as they are among kept
+  // slabs, threads that search get in each other's way, and single steps took twice as long. The free pages that it
+  // passes are left to a search, or to the cursor's next pass.
+  CUDA_ALLOCATOR_FN u32 claim_by_strides() const {
+    constexpr u32 MOST_STRIDES = 47, STRIDE_PAGES = 8;
 #pragma unroll 1
     for (u32 strides = 0; strides < MOST_STRIDES; strides++) {
-      // Given a constant, ptxas merges the lanes' atomics on the cursor, which a burst of openings is bound by.
-      u32 position = strides ? buddy.advance(STRIDE_PAGES) : buddy.advance(1);
+      u32 position = advance(STRIDE_PAGES);
       if (position == region.pages) break;
-      u32 page = buddy.flip(position, 1);
-      if (strides) {
-        u32 free_in_stride = load<relaxed>(runs.word(page / 64)) << (63 - page % 64) >> (64 - STRIDE_PAGES);
-        if (!free_in_stride) continue;
-        page -= STRIDE_PAGES - 1 - highest(free_in_stride);
-      }
-      u64 before = fetch_and<acquire>(runs.word(page / 64), ~PageSet::bit(page));
-      if (before == PageSet::bit(page)) runs.mark_lacking(page / 64, 0);
-      if (before >> page % 64 & 1) return page;
-      // The group has no free page, so the cursor skips the rest of it.
-      if (!before) fetch_max<relaxed>(buddy.cursor(), u64(region.pages - page / 64 * 64));
+      u32 page = flip(position, 1);
+      u32 free_in_stride = load<relaxed>(FreeRuns{region}.word(page / 64)) << (63 - page % 64) >> (64 - STRIDE_PAGES);
+      if (!free_in_stride) continue;
+      page -= STRIDE_PAGES - 1 - highest(free_in_stride);
+      if (opaque(claim_page(page))) return page;
     }
     return NO_PAGE;
   }
@@ -85,7 +86,7 @@ struct Buddy {
   CUDA_ALLOCATOR_FN u32 first_fit(u32 start, u32 length, u32 rank) const {
     u32 at = start + padding(), run = 0;  // `run` free pages end at `at`
 #pragma unroll 1
-    while (at - run + length <= region.pages + padding()) {
+    for (u32 left = region.groups(); left && at - run + length <= region.pages + padding(); left--) {
       u32 group = at / 64;
       u64 bits = load<relaxed>(FreeRuns{region}.word(flip_group(group)));
       bool misled = !run_starts(bits, rank_length(recomputed(rank)));
@@ -117,7 +118,7 @@ struct Buddy {
   CUDA_ALLOCATOR_FN u32 scattered_start(u32 start, u32 length, u32 lost) const {
     constexpr u32 WIDENING_SHIFT = 8, WHOLE_GROUP = RUN_RANKS - 1;
     u32 among = smaller(1u << smaller(WIDENING_SHIFT * lost, 16u), region.groups());
-    u32 skipped = (thread_seed() >> 16) * among >> 16, group;
+    u32 skipped = (opaque(thread_seed()) >> 16) * among >> 16, group;
 #pragma unroll 1
     for (start = (start + padding()) / 64;; start = 0) {
       group = candidate(start, region.groups(), ranks_reached(length) - 1, skipped);
@@ -137,6 +138,16 @@ struct Buddy {
   }
 
  private:
+  // For the top end. The result is not `opaque`.
+  CUDA_ALLOCATOR_FN bool claim_page(u32 page) const {
+    FreeRuns runs = {region};
+    u64 before = fetch_and<acquire>(runs.word(page / 64).word, ~PageSet::bit(page));
+    if (guard(before == PageSet::bit(page))) runs.mark_lacking(opaque(page) / 64, 0);
+    // The group has no free page, so the cursor skips the rest of it.
+    if (!before) raise_to(cursor(), region.pages - page / 64 * 64);
+    return before >> page % 64 & 1;
+  }
+
   // The bits above the last page, which the top end sees first.
   CUDA_ALLOCATOR_FN u32 padding() const { return end == top ? -recomputed(region.pages) % 64 : 0; }
 

@@ -18,7 +18,7 @@ CUDA_ALLOCATOR_FN u32 first_page(u32 page, State state) {
 }
 
 // True if `block` is live, and then it is freed if `frees`. Otherwise the misuse is counted.
-CUDA_ALLOCATOR_FN bool check(Region region, const void* block, bool frees) {
+CUDA_ALLOCATOR_OUTLINED bool check(Region region, const void* block, bool frees) {
   Control* control = region.control();
   u64 offset = region.offset(block);
   if (offset >= u64(Extent::of(region).applied_to(region).pages) * PAGE_BYTES || offset % UNIT_BYTES) {
@@ -58,7 +58,7 @@ CUDA_ALLOCATOR_FN bool check(Region region, const void* block, bool frees) {
   u32 left = 1 + freed;
   release_fence();
   State after = {fetch_add<fenced_and_deferred>(&region.page(page)->state, -u64(left)) - left};
-  if (is_unsettled_by_free(after, left)) settle_out_of_line(region, page, after, left);
+  if (is_unsettled_by_free(after, left)) settle_page(region, page, after, left);
   return live;
 }
 

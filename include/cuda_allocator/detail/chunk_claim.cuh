@@ -45,7 +45,7 @@ CUDA_ALLOCATOR_FN Claim claim_offer(Region region, ChunkClass size, u32 page, u3
     withdraw(region, size, page);
   }
   if (State after = leave(region, page, HOLDER_WEIGHT); is_unsettled(after, HOLDER_WEIGHT)) {
-    settle_out_of_line(region, page, after, HOLDER_WEIGHT);
+    settle_page(region, page, after, HOLDER_WEIGHT);
   }
   return {};
 }
@@ -68,7 +68,7 @@ CUDA_ALLOCATOR_FN bool may_open_chunks(Region region, u32 lanes) {
 
 // A new page whose first chunks are for `holders` lanes, or NO_PAGE.
 CUDA_ALLOCATOR_FN u32 open_chunks(Region region, ChunkClass size, u32 holders) {
-  u32 page = Buddy::claim_near_top_cursor(region);
+  u32 page = Buddy::claim_at_top_cursor(region);
   if (page == NO_PAGE) page = TRY_AGAIN;
 #pragma unroll 1
   while (page == TRY_AGAIN) page = take_pages(region, for_slab, 1);

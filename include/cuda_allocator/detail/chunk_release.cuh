@@ -47,7 +47,7 @@ CUDA_ALLOCATOR_FN u32 vacate(Region region, Chunk chunk, u64 cells, u32 worthwhi
 
 // The cells of the live block at `offset`.
 CUDA_ALLOCATOR_FN u64 cells_of(Region region, Chunk chunk, u64 offset) {
-  return block_cells(load<relaxed>(chunk.joined(region)), chunk.cell_at(offset));
+  return block_cells(load_settled(chunk.joined(region)), chunk.cell_at(offset));
 }
 
 // Frees a block's cells, and gives how much the caller must take off the page's count for them.
@@ -57,9 +57,8 @@ CUDA_ALLOCATOR_FN u32 vacate_block(Region region, Chunk chunk, u64 cells) {
   return CELL_WEIGHT * vacate(region, chunk, cells, 1);
 }
 
-// The rest of a `free` that has taken one off the count of what proved to be a page of chunks. It is rare in C++, so
-// call sites do not carry its code.
-CUDA_ALLOCATOR_OUTLINED State finish_free_in_chunk(Region region, ChunkClass size, u32 page, u32 unit) {
+// The rest of a `free` that has taken one off the count of what proved to be a page of chunks.
+CUDA_ALLOCATOR_ONE_COPY State finish_free_in_chunk(Region region, ChunkClass size, u32 page, u32 unit) {
   u64 offset = u64(page) * PAGE_BYTES + unit * UNIT_BYTES;
   Chunk chunk = Chunk::at(size, offset);
   return leave_chunks(region, page, vacate_block(region, chunk, cells_of(region, chunk, offset)) - 1);

@@ -16,8 +16,9 @@ CUDA_ALLOCATOR_FN void evict(Region region, u32 page) {
   fetch_add<relaxed>(&region.control()->evictions.value, ONE_STARTED);
   release_fence();
   if (PageSet::kept(region).remove(page)) {
-    if (State{fetch_add<release>(&region.page(page)->state, u64(1))}.is_slab()) make_ordinary(region, page);
-    if (State after = leave(region, page, 1); is_unsettled(after, 1)) settle<Cursors::stay>(region, page, after, 1);
+    if (State{fetch_add<release>(region.state(page), u64(1))}.is_slab()) make_ordinary(region, page);
+    State after = {opaque(leave(region, page, 1).bits)};
+    if (is_unsettled(after, 1)) settle<Cursors::stay>(region, page, after, 1);
   }
   fetch_add<release>(&region.control()->evictions.value, ONE_FINISHED);
 }
@@ -46,7 +47,7 @@ CUDA_ALLOCATOR_FN u32 rewind_over_kept(Region region, u32 found, u32 length) {
   Buddy buddy = {region, bottom};
   u64 cursor = load<relaxed>(buddy.cursor());
   if (page >= (found == NO_PAGE ? cursor : found)) return NO_PAGE;
-  if (u32(load<relaxed>(&region.control()->evictions.value))) return NO_PAGE;
+  if (u32(opaque(load<relaxed>(&region.control()->evictions.value)))) return NO_PAGE;
   // A kept slab among live ones leaves no gap, and going back to it would only mislead the others.
   if (page + length > region.pages || obstacle(region, page, page + length) == IN_USE) return NO_PAGE;
   u64 rewound = smaller<u64>(cursor, saturating_sub(page / GROUP_PAGES * GROUP_PAGES, length - 1));
@@ -54,14 +55,14 @@ CUDA_ALLOCATOR_FN u32 rewind_over_kept(Region region, u32 found, u32 length) {
 }
 
 CUDA_ALLOCATOR_FN u32 finished_evictions(Region region) {
-  return load<acquire>(&region.control()->evictions.value) >> 32;
+  return opaque(load<acquire>(&region.control()->evictions.value)) >> 32;
 }
 
 // Whether an eviction has been under way since `before` were finished, so that a search may have missed its page.
 CUDA_ALLOCATOR_FN bool has_evicted_since(Region region, u32 before) {
   acquire_deferred();
-  u64 now = load<relaxed>(&region.control()->evictions.value);
-  if (u32(now)) pause();
+  u64 now = opaque(load<relaxed>(&region.control()->evictions.value));
+  if (u32(now)) pause(), region.yield();
   return now != u64(before) << 32;
 }
 

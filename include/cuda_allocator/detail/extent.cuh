@@ -30,7 +30,7 @@ struct Extent {
 
   template <Order order>
   static CUDA_ALLOCATOR_FN Extent loaded(Region region) {
-    return {GrowthStatus{load<order>(&region.control()->growth.status)}.published()};
+    return {opaque(GrowthStatus{load<order>(&region.control()->growth.status)}.published())};
   }
 
   CUDA_ALLOCATOR_FN u32 groups() const { return published % HAS_PLENTY; }
@@ -50,7 +50,9 @@ struct Extent {
 CUDA_ALLOCATOR_FN Region present(Region region) { return Extent::of<deferred>(region).applied_to(region); }
 
 // A thread that waits for another does not lose patience while that one may be waiting for the host.
-CUDA_ALLOCATOR_FN bool is_growing(Region region) { return region.grows && is_awaiting_host(&region.control()->growth); }
+CUDA_ALLOCATOR_FN bool is_growing(Region region) {
+  return region.grows && opaque(is_awaiting_host(&region.control()->growth));
+}
 
 }  // namespace detail
 }  // namespace cuda_allocator

@@ -43,7 +43,7 @@ CUDA_ALLOCATOR_FN u32 next_group_start(u32 page) { return (page | 63) + 1; }
 struct FreeRuns {
   Region region;
 
-  CUDA_ALLOCATOR_FN u64* word(u32 group) const { return region.set_word(FREE_SET, 0, group); }
+  CUDA_ALLOCATOR_FN Opaque<u64> word(u32 group) const { return region.set_word(FREE_SET, 0, group); }
 
   // Claims all of [first, end), or none of it.
   CUDA_ALLOCATOR_FN bool claim(u32 first, u32 end) const {
@@ -59,7 +59,7 @@ struct FreeRuns {
 #pragma unroll 1
     for (;;) {
       if (got) {
-        fetch_or<deferred>(word(page / 64), got);
+        fetch_or<deferred>(word(page / 64).word, got);
         unmark(page / 64, 0, RUN_RANKS);
       }
       if (page == first) return false;

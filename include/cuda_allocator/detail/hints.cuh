@@ -41,10 +41,14 @@ CUDA_ALLOCATOR_FN u32 home_rows(Region region, SizeClass size) {
   return larger(rows, 1u);
 }
 
-// The rows for a class that is contended. A heap is roomy if a page for each resident warp is a third of it.
+// Whether a page for each resident warp is at most a third of the heap.
+CUDA_ALLOCATOR_FN bool is_roomy(Region region) {
+  return region.pages >= 3 * MULTIPROCESSOR_WARPS * region.multiprocessors;
+}
+
+// The rows for a class that is contended.
 CUDA_ALLOCATOR_FN u32 most_rows(Region region, SizeClass size) {
-  bool roomy = region.pages >= 3 * MULTIPROCESSOR_WARPS * region.multiprocessors;
-  if (!roomy) return smaller(2 * home_rows(region, size), region.groups());
+  if (!is_roomy(region)) return smaller(2 * home_rows(region, size), region.groups());
   return size.is_small() ? region.groups() : larger(quotient(region.groups(), size.slab_pages()), 1u);
 }
 
@@ -74,10 +78,21 @@ CUDA_ALLOCATOR_FN u32 spread_row(Region region, SizeClass size, u32 peers, u32 l
   return modulo(multiprocessor() + region.multiprocessors * way, most_rows(region, size));
 }
 
+// Whether `peers` that have lost a hint to another opener, after so many `waits`, open a slab all the same, for others to
+// find among the drained ones. A hint passes one slab at a time, which is ten times too slow where a class has few rows.
+// Their chance is their share of a slab, so the warps that queue open about as many as they need together.
+CUDA_ALLOCATOR_FN bool opens_extra_slab(Region region, SizeClass size, u32 peers, u32 waits) {
+  constexpr u32 SMALLEST_BYTES = 512, WAITS_FOR_A_SMALL_SHARE = 6;
+  // Where the queues are short, the searches that this sets off cost more than it saves.
+  if (size.is_small() && (is_roomy(region) || size.bytes() < SMALLEST_BYTES)) return false;
+  if (waits < (size.is_small() && peers * size.units < PAGE_UNITS / 2 ? WAITS_FOR_A_SMALL_SHARE : 1)) return false;
+  return (opaque(thread_seed()) >> 16) * size.slab_slots() >> 16 < peers;
+}
+
 // Whether a slab that is opened for this hint is young, and so stays open when it empties. Without that, a
 // few threads would open a slab for almost every call, and be three to ten times as slow.
 CUDA_ALLOCATOR_FN bool keeps_its_slab(Region region, SizeClass size, u32 row) {
-  return size.is_small() && row < smaller(region.multiprocessors, home_rows(region, size));
+  return size.is_small() && row < smaller(region.multiprocessors, 2 * home_rows(region, size));
 }
 
 }  // namespace detail

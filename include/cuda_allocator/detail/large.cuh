@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda_allocator/detail/pages.cuh"
-#include "cuda_allocator/detail/slots.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -12,33 +11,40 @@ CUDA_ALLOCATOR_FN u32 pages_for(size_t bytes) {
   return smaller<u64>(bytes ? (bytes - 1) / PAGE_BYTES : 0, State::MOST_PAGES) + 1;
 }
 
-// Makes claimed pages a live block. The first page's last user may not have cleared its bit yet. If it never
-// does, the heap is damaged: this gives null, and the pages stay out of use.
-CUDA_ALLOCATOR_FN void* open_large(Region region, u32 page, u32 pages) {
-  fetch_add<relaxed>(&region.page(page)->state, State::shape(LARGE, pages) + 1);
-#pragma unroll 1
-  for (u32 looks = 0; fetch_or<relaxed>(&region.page(page)->taken[0], 1u) & 1; looks++) {
-    if (!pause_for_bit(region, looks)) return report_damage(region, page), nullptr;
+// A request for whole pages, in one register: their number, and below it the logarithm of their alignment.
+struct LargeBlock {
+  static constexpr u32 ALIGNMENT_BITS = 5;
+
+  u32 packed;
+
+  static CUDA_ALLOCATOR_FN LargeBlock of(size_t bytes, u32 alignment_shift) {
+    return {pages_for(bytes) << ALIGNMENT_BITS | alignment_shift};
   }
-  return region.address(page, 0);
-}
+
+  CUDA_ALLOCATOR_FN u32 pages() const { return packed >> ALIGNMENT_BITS; }
+  CUDA_ALLOCATOR_FN u32 padding() const { return (1u << (packed & low_bits<u32>(ALIGNMENT_BITS))) - 1; }
+  CUDA_ALLOCATOR_FN u32 padded_pages() const { return pages() + padding(); }
+};
 
 CUDA_ALLOCATOR_FN void return_pages(Region region, u32 page, u32 pages) {
   release_fence();
   Buddy::free<Cursors::follow>(region, page, pages);
 }
 
-// `alignment` is a power of two, in pages.
-CUDA_ALLOCATOR_FN void* allocate_large(Region region, u32 pages, u32 alignment) {
-  u32 page;
+// Returns what lies around a block in the `padded_pages` that were claimed at `page`, and gives its first page.
+CUDA_ALLOCATOR_ONE_COPY u32 trim_padding(Region region, u32 page, LargeBlock block) {
+  u32 before = -u32(u64(region.address(page, 0)) / PAGE_BYTES) & block.padding();
+  // A loop, so that the code is there once.
 #pragma unroll 1
-  do page = take_pages(region, for_large_block, pages + alignment - 1);
-  while (page == TRY_AGAIN);
-  if (page == NO_PAGE) return nullptr;
-  u32 before = -u32(u64(region.address(page, 0)) / PAGE_BYTES) & (alignment - 1), after = alignment - 1 - before;
-  if (before) return_pages(region, page, before);
-  if (after) return_pages(region, page + before + pages, after);
-  return open_large(region, page + before, pages);
+  for (u32 side = 0; side < 2; side++) {
+    return_pages(region, side ? page + before + block.pages() : page, side ? block.padding() - before : before);
+  }
+  return page + before;
+}
+
+// Makes claimed pages a large block whose one slot is reserved.
+CUDA_ALLOCATOR_FN void open_large(Region region, u32 page, u32 pages) {
+  increase(region.state(page), State::shape(LARGE, pages) + 1);
 }
 
 // Whether the heap reaches to `end`. One that grows does so for it, if nothing lies from `first` on. A vector that
@@ -58,7 +64,7 @@ CUDA_ALLOCATOR_FN bool reaches(Region region, u32 first, u32 end) {
 CUDA_ALLOCATOR_OUTLINED bool resize_large(Region region, u32 page, u32 from, u32 to) {
   if (to > from && !(reaches(region, page + from, page + to) && claim_place(region, page + from, page + to)))
     return false;
-  fetch_add<relaxed>(&region.page(page)->state, State::shape(0, to) - State::shape(0, from));
+  increase(region.state(page), State::shape(0, to) - State::shape(0, from));
   if (to < from) return_pages(region, page + to, from - to);
   return true;
 }

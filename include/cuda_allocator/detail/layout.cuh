@@ -12,6 +12,7 @@
 #include "cuda_allocator/detail/bits.cuh"
 #include "cuda_allocator/detail/compiler.cuh"
 #include "cuda_allocator/detail/growth.cuh"
+#include "cuda_allocator/detail/yield.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -133,24 +134,29 @@ struct Region {
 
   CUDA_ALLOCATOR_FN u32 groups() const { return (pages + GROUP_PAGES - 1) / GROUP_PAGES; }
   CUDA_ALLOCATOR_FN Control* control() const { return reinterpret_cast<Control*>(recomputed(base)) - 1; }
-  CUDA_ALLOCATOR_FN u32* hint(u32 row, u32 kind) const {
+  CUDA_ALLOCATOR_FN Opaque<u32> hint(u32 row, u32 kind) const {
     // One address is worked out for both layouts, which saves registers.
     constexpr u32 GROUP_0_TO_BASE = (sizeof(Group) + sizeof(Control)) / sizeof(u32);
     u32 index = grows ? GROUP_0_TO_BASE + row * CLASSES : -row * u32(sizeof(Group) / sizeof(u32));
-    return in_group<u32, 0>(0, index + kind - 1);
+    return {in_group<u32, 0>(0, index + kind - 1)};
   }
-  CUDA_ALLOCATOR_FN u64* set_word(u32 set, u32 level, u32 index) const {
-    return in_group<u64, SETS_OFFSET>(index, level * SETS + set);
+  CUDA_ALLOCATOR_FN Opaque<u64> set_word(u32 set, u32 level, u32 index) const {
+    return {in_group<u64, SETS_OFFSET>(index, level * SETS + set)};
   }
-  CUDA_ALLOCATOR_FN u64* lacks_run(u32 rank, u32 index) const { return in_group<u64, LACKS_RUN_OFFSET>(index, rank); }
+  CUDA_ALLOCATOR_FN Opaque<u64> lacks_run(u32 rank, u32 index) const {
+    return {in_group<u64, LACKS_RUN_OFFSET>(index, rank)};
+  }
   CUDA_ALLOCATOR_FN Page* page(u32 index) const {
     return reinterpret_cast<Page*>(
         in_group<u64, PAGES_OFFSET, sizeof(Page) / 8>(index / GROUP_PAGES, index % GROUP_PAGES));
   }
+  CUDA_ALLOCATOR_FN Opaque<u64> state(u32 index) const { return {&page(index)->state}; }
   CUDA_ALLOCATOR_FN char* address(u32 page, u32 unit) const {
     return base + u64(page) * PAGE_BYTES + unit * UNIT_BYTES;
   }
   CUDA_ALLOCATOR_FN u64 offset(const void* block) const { return u64(block) - u64(base); }
+
+  CUDA_ALLOCATOR_FN void yield() const { detail::yield(&control()->damaged_page.value); }
 
   // Element `index` of the array that lies `offset` bytes into a group. The distance is worked out in
   // 32 bits, which saves registers.

@@ -22,7 +22,7 @@ struct NewGroups {
 
   CUDA_ALLOCATOR_FN void finish(const Answer& answer) const {
     u32 first = u32(answer.words[0]), above = Extent{answer.published}.groups() - first - answer.chores;
-    exchange<relaxed>(Buddy{region, top}.cursor(), u64(above * GROUP_PAGES));
+    exchange<relaxed>(Buddy{region, top}.cursor().word, u64(above * GROUP_PAGES));
     Buddy{region, bottom}.pull_back(first * GROUP_PAGES);
   }
 
@@ -40,10 +40,10 @@ struct NewGroups {
 
   // An answer for several holes also lists the groups between them.
   CUDA_ALLOCATOR_FN void fill_hole(u32 group) const {
-    u64* first = &region.page(group * GROUP_PAGES)->state;
+    Opaque<u64> first = region.state(group * GROUP_PAGES);
     State state = {load<relaxed>(first)};
     if (state.kind() != UNUSED || state.pages() != GROUP_PAGES) return;
-    fetch_add<relaxed>(first, -State::shape(UNUSED, GROUP_PAGES));
+    increase(first, -State::shape(UNUSED, GROUP_PAGES));
     release_fence();
     FreeRuns{region}.insert(group * GROUP_PAGES, (group + 1) * GROUP_PAGES);
   }
@@ -62,10 +62,12 @@ CUDA_ALLOCATOR_FN u32 free_at_end(Region region, u32 most) {
 // What `await_pages` takes for a run that no hole would serve.
 constexpr u32 ONLY_AT_END = ~0u;
 
-CUDA_ALLOCATOR_FN bool is_host_overdue(Region region) { return Asking{&region.control()->growth}.is_overdue(); }
+CUDA_ALLOCATOR_FN bool is_host_overdue(Region region) { return opaque(Asking{&region.control()->growth}.is_overdue()); }
 
 // Whether a thread that asked for any pages now would be turned away at once.
-CUDA_ALLOCATOR_FN bool cannot_grow_now(Region region) { return Asking{&region.control()->growth}.is_in_vain({1, 1}); }
+CUDA_ALLOCATOR_FN bool cannot_grow_now(Region region) {
+  return opaque(Asking{&region.control()->growth}.is_in_vain({1, 1}));
+}
 
 // Waits until the heap has grown beyond `seen`, for which it asks for `at_end` more pages or a hole of `anywhere`.
 // False if it cannot grow.

@@ -36,72 +36,97 @@ CUDA_ALLOCATOR_FN u32 find_run(Buddy buddy, u32 start, u32 length, u32 use) {
   }
 }
 
-// The first page of `length` free pages, now claimed, or NO_PAGE. It tries the position at the cursor, and then those
-// that searches find. When a search finds none, it `evicts` kept slabs: one for a page, and all for a run.
+// Claims `length` free pages. It tries the position at the cursor, and then those that searches find. When a search finds
+// none, it evicts kept slabs: one for a page, and all for a run.
 //
-// It is one flat loop, with each step in it once. Nested calls would take a dozen more registers.
-CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 use, u32 length, bool evicts) {
-  if (length > region.pages) return NO_PAGE;
-  auto buddy = [&] { return Buddy{region, end_for(recomputed(use), length)}; };
+// `run` is one flat loop, with each step in it once. Nested loops would take a dozen more registers.
+struct PageSearch {
+  Region region;
+  u32 use, length;
+  u32 passes;               // so far; none evicts after `most_evicting_passes`
   u32 victim = NO_PAGE;     // a kept slab that the next pass evicts
   u32 at_cursor = NO_PAGE;  // the position that the cursor gave, or NO_PAGE until it is asked
   u32 position = NO_PAGE;   // the one to try, or NO_PAGE if the last search found none
   u32 searches = 0;         // so far; all but the first start at random
   u32 evicted = 0;          // how many evictions all threads had finished when the last search began
-  u32 passes = evicts ? 0 : most_evicting_passes(region);
+
+  // The first page, or NO_PAGE.
+  CUDA_ALLOCATOR_FN u32 run() {
 #pragma unroll 1
-  while (searches < MOST_LOST_RUNS) {
-    // 1. Evict the slab that the pass before has chosen.
-    if (victim != NO_PAGE) {
-      with_parked([&] { return evict(region, victim), 0; }, use, length, at_cursor, position, searches, passes,
-                  evicted);
-    }
-
-    // 2. If a run at this position would leave a gap, start again from the kept slab there.
-    bool is_new_position = victim == NO_PAGE && (at_cursor == NO_PAGE || position != NO_PAGE);
-    if (is_new_position && length > 1 && passes++ < MOST_REWINDS) {
-      victim = rewind_over_kept(region, position, length);
-      if (victim != NO_PAGE) {
-        at_cursor = NO_PAGE, searches = 0;
-        continue;
+    while (searches < MOST_LOST_RUNS) {
+      if (victim != NO_PAGE) evict_victim();
+      else if (rewinds_to_victim()) continue;
+      if (at_cursor == NO_PAGE) position = at_cursor = buddy().advance(length);
+      bool may_evict = passes++ < most_evicting_passes(region);
+      if (position == NO_PAGE) {
+        if (may_evict && picks_any_victim()) continue;
+        if (!is_worth_searching_again()) break;
+      } else if (position + length <= region.pages) {
+        victim = obstacle(region, first_page(), first_page() + length);
+        if (victim < IN_USE && may_evict) continue;
+        if (victim == NO_PAGE && claims_position()) return first_page();
       }
+      find_next_position();
     }
-    if (at_cursor == NO_PAGE) position = at_cursor = buddy().advance(length);
-    bool may_evict = passes++ < most_evicting_passes(region);
+    buddy().pull_back(at_cursor);
+    return NO_PAGE;
+  }
 
-    if (position == NO_PAGE) {
-      // 3. With no position, choose any kept slab. If there is none, only another thread's eviction can help.
-      if (may_evict && (length > 1 || victim == NO_PAGE)) {
-        Pick pick = PageSet::kept(region).any(thread_seed());
-        victim = pick.page;
-        if (length > 1 && victim != NO_PAGE) searches = 0;  // so that the next one does not start at random
-        if (pick.outcome != Pick::empty) continue;
-      }
-      if (!has_evicted_since(region, evicted)) break;
-      // A victim that was in use is no lost run, and `passes` bounds those.
-      if (victim != NO_PAGE && searches > 2) searches--;
-    } else if (position + length <= region.pages) {
-      // 4. With one, claim it, or choose the first kept slab that is in the way.
-      u32 page = buddy().flip(position, length);
-      victim = obstacle(region, page, page + length);
-      if (victim < IN_USE && may_evict) continue;
-      if (victim == NO_PAGE && FreeRuns{region}.claim(page, page + length)) {
-        // The first search shows that nothing fits before its result.
-        if (searches == 1 && position > at_cursor) fetch_max<relaxed>(buddy().cursor(), u64(position + length));
-        if (position < at_cursor) buddy().pull_back(position + length);
-        return buddy().flip(position, length);
-      }
-    }
+ private:
+  CUDA_ALLOCATOR_FN Buddy buddy() const { return {region, end_for(recomputed(use), length)}; }
+  CUDA_ALLOCATOR_FN u32 first_page() const { return buddy().flip(position, length); }
 
-    // 5. Search for the next position.
+  CUDA_ALLOCATOR_FN void evict_victim() {
+    with_parked([&] { return evict(region, victim), 0; }, use, length, at_cursor, position, searches, passes, evicted);
+  }
+
+  // If a run at the next position would leave a gap, the search starts again from the kept slab there.
+  CUDA_ALLOCATOR_FN bool rewinds_to_victim() {
+    bool has_new_position = at_cursor == NO_PAGE || position != NO_PAGE;
+    if (!has_new_position || length == 1 || passes++ >= MOST_REWINDS) return false;
+    victim = rewind_over_kept(region, position, length);
+    if (victim != NO_PAGE) at_cursor = NO_PAGE, searches = 0;
+    return victim != NO_PAGE;
+  }
+
+  // False if no slab is kept, or if one page is wanted and the last pass has evicted one.
+  CUDA_ALLOCATOR_FN bool picks_any_victim() {
+    if (length == 1 && victim != NO_PAGE) return false;
+    Pick pick = PageSet::kept(region).any(opaque(thread_seed()));
+    victim = pick.page;
+    if (length > 1 && victim != NO_PAGE) searches = 0;  // so that the next one does not start at random
+    return pick.outcome != Pick::empty;
+  }
+
+  // After a search has found nothing, only an eviction can help, by this thread or another.
+  CUDA_ALLOCATOR_FN bool is_worth_searching_again() {
+    if (!has_evicted_since(region, evicted)) return false;
+    // A victim that was in use is no lost run, and `passes` bounds those.
+    if (victim != NO_PAGE && searches > 2) searches--;
+    return true;
+  }
+
+  CUDA_ALLOCATOR_FN bool claims_position() const {
+    if (!FreeRuns{region}.claim(first_page(), first_page() + length)) return false;
+    // The first search shows that nothing fits before its result.
+    if (searches == 1 && position > at_cursor) raise_to(buddy().cursor(), position + length);
+    if (position < at_cursor) buddy().pull_back(position + length);
+    return true;
+  }
+
+  CUDA_ALLOCATOR_FN void find_next_position() {
     u32 start = at_cursor + length > region.pages ? 0 : at_cursor;
     if (searches++) start = buddy().scattered_start(start, length, searches - 1);
     evicted = finished_evictions(region);
     position = with_parked([&] { return find_run(buddy(), start, length, use); }, at_cursor, searches, passes, evicted);
     victim = NO_PAGE;
   }
-  buddy().pull_back(at_cursor);
-  return NO_PAGE;
+};
+
+// The first page of `length` free pages, now claimed, or NO_PAGE. Kept slabs count as free if it `evicts`.
+CUDA_ALLOCATOR_FN u32 find_pages(Region region, u32 use, u32 length, bool evicts) {
+  if (length > region.pages) return NO_PAGE;
+  return PageSearch{region, use, length, evicts ? 0 : most_evicting_passes(region)}.run();
 }
 
 }  // namespace detail

@@ -36,10 +36,10 @@ struct PageSet {
 
   static CUDA_ALLOCATOR_FN u64 bit(u32 index) { return 1ull << index % 64; }
 
-  CUDA_ALLOCATOR_FN u64* word(u32 level, u32 index) const { return region.set_word(id, level, index); }
+  CUDA_ALLOCATOR_FN Opaque<u64> word(u32 level, u32 index) const { return region.set_word(id, level, index); }
 
   CUDA_ALLOCATOR_FN void insert(u32 page) const {
-    if (!fetch_or<relaxed>(word(0, page / 64), bit(page))) summarise(0, page / 64);
+    if (guard(!fetch_or<relaxed>(word(0, page / 64).word, bit(page)))) summarise(0, page / 64);
   }
 
   // Gives the group's word as it was. If the page was its last member, the caller should `prune`.
@@ -55,11 +55,14 @@ struct PageSet {
   // Removes a page without waiting for an answer. The next search prunes the summaries.
   CUDA_ALLOCATOR_FN void forget(u32 page) const { clear_bits(word(0, page / 64), bit(page)); }
 
+  // The result is not `opaque`.
   CUDA_ALLOCATOR_FN bool looks_empty() const {
     // The first word is loaded before the heap's size is known, so that both loads are under way at once.
-    u64 members = load<relaxed>(word(TOP, 0));
+    u64 members = load<relaxed>(word(TOP, 0).word);
+    u32 words = top_words();
+    if (!guard(words > 1)) return !members;
 #pragma unroll 1
-    for (u32 index = top_words() - 1; index && !members; index--) members = load<relaxed>(word(TOP, index));
+    for (u32 index = opaque(words) - 1; index; index--) members |= load<relaxed>(word(TOP, index));
     return !members;
   }
 
@@ -89,20 +92,20 @@ struct PageSet {
   // `start` on.
   template <class Choose>
   CUDA_ALLOCATOR_FN Pick descend(u32 start, Choose choose) const {
-    u32 level = TOP, words = top_words(), index = words > 1 ? modulo(start, words) : 0, tried = 0;
+    u32 words = top_words(), index = words > 1 ? modulo(start, words) : 0, level = TOP;
+    u64 bits = load<deferred>(word(level, index));
 #pragma unroll 1
-    for (;;) {
-      if (u64 bits = load<deferred>(word(level, index))) {
-        index = index * 64 + choose(bits);
-        if (level-- == 0) return {Pick::member, index};
-      } else if (level < TOP) {
-        break;
-      } else if (++tried == words) {
-        return {Pick::empty, NO_PAGE};
-      } else {
-        index = modulo(index + 1, words);
-      }
+    for (u32 tried = 1; !bits && tried < words; tried++) {
+      index = modulo(index + 1, words);
+      bits = load<deferred>(word(level, index));
     }
+    if (!bits) return {Pick::empty, NO_PAGE};
+#pragma unroll 1
+    do {
+      index = index * 64 + choose(bits);
+      bits = level ? load<deferred>(word(level - 1, index)) : 0;
+    } while (--level < TOP && bits);
+    if (level > TOP) return {Pick::member, index};
     prune(level, index);
     return {Pick::stale, NO_PAGE};
   }

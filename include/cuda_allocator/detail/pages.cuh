@@ -8,10 +8,11 @@ namespace cuda_allocator {
 namespace detail {
 
 // Whether a search for a slab's pages might succeed.
-CUDA_ALLOCATOR_OUTLINED u32 may_have_pages(Region region, u32 length) {
+CUDA_ALLOCATOR_ONE_COPY u32 may_have_pages(Region region, u32 length) {
   if (region.grows && !cannot_grow_now(region)) return true;
   region = present(region);
-  return !PageSet::kept(region).looks_empty() || u32(load<relaxed>(&region.control()->evictions.value)) ||
+  return !opaque(PageSet::kept(region).looks_empty()) ||
+         u32(opaque(load<relaxed>(&region.control()->evictions.value))) ||
          Buddy{region, top}.may_have_run(ranks_reached(length) - 1);
 }
 
@@ -23,19 +24,21 @@ CUDA_ALLOCATOR_FN bool is_cramped(Region region) {
          load<relaxed>(PageSet::kept(region).word(PageSet::TOP, 0));
 }
 
-// What `take_pages` gives after a wait for the host. A loop within the function would nest too deep
-// for the GPU's 16 convergence barriers, and every call site would spill some, which makes churn a twentieth slower.
+// What `take_pages` gives after a wait for the host. A loop within the function would nest too deep for the GPU's 16
+// convergence barriers, and spilling some makes churn a twentieth slower.
 constexpr u32 TRY_AGAIN = NO_PAGE - 1;
 
 // The first page of `length` pages, now claimed, or NO_PAGE. A heap that grows asks the host when its search fails.
 //
 // While memory is plentiful it grows rather than evict a kept slab for another. Otherwise a few threads would settle in
 // a heap that is just large enough, and open a slab for almost every call.
-CUDA_ALLOCATOR_OUTLINED u32 take_pages(Region region, u32 use, u32 length) {
+CUDA_ALLOCATOR_ONE_COPY u32 take_pages(Region region, u32 use, u32 length) {
   enum { seen, wanted };
   Parked<2> parked;
   Extent extent = Extent::of(region);
   region = extent.applied_to(region);
+  if (u32 page = end_for(use, length) == top ? Buddy{region, top}.claim_by_strides() : NO_PAGE; page != NO_PAGE)
+    return page;
   bool spares = end_for(use, length) == top && extent.has_plenty() && !is_host_overdue(region);
   parked[seen] = extent.published, parked[wanted] = length;
   u32 page = spares && is_cramped(region) ? NO_PAGE : find_pages(region, use, length, !spares);

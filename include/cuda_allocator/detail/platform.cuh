@@ -5,9 +5,8 @@
 #error "cuda_allocator.cuh needs compute capability 7.0 or later"
 #endif
 
-// The common paths are inlined into their callers. The long ones are OUTLINED, so that a module has one
-// copy of each however many call sites it has. An outlined function of the protocol calls no other, since
-// each level of calls costs every kernel about eight registers. A debug build inlines nothing.
+// Long code is OUTLINED, so that a kernel has one copy of it however many call sites it has. A debug build inlines
+// nothing.
 #if !defined(__CUDACC__)
 #define CUDA_ALLOCATOR_FN inline
 #define CUDA_ALLOCATOR_OUTLINED static inline

@@ -24,8 +24,8 @@ CUDA_ALLOCATOR_FN u32 merge_bits(u32 lanes, u32 candidates, u32 peers, u32 word,
   return bits;
 }
 
-// Frees a live block.
-CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
+// The result only suits `without_yield`.
+CUDA_ALLOCATOR_FN u32 free_block(Region region, void* block) {
   u32 lanes = active_lanes();
   u32 page = region.offset(block) / PAGE_BYTES, unit = region.offset(block) % PAGE_BYTES / UNIT_BYTES;
   u32 peers = match_address(lanes, u64(block) / PAGE_BYTES), leader = lowest(peers), freed = count_ones(peers);
@@ -35,12 +35,12 @@ CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
   State before = {0};
   u32 distance = 0;
   if (lane() == leader) {
-    before = {fetch_add<fenced_and_deferred>(&region.page(page)->state, -u64(freed))};
+    before = {fetch_add<fenced_and_deferred>(region.state(page).word, -u64(freed))};
     if (before.kind() == FOLLOWER) {
       distance = before.pages();
-      fetch_add<relaxed>(&region.page(page)->state, u64(freed));
+      increase(region.state(page), u64(freed));
       release_fence();
-      before = {fetch_add<fenced_and_deferred>(&region.page(page - distance)->state, -u64(freed))};
+      before = {fetch_add<fenced_and_deferred>(region.state(page - distance).word, -u64(freed))};
     }
   }
   u32 packed = shuffle(lanes, distance << 8 | before.kind(), leader);
@@ -56,8 +56,18 @@ CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) {
   State after = {before.bits - freed};
   if (is_in_chunk) after = finish_free_in_chunk(region, ChunkClass::of_kind(packed & 0xff), page, unit);
   if ((is_in_chunk || lane() == leader) && is_unsettled_by_free(after, freed))
-    settle_out_of_line(region, page, after, freed);
+    with_parked([&] { return settle_page(region, opaque(page), {opaque(after.bits)}, freed), 0; }, lanes);
+  // Lanes that left one by one would make their next calls alone.
+  converge(lanes);
+  return 0;
 }
+
+CUDA_ALLOCATOR_LEAF void zz_cuda_allocator_free(Region region, void* block) {
+  without_yield<free_block>(region, block);
+}
+
+// Frees a live block.
+CUDA_ALLOCATOR_FN void deallocate(Region region, void* block) { zz_cuda_allocator_free(region, block); }
 
 }  // namespace detail
 }  // namespace cuda_allocator

@@ -4,14 +4,15 @@
 //   Step          Tries                             A lane passes it over if
 //   follow_hint   the slab that the hint names      the hint names none
 //   search        drained slabs of the class        there are none, or another lane is opening a slab
-//   open_slabs    new pages                         another lane is opening a slab
+//   open          new pages                         another lane is opening a slab
 //   await_hint    to outwait that other lane, and   there were no pages; it then starts again with a search of
 //                 then starts again                 all slabs with room, after which it gives up
 //
-// In each step, lanes that ask for the same are peers, and their leader makes one atomic for them all.
+// In each step, lanes that ask for the same are peers, and their leader makes one atomic for them all. A large block is
+// like a slab of one slot: its lane has no peers and no hint, and only opens.
 #pragma once
 
-#include "cuda_allocator/detail/pages.cuh"
+#include "cuda_allocator/detail/large.cuh"
 #include "cuda_allocator/detail/search.cuh"
 
 namespace cuda_allocator {
@@ -23,41 +24,43 @@ struct Reserving {
   u32 lanes;       // all that go through the steps together
   u32 same_class;  // those that still want this lane's class of this heap; none once this lane is done
   Request request;
-  u32 hint;        // as last read
-  u32 waits = 0;   // looks at a hint; after PATIENCE of them the lane opens a slab of its own
-  u32 rounds = 0;  // of the search, since it last found room
+  u32 hint;          // as last read
+  Parked<1>& large;  // the `LargeBlock` that would serve, unless the class is small
+  u32 looks = 0;     // at a hint; after PATIENCE of them the lane opens a slab of its own
+  u32 rounds = 0;    // of the search, since it last found room
   Reservation own = {};
 
-  // Every lane of `lanes` calls this together. Afterwards `own` is granted, unless the heap has no slot.
+  // Every lane of `lanes` calls this together. Afterwards `own` is granted, unless the heap has no room.
   CUDA_ALLOCATOR_FN void run() {
-    // The first try is outside the loop, in which ptxas lets the warp's other lanes go on alone.
     follow_hint();
+    if (!regroup(false)) return;
+    if (request.size().is_whole_pages()) ask_for_large_block();
+    if (!separate_true()) return;
 #pragma unroll 1
-    for (; regroup(false) && search(); follow_hint()) {
-      open_slabs();
-      if (!regroup(false)) return;
-      if (ballot(lanes, own.page == NO_PAGE) & same_class) {
-        request.set(Request::LAST_RESORT);
-        hint = DRY;
-      } else if (is_active()) {
-        await_hint();
-      }
-    }
+    do {
+      if (search() && open()) try_again();
+      regroup(false);
+      // Where a slab of many pages does not fit, the block alone still may.
+      if (has_given_up() && !request.is_large() && !request.size().is_small()) ask_for_large_block();
+    } while (opaque(ballot(lanes, is_active())));
   }
 
  private:
-  // What `open_slabs` leaves in `own.page` when another lane is opening the slab. The lanes then start again.
+  // What `open` leaves in `own.page` when another lane is opening the slab. The lanes then start again.
   static constexpr u32 HINT_IS_TAKEN = TRY_AGAIN;
+  // The opener is seldom in the same warp, and mostly done within so many looks.
+  static constexpr u32 LOOKS_WITHOUT_YIELD = PATIENCE / 32;
 
   CUDA_ALLOCATOR_FN bool is_active() const { return same_class; }
+  CUDA_ALLOCATOR_FN bool has_given_up() const { return !is_active() && !own.is_granted(); }
   CUDA_ALLOCATOR_FN bool leads() const { return is_active() && rank_in(own.peers) == 0; }
   CUDA_ALLOCATOR_FN u32 wanted() const { return count_ones(recomputed(own.peers)); }
-  CUDA_ALLOCATOR_FN bool is_patient() const { return waits < PATIENCE; }
+  CUDA_ALLOCATOR_FN bool is_patient() const { return looks < PATIENCE; }
   CUDA_ALLOCATOR_FN bool awaits_opener() const { return hint == OPENING_SLAB && is_patient(); }
 
   template <class Call>
   CUDA_ALLOCATOR_FN u32 parked(Call call) {
-    return with_parked(call, lanes, same_class, request.packed, hint, waits, rounds, own.page, own.grant.packed,
+    return with_parked(call, lanes, same_class, request.packed, hint, looks, rounds, own.page, own.grant.packed,
                        region.grows, own.peers);
   }
 
@@ -69,17 +72,22 @@ struct Reserving {
     return active;
   }
 
+  CUDA_ALLOCATOR_FN void ask_for_large_block() {
+    request = Request::of(LARGE, 0), hint = VACANT;
+    own = Reservation::none(), same_class = own.peers;
+  }
+
   CUDA_ALLOCATOR_FN void follow_hint() {
     if (is_active()) own = {hinted_page(hint), {0}, same_class};
     if (leads() && own.page != NO_PAGE) {
       State before = reserve(region, own.page, wanted());
       own.grant = Grant::of(before, request.kind(), wanted());
-      if (before.count() + wanted() >= before.slots() && before.kind() == request.kind()) {
+      if (before.count() + wanted() >= worthwhile_slots(before) && before.kind() == request.kind()) {
         // The slab is full now. Left among the drained ones, it would use up the picks of later searches.
         if (before.bits & State::SLAB_FLAGS) make_ordinary(region, own.page);
         else if (own.grant.granted()) PageSet::drained(region, request.kind()).forget(own.page);
         // Peers that go short replace the hint themselves.
-        if (own.grant.granted() == wanted()) replace<relaxed>(request.hint(region), hint, VACANT);
+        if (own.grant.granted() == wanted()) replace<relaxed>(request.hint(region).word, hint, VACANT);
       }
     }
     own.copy_leaders(lanes);
@@ -87,11 +95,18 @@ struct Reserving {
 
   // It first takes back what the step before reserved in vain. False if no lane is left.
   CUDA_ALLOCATOR_FN bool search() {
-    bool searches = is_active() && !awaits_opener() &&
+    bool searches = is_active() && !awaits_opener() && !request.is_large() &&
                     (request.has(Request::LAST_RESORT) || !PageSet::drained(region, request.kind()).looks_empty());
+    State after = give_back();
+    // These trips through memory are made side by side, and serve the later steps too.
+    bool has_work = opaque(ballot(lanes, searches || must_settle(after)));
+    same_class = opaque(same_class), request.packed = opaque(request.packed), hint = opaque(hint);
+    if (!has_work) return true;
+    own = {opaque(own.page), {opaque(own.grant.packed)}, opaque(own.peers)};
+    searches = opaque(searches);
 #pragma unroll 1
-    for (rounds = 0;;) {
-      if (is_active() && own.excess()) give_back();
+    for (rounds = 0, after.bits = opaque(after.bits);; after.bits = opaque(give_back().bits)) {
+      if (must_settle(after)) parked([&] { return settle_page(region, own.page, after, own.excess()), 0; });
       u32 searchers = ballot(lanes, searches && is_active());
       if (!searchers) return true;
       searches = search_round(searchers);
@@ -99,10 +114,13 @@ struct Reserving {
     }
   }
 
-  CUDA_ALLOCATOR_FN void give_back() {
-    State after = leave(region, own.page, State::reservation(own.excess()));
-    if (!is_unsettled(after, own.excess())) return;
-    parked([&] { return settle_out_of_line(region, own.page, after, own.excess()), 0; });
+  // Gives the page's state afterwards, or an unused one if this lane has nothing to give back.
+  CUDA_ALLOCATOR_FN State give_back() const {
+    return is_active() && own.excess() ? leave(region, own.page, State::reservation(own.excess())) : State{0};
+  }
+
+  CUDA_ALLOCATOR_FN bool must_settle(State after) const {
+    return after.kind() != UNUSED && is_unsettled(after, own.excess());
   }
 
   // Each of the `searchers` tries a slab. Until one of them has found room, only the first lane of a class picks,
@@ -120,31 +138,57 @@ struct Reserving {
     return searches && page != SEARCH_EXHAUSTED;
   }
 
-  // No more lanes are peers here than a slab holds.
-  CUDA_ALLOCATOR_FN void open_slabs() {
+  // No more lanes are peers here than a slab holds. False if no lane is left.
+  CUDA_ALLOCATOR_FN bool open() {
     u32 peers = same_class;
-    if (ballot(lanes, count_ones(peers) * request.size().units > PAGE_UNITS)) {
-      peers &= match(lanes, quotient(rank_in(peers), request.size().slab_slots()));
+    if (ballot(lanes, !request.is_large() && count_ones(peers) * request.size().units > PAGE_UNITS)) {
+      peers &= match(lanes, rank_in(peers) ? quotient(rank_in(peers), request.size().slab_slots()) : 0);
     }
     if (is_active()) own = {awaits_opener() ? HINT_IS_TAKEN : NO_PAGE, {0}, peers};
-    if (leads() && own.page == NO_PAGE) open_for_peers();
+    if (leads() && own.page == NO_PAGE && (request.is_large() || begin_slab())) {
+      own.page = take_own_pages();
+      request.is_large() ? finish_large_block() : finish_slab();
+    }
     own.copy_leaders(lanes);
+    return regroup(false);
   }
 
-  // The lane holds the hint only within this call, in which it waits for no other hint.
-  CUDA_ALLOCATOR_FN void open_for_peers() {
+  // Peers that fill a slab have no use for the hint.
+  CUDA_ALLOCATOR_FN bool shares_its_slab() const { return wanted() < request.size().slab_slots() && is_patient(); }
+
+  // Whether this lane opens a slab. It holds the hint from here to `finish_slab`, and waits for no other meanwhile.
+  CUDA_ALLOCATOR_FN bool begin_slab() {
     // Lanes that will fail should not queue at the hint to learn it.
-    if (hint == DRY && !parked([&] { return may_have_pages(region, request.size().slab_pages()); })) return;
-    // Peers that fill a slab have no use for the hint.
-    bool for_hint = wanted() < request.size().slab_slots() && is_patient();
-    if (for_hint) {
-      own.page = HINT_IS_TAKEN;
-      if (!replace<relaxed>(request.hint(region), hint, OPENING_SLAB)) return;
-      increase(request.opening(region), 1);
+    if (hint == DRY && !parked([&] { return may_have_pages(region, request.size().slab_pages()); })) return false;
+    if (!shares_its_slab()) return true;
+    if (!replace<relaxed>(request.hint(region).word, hint, OPENING_SLAB)) {
+      if (!opens_extra_slab(region, request.size(), wanted(), request.waits())) return own.page = HINT_IS_TAKEN, false;
+      request.set(Request::OPENS_EXTRA_SLAB);
     }
-    own.page = request.size().slab_pages() == 1 ? Buddy::claim_near_top_cursor(region) : NO_PAGE;
-    if (own.page == NO_PAGE)
-      own.page = parked([&] { return take_pages(region, for_slab, request.size().slab_pages()); });
+    increase(request.opening(region), 1);
+    return true;
+  }
+
+  CUDA_ALLOCATOR_FN u32 take_own_pages() {
+    bool is_one_page_slab = !request.is_large() && request.size().slab_pages() == 1;
+    u32 page = is_one_page_slab ? Buddy::claim_at_top_cursor(region) : NO_PAGE;
+    if (!guard(page == NO_PAGE)) return page;
+    u32 use = request.is_large() ? for_large_block : for_slab;
+    u32 length = request.is_large() ? LargeBlock{large[0]}.padded_pages() : request.size().slab_pages();
+    page = opaque(parked([&] { return take_pages(region, use, length); }));
+    if (!guard(page < TRY_AGAIN && request.is_large() && LargeBlock{large[0]}.padding())) return page;
+    return parked([&] { return trim_padding(region, page, {large[0]}); });
+  }
+
+  CUDA_ALLOCATOR_FN void finish_large_block() {
+    if (own.page >= TRY_AGAIN) return;
+    open_large(region, own.page, LargeBlock{large[0]}.pages());
+    own.grant = Grant::of({State::shape(LARGE, 1)}, LARGE, 1);
+  }
+
+  CUDA_ALLOCATOR_FN void finish_slab() {
+    bool is_extra = request.has(Request::OPENS_EXTRA_SLAB), for_hint = shares_its_slab() && !is_extra;
+    request.clear(Request::OPENS_EXTRA_SLAB);
     if (own.page < TRY_AGAIN) {
       SizeClass size = request.size();
       u64 flag = !for_hint ? 0 : keeps_its_slab(region, size, request.row()) ? State::IS_YOUNG : State::IS_UNLISTED;
@@ -152,30 +196,45 @@ struct Reserving {
       own.grant = Grant::of(empty, request.kind(), wanted());
       open_slab(region, own.page, size.slab_pages(), {empty.bits + State::reservation(wanted())});
     }
-    if (for_hint) exchange<relaxed>(request.hint(region), own.page < TRY_AGAIN ? FIRST_SLAB + own.page : DRY);
+    if (for_hint) exchange<relaxed>(request.hint(region).word, own.page < TRY_AGAIN ? FIRST_SLAB + own.page : DRY);
     if (own.grant.granted() < own.grant.slab_slots()) {
       acquire_deferred();
+      if (is_extra) PageSet::drained(region, request.kind()).insert(own.page);
       PageSet::with_room(region, request.kind()).insert(own.page);
     }
-    if (for_hint) fetch_add<release>(request.opening(region), -1u);
+    // The listing has been answered by now. A fence would make that formal, and slow a burst of openings by a tenth. It
+    // could only spare a null to a lane that races for the heap's last slots.
+    if (for_hint || is_extra) increase(request.opening(region), -1u);
+  }
+
+  CUDA_ALLOCATOR_FN void try_again() {
+    if (ballot(lanes, own.page == NO_PAGE) & same_class) {
+      request.set(Request::LAST_RESORT);
+      hint = DRY;
+      if (request.is_large()) same_class = 0;
+    } else if (is_active() && !request.is_large()) {
+      await_hint();
+    }
+    follow_hint();
   }
 
   CUDA_ALLOCATOR_FN void await_hint() {
     // Having to wait a second time shows that the row has too many warps.
-    u32 row = request.row();
-    if (request.has(Request::HAS_WAITED))
-      row = spread_row(region, request.size(), count_ones(same_class), count_ones(lanes));
+    u32 waits = request.waits(), row = request.row();
+    if (waits) row = spread_row(region, request.size(), count_ones(same_class), count_ones(lanes));
     request = Request::of(request.kind(), row);
-    u32* word = request.hint(region);
+    Opaque<u32> word = request.hint(region);
 #pragma unroll 1
-    for (;; pause()) {
+    do {
+      if (looks > LOOKS_WITHOUT_YIELD) region.yield();
+      // A pause parts a warp as a yield does, but only from the lanes that are not in this call.
+      if (looks > LOOKS_WITHOUT_YIELD || lanes == ~0u) pause();
       hint = load<relaxed>(word);
       // A slow host would otherwise have every warp open a slab for each of its classes.
-      if (++waits == PATIENCE && is_growing(region)) waits = 0;
-      if (!awaits_opener()) break;
-    }
+      if (++looks == PATIENCE && is_growing(region)) looks = 0;
+    } while (awaits_opener());
     // A wait for pages says nothing about the row.
-    if (hint != DRY) request.set(Request::HAS_WAITED);
+    if (hint != DRY) request.set_waits(waits + 1);
   }
 };
 

@@ -10,16 +10,17 @@ namespace detail {
 
 // A lane's class, its row and how far it has come, in one register.
 //
-//    31      16 15      8 7      0
-//   +----------+---------+--------+
-//   |   row    |  flags  |  kind  |
-//   +----------+---------+--------+
+//    31      16 15   12 11     8 7      0
+//   +----------+-------+--------+--------+
+//   |   row    | waits | flags  |  kind  |
+//   +----------+-------+--------+--------+
 struct Request {
   enum Flag : u32 {
-    HAS_WAITED = 1 << 8,    // it has waited for another lane to open a slab
-    PICKS_ALONE = 1 << 9,   // its search has found room, so there may be a slab for every lane
-    LAST_RESORT = 1 << 10,  // there are no pages for a new slab
+    PICKS_ALONE = 1 << 8,        // its search has found room, so there may be a slab for every lane
+    LAST_RESORT = 1 << 9,        // there are no pages for a new slab
+    OPENS_EXTRA_SLAB = 1 << 10,  // it is opening a slab beside the lane that holds the hint
   };
+  static constexpr u32 WAITS_SHIFT = 12, MOST_WAITS = 15;
 
   u32 packed;
 
@@ -27,11 +28,16 @@ struct Request {
 
   CUDA_ALLOCATOR_FN u32 kind() const { return recomputed(packed) & 0xff; }
   CUDA_ALLOCATOR_FN u32 row() const { return recomputed(packed) >> 16; }
+  CUDA_ALLOCATOR_FN bool is_large() const { return kind() == LARGE; }
   CUDA_ALLOCATOR_FN bool has(Flag flag) const { return packed & flag; }
   CUDA_ALLOCATOR_FN void set(Flag flag) { packed |= flag; }
+  CUDA_ALLOCATOR_FN void clear(Flag flag) { packed &= ~flag; }
+  // How often it has waited for another lane to open a slab. Setting it is for a new request.
+  CUDA_ALLOCATOR_FN u32 waits() const { return packed >> WAITS_SHIFT & MOST_WAITS; }
+  CUDA_ALLOCATOR_FN void set_waits(u32 waits) { packed |= smaller(waits, MOST_WAITS) << WAITS_SHIFT; }
   CUDA_ALLOCATOR_FN SizeClass size() const { return SizeClass::of_kind(kind()); }
-  CUDA_ALLOCATOR_FN u32* hint(Region region) const { return region.hint(row(), kind()); }
-  CUDA_ALLOCATOR_FN u32* opening(Region region) const { return &region.control()->opening[kind() - 1]; }
+  CUDA_ALLOCATOR_FN Opaque<u32> hint(Region region) const { return region.hint(row(), kind()); }
+  CUDA_ALLOCATOR_FN Opaque<u32> opening(Region region) const { return {&region.control()->opening[kind() - 1]}; }
 
   CUDA_ALLOCATOR_FN PageSet searched_set(Region region) const {
     return has(LAST_RESORT) ? PageSet::with_room(region, kind()) : PageSet::drained(region, kind());
@@ -53,26 +59,28 @@ constexpr u32 WORTH_SHARING = 8;
 constexpr u32 SEARCH_EXHAUSTED = NO_PAGE - 1;
 
 // A slab to try after so many fruitless `rounds`, or NO_PAGE if this round has none, or SEARCH_EXHAUSTED.
-CUDA_ALLOCATOR_OUTLINED u32 pick_slab(Region region, Request request, u32 rounds) {
+CUDA_ALLOCATOR_ONE_COPY u32 pick_slab(Region region, Request request, u32 rounds) {
   bool is_last_resort = request.has(Request::LAST_RESORT);
   if (rounds >= (is_last_resort ? MOST_ROUNDS : MOST_PICKS)) return SEARCH_EXHAUSTED;
   // Another lane may have taken the last pages for a slab that it has not listed yet. The counter is read before
   // the set, so that no slab can pass unseen from the one to the other.
   bool more_to_come = is_last_resort && rounds < PATIENCE && load<acquire>(request.opening(region));
-  Pick pick = request.searched_set(region).any(thread_seed());
+  Pick pick = request.searched_set(region).any(opaque(thread_seed()));
+  if (more_to_come && pick.outcome == Pick::empty) region.yield();
   return pick.outcome == Pick::empty && !more_to_come ? SEARCH_EXHAUSTED : pick.page;
 }
 
 // Reserves `wanted` slots in a slab that was picked. `hint` is the request's, as last read.
 CUDA_ALLOCATOR_FN Grant visit_slab(Region region, Request request, u32 hint, u32 page, u32 wanted) {
-  State before = reserve(region, page, wanted);
+  State before = {opaque(reserve(region, page, wanted).bits)};
   Grant grant = Grant::of(before, request.kind(), wanted);
-  u32 room = grant.granted() ? saturating_sub(before.slots(), before.count() + wanted) : 0;
+  u32 limit = request.has(Request::LAST_RESORT) ? before.slots() : worthwhile_slots(before);
+  u32 room = grant.granted() ? saturating_sub(limit, before.count() + wanted) : 0;
   if (grant.granted() && hint != OPENING_SLAB) {
     // If this slab is not worth sharing, the row is at least spared further visits to the one that failed.
     u32 better = hint >= FIRST_SLAB ? VACANT : hint;
     if (room >= larger(before.slots() / WORTH_SHARING, 2u)) better = FIRST_SLAB + page;
-    if (better != hint) replace<relaxed>(request.hint(region), hint, better);
+    if (better != hint) replace<relaxed>(request.hint(region).word, hint, better);
   }
   if (!room) {
     u32 slots = request.size().slab_slots();

@@ -20,17 +20,17 @@ CUDA_ALLOCATOR_FN u32 drained_count(u32 slots) { return slots - 1 - (slots - 1) 
 CUDA_ALLOCATOR_FN void open_slab(Region region, u32 page, u32 pages, State state) {
 #pragma unroll 1
   for (u32 distance = pages - 1; distance; distance--) {
-    fetch_add<relaxed>(&region.page(page + distance)->state, follower_state(distance));
+    increase(region.state(page + distance), follower_state(distance));
   }
   if (state.count() < state.slots()) release_fence();
-  fetch_add<fenced_and_deferred>(&region.page(page)->state, state.bits);
+  fetch_add<fenced_and_deferred>(region.state(page).word, state.bits);
 }
 
 // Returns the pages of an empty slab, large block or page of chunks. False if a thread has entered since, which then
 // has the same duty when it leaves.
 template <Cursors cursors>
 CUDA_ALLOCATOR_FN bool close(Region region, u32 page, State empty, u32 left) {
-  if (!replace<acquire>(&region.page(page)->state, empty.bits, u64(0))) return false;
+  if (!replace<acquire>(region.state(page), empty.bits, u64(0))) return false;
   u32 pages = empty.pages();
   u64 listed = 0;
   if (empty.is_slab()) {
@@ -39,7 +39,7 @@ CUDA_ALLOCATOR_FN bool close(Region region, u32 page, State empty, u32 left) {
     pages = SizeClass::of_kind(empty.kind()).slab_pages();
 #pragma unroll 1
     for (u32 distance = pages - 1; distance; distance--) {
-      fetch_add<relaxed>(&region.page(page + distance)->state, -follower_state(distance));
+      increase(region.state(page + distance), -follower_state(distance));
     }
   }
   // The page leaves its class's sets before it can be opened again, but the summaries can wait.
@@ -61,7 +61,7 @@ CUDA_ALLOCATOR_FN bool is_abandoned(State state) {
 // Either this sees the lower count, or the thread that lowers it acquires the removal and inserts afterwards.
 CUDA_ALLOCATOR_FN void delist(PageSet set, u32 page, u32 kind, u32 mark) {
   if (!set.remove(page)) return;
-  State now = {fetch_add<release>(&set.region.page(page)->state, u64(0))};
+  State now = {fetch_add<release>(set.region.state(page), u64(0))};
   if (now.kind() == kind && now.count() <= mark) set.insert(page);
 }
 
@@ -87,21 +87,21 @@ CUDA_ALLOCATOR_FN void list(Region region, u32 page, State after, u32 left) {
   if (after.bits & State::IS_UNLISTED) {
     // This thread is no longer counted, so the page may have become anything. If so, the next free tries again.
     // An empty slab is left as it is, since another thread may be about to close it.
-    if (count) replace<relaxed>(&region.page(page)->state, after.bits, after.bits - State::IS_UNLISTED);
+    if (count) replace<relaxed>(region.state(page).word, after.bits, after.bits - State::IS_UNLISTED);
     left = slots;
   }
   if (!fell_to(drained_count(slots), count, left)) return;
   PageSet drained = PageSet::drained(region, after.kind());
   drained.insert(page);
   // It may have closed just before it was listed, and would then send the class's next requests on a search.
-  if (!load<relaxed>(&region.page(page)->state)) delist(drained, page, after.kind(), drained_count(slots));
+  if (!load<relaxed>(region.state(page))) delist(drained, page, after.kind(), drained_count(slots));
 }
 
 // The duty of whoever has left a page unsettled, whatever the page has become.
 template <Cursors cursors>
 CUDA_ALLOCATOR_FN void settle(Region region, u32 page, State after, u32 left) {
   if (after.kind() == UNUSED || after.kind() == FOLLOWER) return;
-  u64* state = &region.page(page)->state;
+  Opaque<u64> state = region.state(page);
   bool is_young = after.is_slab() && after.bits & State::IS_YOUNG, is_kept = false;
   if (is_young) {
     is_kept = is_abandoned(after) && replace<deferred>(state, after.bits, after.bits | State::IS_KEPT);
@@ -118,20 +118,18 @@ CUDA_ALLOCATOR_FN void settle(Region region, u32 page, State after, u32 left) {
   list(region, page, after, left);
 }
 
-CUDA_ALLOCATOR_OUTLINED void settle_out_of_line(Region region, u32 page, State after, u32 left) {
+CUDA_ALLOCATOR_ONE_COPY void settle_page(Region region, u32 page, State after, u32 left) {
   settle<Cursors::follow>(region, page, after, left);
 }
 
 // Takes `amount`, which is a count or a reservation, off a page's state, and gives the result. The caller
-// must then `settle` the page if it is unsettled.
+// must then `settle` the page if it is unsettled. The result is not `opaque`.
 CUDA_ALLOCATOR_FN State leave(Region region, u32 page, u64 amount) {
-  return {fetch_add<deferred>(&region.page(page)->state, -amount) - amount};
+  return {fetch_add<deferred>(region.state(page).word, -amount) - amount};
 }
 
 // Makes a slab one that is listed as it drains, and closes when it is empty. The caller is counted in it.
-CUDA_ALLOCATOR_FN void make_ordinary(Region region, u32 page) {
-  clear_bits(&region.page(page)->state, State::SLAB_FLAGS);
-}
+CUDA_ALLOCATOR_FN void make_ordinary(Region region, u32 page) { clear_bits(region.state(page), State::SLAB_FLAGS); }
 
 }  // namespace detail
 }  // namespace cuda_allocator

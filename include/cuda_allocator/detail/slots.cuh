@@ -18,9 +18,9 @@ constexpr u32 MOST_LOOKS_FOR_A_BIT = 1 << 21;
 // Pauses in such a wait. False if the lane should give up, which it does much sooner once another has.
 CUDA_ALLOCATOR_FN bool pause_for_bit(Region region, u32 looks) {
   constexpr u32 LOOKS_IN_A_DAMAGED_HEAP = 1 << 10;
-  pause();
+  pause(), region.yield();
   if (looks < LOOKS_IN_A_DAMAGED_HEAP) return true;
-  return looks < MOST_LOOKS_FOR_A_BIT && !load<relaxed>(&region.control()->damaged_page.value);
+  return looks < MOST_LOOKS_FOR_A_BIT && !opaque(load<relaxed>(&region.control()->damaged_page.value));
 }
 
 // What a slab gave to some peers. It is one word, to save registers and shuffles.
@@ -66,9 +66,16 @@ struct Reservation {
   }
 };
 
+// The count at which a slab is as good as full, but for the last resort. Once frees have scattered its vacancies, the last
+// few take long to find among many words. So 128 of 4,096 slots are left over, 32 of 2,048, and none of 256.
+CUDA_ALLOCATOR_FN u32 worthwhile_slots(State slab) {
+  bool has_had_frees = (slab.ticket() ^ slab.count()) % PAGE_UNITS;
+  return slab.slots() - (has_had_frees ? slab.slots() * slab.slots() / (WORD_SLOTS * PAGE_UNITS) : 0);
+}
+
 // Reserves slots in a page that was a slab when last seen, and gives the state that it had.
 CUDA_ALLOCATOR_FN State reserve(Region region, u32 page, u32 wanted) {
-  return {fetch_add<deferred>(&region.page(page)->state, State::reservation(wanted))};
+  return {fetch_add<deferred>(region.state(page).word, State::reservation(wanted))};
 }
 
 CUDA_ALLOCATOR_FN void report_damage(Region region, u32 page) {
@@ -84,30 +91,33 @@ CUDA_ALLOCATOR_FN u32 claim_another(Region region, Page* page, u32 slots, u32 sl
   u32 word = slot / WORD_SLOTS, words = (slots + WORD_SLOTS - 1) / WORD_SLOTS, seed = slot;
   auto vacancies = [&] { return ~seen & low_bits<u32>(smaller(slots - word * WORD_SLOTS, WORD_SLOTS)); };
   auto step = [&](bool is_random) { word = modulo(word + 1 + (is_random ? (seed & 0xff) * words >> 8 : 0), words); };
-  auto claims = [&](u32 vacant) {
+  auto claims = [&](u32 vacant, bool in_loop) {
     u32 bit = next_set_bit(vacant, seed);
     seen = fetch_or<deferred>(&page->taken[word], 1u << bit);
+    if (in_loop) seen = opaque(seen);
     slot = word * WORD_SLOTS + bit;
     return !(seen >> bit & 1);
   };
-  // Most lanes succeed before the loop, in which ptxas lets the warp's other lanes go on alone.
+  // Most lanes succeed before the loop, which must either yield or make its results opaque.
 #pragma unroll
   for (u32 tries = 0; tries < UNROLLED_TRIES; tries++) {
     seed = scramble(seed + lane());
     if (!vacancies()) step(true), seen = load<relaxed>(&page->taken[word]);
-    if (u32 vacant = vacancies(); vacant && claims(vacant)) return slot;
+    if (u32 vacant = vacancies(); vacant && claims(vacant, false)) return slot;
   }
+  slots = opaque(slots), word = opaque(word), words = opaque(words), seed = opaque(seed), seen = opaque(seen);
+  if (!separate_true()) return NO_SLOT;
 #pragma unroll 1
   for (u32 steps = 0; steps < MOST_LOOKS_FOR_A_BIT; steps++) {
     seed = scramble(seed + lane());
     if (u32 vacant = vacancies()) {
-      if (claims(vacant)) return slot;
+      if (claims(vacant, true)) return slot;
       continue;
     }
     // The first steps are random, to scatter the lanes and to leave a full stretch; the rest visit every word.
     step(steps < RANDOM_STEPS);
     if (steps > RANDOM_STEPS + words && !pause_for_bit(region, steps)) break;
-    seen = load<relaxed>(&page->taken[word]);
+    seen = opaque(load<relaxed>(&page->taken[word]));
   }
   return NO_SLOT;
 }

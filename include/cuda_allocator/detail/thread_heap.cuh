@@ -252,7 +252,7 @@ class ThreadHeap {
     u32 cells = vacate(region, chunk, own.free[size.index][at], larger<u32>(own.longest[size.index], 1));
     State after = leave_chunks(region, chunk.page(), CELL_WEIGHT * cells + HOLDER_WEIGHT);
     if (after.count()) return;
-    settle_out_of_line(region, chunk.page(), after, HOLDER_WEIGHT);
+    settle_page(region, chunk.page(), after, HOLDER_WEIGHT);
     withdraw(region, size, chunk.page());
   }
 

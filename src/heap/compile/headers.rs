@@ -64,6 +64,7 @@ pub(super) const HEADERS: &[(&str, &str)] = headers![
     "cuda_allocator/detail/thread_heap.cuh",
     "cuda_allocator/detail/warp.cuh",
     "cuda_allocator/detail/word_access.cuh",
+    "cuda_allocator/detail/yield.cuh",
     "cuda_allocator/drop_in.cuh",
     "cuda_allocator/grid.cuh",
     "cuda_allocator/hash_map.cuh",

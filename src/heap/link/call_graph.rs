@@ -100,6 +100,14 @@ impl<'a> CallGraph<'a> {
         self.heap_calls.get(node.checked_sub(self.calls.len())?).copied()
     }
 
+    /// Whether the driver will find a cycle. It takes a pointer to lead to any function whose address is taken, whatever
+    /// its signature.
+    pub(super) fn may_recurse(&self) -> bool {
+        let calls_by_pointer = self.edges.leading_to(|node| self.is_pointer(node));
+        let on_cycles = self.edges.on_cycles();
+        (0..self.len()).any(|node| on_cycles[node] || (self.is_address_taken[node] && calls_by_pointer[node]))
+    }
+
     pub(super) fn is_pointer(&self, node: usize) -> bool {
         node >= self.calls.len() + self.heap_calls.len()
     }

@@ -58,9 +58,10 @@ static CUDA_ALLOCATOR_FN Heap heap_of(u64 a, u64 b, u64 c) {
   return heap;
 }
 
-// Tells the host of a null from the linked heap, before the caller can fault on it. Warps that get here at once each
-// write, so that none waits for another, and all later ones find the flag set.
-static CUDA_ALLOCATOR_FN void note_null(u64 base, size_t bytes) {
+// Counts a null, and tells the host of one from the linked heap, before the caller can fault on it. Warps that get here
+// at once each write, so that none waits for another, and all later ones find the flag set.
+CALL void __cuda_allocator_count_null(u64 base, size_t bytes) {
+  tally(region_of(base, 0, 0).control()->failures);
   if (base != __cuda_allocator_link.heap[0] || load<relaxed>(&__cuda_allocator_noted.null)) return;
   u32 lanes = active_lanes();
   if (rank_in(lanes) == 0) {
@@ -75,10 +76,7 @@ CALL void* __cuda_allocator_allocate_in(u64 a, u64 b, u64 c, size_t bytes, size_
   // The size waits in local memory. In registers it would cost every kernel four to six more, and so some warps.
   volatile size_t parked_bytes = bytes;
   void* block = allocate_aligned(region_of(a, b, c), alignment, bytes);
-  if (!block && counts) {
-    tally(region_of(a, b, c).control()->failures);
-    note_null(a, parked_bytes);
-  }
+  if (!block && counts) __cuda_allocator_count_null(a, parked_bytes);
   return block;
 }
 
@@ -137,10 +135,7 @@ struct LinkedCalls {
   static CUDA_ALLOCATOR_FN void* allocate(size_t bytes, size_t alignment) {
     return __cuda_allocator_allocate_in(linked(0), linked(1), linked(2), bytes, alignment, false);
   }
-  CUDA_ALLOCATOR_OUTLINED void count_null(size_t bytes) {
-    tally(region().control()->failures);
-    note_null(linked(0), bytes);
-  }
+  static CUDA_ALLOCATOR_FN void count_null(size_t bytes) { __cuda_allocator_count_null(linked(0), bytes); }
   static CUDA_ALLOCATOR_FN void free(void* block) { __cuda_allocator_free_in(linked(0), linked(1), linked(2), block); }
   static CUDA_ALLOCATOR_FN void* realloc(void* block, size_t bytes) {
     return __cuda_allocator_realloc_in(linked(0), linked(1), linked(2), block, bytes, false);

@@ -10,23 +10,36 @@ use super::{
     tokens::{Token, Tokens},
 };
 
-/// Every name in the heap's calls starts with this.
+/// The name of each of the heap's calls starts with this.
 const PREFIX: &str = "__cuda_allocator_";
 
 /// One build of `calls.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Calls {
     ptx: &'static str,
+    /// The same with `CUDA_ALLOCATOR_INLINE`.
+    inlined_ptx: &'static str,
     /// Where the module's link to the heap lies, as a state space.
     space: &'static str,
 }
 
 impl Calls {
-    pub(super) const PORTABLE: Self =
-        Self { ptx: include_str!("../../../ptx/calls_sm70.ptx"), space: ".const" };
+    pub(super) const PORTABLE: Self = Self {
+        ptx: include_str!("../../../ptx/calls_sm70.ptx"),
+        inlined_ptx: include_str!("../../../ptx/inlined_calls_sm70.ptx"),
+        space: ".const",
+    };
     /// With one-way fences and warp reductions, which make a kernel full of calls about a tenth faster.
-    pub(super) const FROM_HOPPER: Self =
-        Self { ptx: include_str!("../../../ptx/calls_sm90.ptx"), space: ".const" };
+    pub(super) const FROM_HOPPER: Self = Self {
+        ptx: include_str!("../../../ptx/calls_sm90.ptx"),
+        inlined_ptx: include_str!("../../../ptx/inlined_calls_sm90.ptx"),
+        space: ".const",
+    };
+
+    /// The faster build for a module that may recurse. `yield.cuh` says why.
+    pub(super) fn inlined(self) -> Self {
+        Self { ptx: self.inlined_ptx, ..self }
+    }
 
     /// For a module that needs all the constant memory itself. Each call then begins with a slower load.
     pub(super) fn without_constant_memory(self) -> Self {
@@ -129,7 +142,7 @@ pub(super) fn merge(ptx: &str, calls: Calls) -> String {
 }
 
 /// Orders versions such as `8.6`, and targets such as `sm_90a`.
-fn level(text: &str) -> Option<(u32, u32)> {
+pub(super) fn level(text: &str) -> Option<(u32, u32)> {
     match text.strip_prefix("sm_") {
         Some(target) => Some((target.trim_end_matches(char::is_alphabetic).parse().ok()?, 0)),
         None => text.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok())),

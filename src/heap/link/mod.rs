@@ -2,6 +2,7 @@
 
 mod call_graph;
 mod digraph;
+mod fatbin;
 mod habits;
 mod lockstep;
 mod merge;
@@ -110,7 +111,7 @@ impl Links {
             return if calls_the_heap(&text) {
                 Err(lockstep_refusal(&reason))
             } else {
-                jit::load(context, &text)
+                jit::load(context, &text, None)
             };
         }
         let module = compile(context, &text, calls)?;
@@ -160,15 +161,19 @@ impl Links {
 
 /// Loads a foreign text with the heap's calls and its threads' state, and sees to its kernels' stacks.
 fn compile(context: &Context, text: &str, calls: Calls) -> Result<Arc<CudaModule>> {
-    let load = |ptx: &str| match jit::load(context, &merge(ptx, calls)) {
+    // If a module is dropped here, cudarc makes the context current.
+    let _entered = context.enter()?;
+    let threaded = thread(text, most_stack_for_recursion(context)?);
+    let calls = threaded.suited(calls);
+    let Threaded { ptx, reserves, with_chunks, .. } = threaded;
+    let load_merged =
+        |ptx: String| jit::load(context, &ptx, fatbin::for_many_threads(&ptx, driver::version()?));
+    let load = |ptx: &str| match load_merged(merge(ptx, calls)) {
         Err(Error::Link { log }) if log.contains(OUT_OF_CONSTANT_MEMORY) => {
-            jit::load(context, &merge(ptx, calls.without_constant_memory()))
+            load_merged(merge(ptx, calls.without_constant_memory()))
         }
         loaded => loaded,
     };
-    // If a module is dropped here, cudarc makes the context current.
-    let _entered = context.enter()?;
-    let Threaded { ptx, reserves, with_chunks } = thread(text, most_stack_for_recursion(context)?);
     let module = registers::load_with_caps(&ptx, &with_chunks, load, |module, name| {
         jit::usage(context, module, name)
     })?;

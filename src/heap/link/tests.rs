@@ -83,11 +83,12 @@ fn output_of(command: &str, input: &str) -> Result<Vec<u8>, String> {
     made.ok_or_else(|| String::from_utf8_lossy(&run.stderr).into())
 }
 
-/// Both builds of the calls assemble with it, and nothing is left that leads to CUDA's own heap.
+/// The calls for either kind of GPU assemble with it, and nothing is left that leads to CUDA's own heap.
 fn assert_links(ptx: &str) {
+    let threaded = thread(ptx, 16 << 10);
     for (calls, ptxas) in [(Calls::PORTABLE, "ptxas -arch=sm_80"), (Calls::FROM_HOPPER, "ptxas -arch=sm_90")]
     {
-        let cubin = output_of(ptxas, &merge(&thread(ptx, 16 << 10).ptx, calls))
+        let cubin = output_of(ptxas, &merge(&threaded.ptx, threaded.suited(calls)))
             .unwrap_or_else(|log| panic!("{ptxas}: {log}"));
         let has_symbol = |name: &str| cubin.split(|&byte| byte == 0).any(|symbol| symbol == name.as_bytes());
         assert!(has_symbol(super::LINK_VARIABLE));

@@ -154,7 +154,7 @@ static void kept_slabs_count_as_free_only_while_they_are() {
   for (u32 bytes : sizes) heap.heap().free(heap.heap().malloc(bytes));
   REQUIRE(heap.free_pages() == 16 && has_region());
   for (u32 bytes : sizes) {
-    for (u32 block = 0; block < PAGE_BYTES / bytes; block++) REQUIRE(heap.heap().malloc(bytes));
+    for (u32 block = 0; block < PAGE_BYTES * 15 / 16 / bytes; block++) REQUIRE(heap.heap().malloc(bytes));
   }
   REQUIRE(heap.free_pages() == 16 && !has_region());
 }

@@ -8,12 +8,36 @@ static void drained_slabs_are_used_before_new_pages(u32 slabs, u32 bytes) {
   TestHeap test(1000, FULL_PRECISION);
   std::vector<void*> blocks(slabs * test.class_of(bytes).slab_slots());
   for (void*& block : blocks) block = test.heap().malloc(bytes);
-  u32 free_pages = test.free_pages();
+  // Slabs of 64 B leave 8 of their 1,024 slots to the last resort, and these slabs together less than one more.
+  u32 free_pages = test.free_pages() - (bytes == 64);
   for (u32 round = 0; round < 3; round++) {
     for (size_t at = round % 2; at < blocks.size(); at += 2) test.heap().free(blocks[at]);
     for (size_t at = round % 2; at < blocks.size(); at += 2) blocks[at] = test.heap().malloc(bytes);
     REQUIRE(test.free_pages() == free_pages && test.validate() == blocks.size());
   }
+}
+
+static void the_slots_that_are_left_over_serve_a_full_heap(u32 bytes) {
+  std::fprintf(stderr, "\rslots of %u bytes that are left over ", bytes);
+  TestHeap test(8, FULL_PRECISION);
+  std::vector<void*> blocks = fill_up(test.heap(), bytes);
+  for (size_t at = 0; at < blocks.size(); at += 2) test.heap().free(blocks[at]);
+  REQUIRE(fill_up(test.heap(), bytes).size() == blocks.size() / 2 && test.validate() == 8 * PAGE_BYTES / bytes);
+}
+
+// Many warps queue for one hint. The slabs that they open beside it must stay near what they need.
+static void extra_slabs_follow_the_demand(u32 seed) {
+  constexpr u32 BYTES = 8200, WARPS = 120, LANES = 4;
+  std::fprintf(stderr, "\rextra slabs, seed %u ", seed);
+  TestHeap test(1000, FULL_PRECISION, 1);
+  std::vector<void*> blocks(WARPS * LANES);
+  simulation::run(seed, WARPS, LANES,
+                  [&](u32 thread) { blocks[thread / WARP_LANES * LANES + lane()] = test.heap().malloc(BYTES); });
+  SizeClass size = test.class_of(BYTES);
+  u32 needed = (blocks.size() + size.slab_slots() - 1) / size.slab_slots() * size.slab_pages();
+  REQUIRE(test.validate() == blocks.size() && test.region.pages - test.free_pages() <= 2 * needed);
+  for (void* block : blocks) test.heap().free(block);
+  REQUIRE(test.validate() == 0 && test.free_pages() == test.region.pages);
 }
 
 // A slab that was opened for a row other than a home row, and was never full.
@@ -54,6 +78,8 @@ static void scattered_pages_all_become_slabs(u32 seed) {
 
 int main() {
   an_unlisted_slab_serves_other_rows_after_a_free();
+  for (u32 bytes : {16, 32, 128}) the_slots_that_are_left_over_serve_a_full_heap(bytes);
+  for (u32 seed = 0; seed < 20; seed++) extra_slabs_follow_the_demand(seed);
   for (u32 seed = 0; seed < 20; seed++) scattered_pages_all_become_slabs(seed);
   for (u32 slabs : {MOST_PICKS, 100u}) {
     for (u32 bytes : {64, 1000, 8192, 20000, 100000}) drained_slabs_are_used_before_new_pages(slabs, bytes);

@@ -14,6 +14,7 @@ mod tests;
 use super::{
     call_graph::{CallGraph, takes_chunks},
     habits::Habits,
+    merge::Calls,
     registers::User,
     rewrite::Rewrite,
     stack::Stacks,
@@ -34,13 +35,21 @@ pub(super) struct Threaded<'a> {
     /// The kernels that need more stack than the driver gives them, and how many bytes more.
     pub(super) reserves: Vec<(&'a str, usize)>,
     pub(super) with_chunks: Vec<User<'a>>,
+    may_recurse: bool,
+}
+
+impl Threaded<'_> {
+    /// The build of `calls` that is faster in this module. With chunks, the calls yield in either.
+    pub(super) fn suited(&self, calls: Calls) -> Calls {
+        if self.may_recurse || !self.with_chunks.is_empty() { calls.inlined() } else { calls }
+    }
 }
 
 /// A kernel gets at most `most_for_recursion` bytes of stack for that.
 pub(super) fn thread<'a>(ptx: &'a str, most_for_recursion: usize) -> Threaded<'a> {
     let Module { functions, declarations } = Module::read(ptx);
     let graph = CallGraph::of(ptx, &functions, &declarations);
-    let stacks = Stacks::of(&functions, &graph);
+    let (stacks, may_recurse) = (Stacks::of(&functions, &graph), graph.may_recurse());
     let gets_chunks = |node: usize| graph.heap_call(node).is_some_and(takes_chunks);
     let uses_chunks = graph.edges.leading_to(gets_chunks);
     let reserve = |kernel: usize| stacks.reserve(kernel, most_for_recursion);
@@ -59,7 +68,7 @@ pub(super) fn thread<'a>(ptx: &'a str, most_for_recursion: usize) -> Threaded<'a
     let is_fixed = functions.iter().any(|it| it.heading.parameters.is_variadic || it.has(".calltargets"));
     let is_watched = stacks.recurses.contains(&true) && !is_fixed;
     if with_chunks.is_empty() && !is_watched && stacks.rooms.iter().all(|&bytes| bytes == 0) {
-        return Threaded { ptx: ptx.into(), reserves, with_chunks };
+        return Threaded { ptx: ptx.into(), reserves, with_chunks, may_recurse };
     }
     let habits = Habits::of(&functions, &graph, &stacks.is_fatal);
     let mut edits = Rewrite::of(ptx);
@@ -101,7 +110,7 @@ pub(super) fn thread<'a>(ptx: &'a str, most_for_recursion: usize) -> Threaded<'a
             edits.insert(end.span.start, &format!("{guard} call __cuda_allocator_thread_end, ({ADDRESS});"));
         }
     }
-    Threaded { ptx: edits.finish(), reserves, with_chunks }
+    Threaded { ptx: edits.finish(), reserves, with_chunks, may_recurse }
 }
 
 /// The jumps to a `ret` that a kernel makes before anything can have allocated, as for an index that is out of range.

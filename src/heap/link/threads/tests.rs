@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use super::thread;
+use super::{Calls, thread};
 
 const TOP: &str = ".version 7.3 .target sm_75 .address_size 64
     .extern .func (.param .b64 block) __cuda_allocator_thread_allocate(.param .b64 bytes);
@@ -30,6 +30,23 @@ fn plain_calls_are_left_to_the_driver() {
     let code =
         format!(".func f() {{ {ARRAY} ret; }} .entry k() {{ {ARRAY} call f; call (r), vprintf, (p); ret; }}");
     assert_eq!((reserves(&code), threaded(&code)), (vec![], code));
+}
+
+#[test]
+fn the_calls_are_inlined_where_the_driver_sees_recursion_or_threads_have_chunks() {
+    let is_inlined = |code: &str| {
+        let calls = thread(&format!("{TOP}{code}"), 8 << 10).suited(Calls::PORTABLE);
+        calls != Calls::PORTABLE && calls == Calls::PORTABLE.inlined()
+    };
+    let by_pointer = "P: .callprototype ()_ (.param .b64 _); call %rd1, (p), P; ret;";
+    let with_pointer_to = |body: &str| {
+        format!(".func f() {{ {body} }} .global .u64 table[1] = {{f}}; .entry k() {{ {by_pointer} }}")
+    };
+    assert!(!is_inlined(".func f() { ret; } .entry k() { call f; ret; }"));
+    assert!(!is_inlined(&with_pointer_to("ret;")));
+    assert!(is_inlined(&with_pointer_to(by_pointer)));
+    assert!(is_inlined(".func f() { call f; ret; } .entry k() { call f; ret; }"));
+    assert!(is_inlined(".entry k() { call __cuda_allocator_thread_free, (p); ret; }"));
 }
 
 #[test]

@@ -1,0 +1,122 @@
+// Keeping a warp together. ptxas puts a `YIELD` wherever a thread might be waiting for another. The warp's other lanes
+// then go on alone, often for the rest of the kernel, which can take several times as long. So the heap yields only where
+// it does wait, and says so with `yield`.
+//
+// These are the other places where ptxas 13.0 yields. No remedy changes a result, so another compiler can only lose the
+// speed. `tests/heap/convergence.rs` counts the `YIELD`s that are left.
+//
+//   An atomic or a strong load                                     Remedy
+//   in a function that has calls                                   `malloc` and `free` are leaves, which have none
+//   in a function whose name sorts before that of one with calls   the leaves' names
+//   in no loop of a function that is called in one                 `without_yield`
+//   in a loop that such a result, or a clock, ends                 `opaque`
+//   in a loop that a branch on one leads into                      `guard`
+//   in a loop with no count that can end in its middle             a counted loop, or `do`
+//   in any loop within a loop that yields
+//   in any function of a kernel that may recurse, or with -rdc     none
+//
+// In the last case the remedies would only cost time. The common paths are then inlined instead, and yield less that way.
+#pragma once
+
+#include "cuda_allocator/detail/atomics.cuh"
+#include "cuda_allocator/detail/compiler.cuh"
+
+#if defined(__CUDACC__) && !defined(__CUDACC_RDC__) && !defined(__CUDACC_DEBUG__) && !defined(CUDA_ALLOCATOR_INLINE)
+#define CUDA_ALLOCATOR_HAS_LEAVES 1
+// Only C linkage gives a name that sorts last.
+#define CUDA_ALLOCATOR_LEAF extern "C" __device__ __noinline__ inline
+// For code of which a kernel should have one copy. The leaves see to that already.
+#define CUDA_ALLOCATOR_ONE_COPY CUDA_ALLOCATOR_FN
+#else
+#define CUDA_ALLOCATOR_HAS_LEAVES 0
+#define CUDA_ALLOCATOR_LEAF CUDA_ALLOCATOR_FN
+#define CUDA_ALLOCATOR_ONE_COPY CUDA_ALLOCATOR_OUTLINED
+#endif
+
+namespace cuda_allocator {
+namespace detail {
+
+#if CUDA_ALLOCATOR_HAS_LEAVES
+// `value`, by way of local memory, through which ptxas does not follow it. In C++ it would treble the time to compile.
+#define CUDA_ALLOCATOR_OPAQUE(Word, bits, constraint)                        \
+  CUDA_ALLOCATOR_FN Word opaque(Word value) {                                \
+    Word place;                                                              \
+    u32 address = __cvta_generic_to_local(&place);                           \
+    asm volatile("st.local.b" bits " [%1], %0; ld.local.b" bits " %0, [%2];" \
+                 : "+" constraint(value)                                     \
+                 : "r"(address), "r"(address + unknown_zero())               \
+                 : "memory");                                                \
+    return value;                                                            \
+  }
+CUDA_ALLOCATOR_OPAQUE(u32, "32", "r")
+CUDA_ALLOCATOR_OPAQUE(u64, "64", "l")
+#undef CUDA_ALLOCATOR_OPAQUE
+
+// True, and worked out here, so that ptxas cannot merge a branch on it with the branch before.
+CUDA_ALLOCATOR_FN bool separate_true() { return __activemask(); }
+
+// True, though ptxas cannot tell. It is cheaper to read than `unknown_zero`.
+CUDA_ALLOCATOR_FN bool unknown_true() {
+  u32 multiprocessors;
+  asm volatile("mov.u32 %0, %%nsmid;" : "=r"(multiprocessors));
+  return multiprocessors;
+}
+
+// `body(kept, arguments...)`, in what ptxas takes for a loop. A second round would have other arguments, so that it neither
+// keeps these in registers nor works out ahead what follows from them.
+template <auto body, class Kept, class... Arguments>
+CUDA_ALLOCATOR_FN auto without_yield(Kept kept, Arguments... arguments) {
+#pragma unroll 1
+  for (;; ((arguments = {}), ...)) {
+    auto result = body(kept, arguments...);
+    if (unknown_true()) return result;
+  }
+}
+#else
+CUDA_ALLOCATOR_FN u32 opaque(u32 value) { return value; }
+CUDA_ALLOCATOR_FN u64 opaque(u64 value) { return value; }
+CUDA_ALLOCATOR_FN bool separate_true() { return true; }
+
+template <auto body, class... Arguments>
+CUDA_ALLOCATOR_FN auto without_yield(Arguments... arguments) {
+  return body(arguments...);
+}
+#endif
+
+// Lets the warp's other lanes run, by what looks like a wait for `word` to change.
+CUDA_ALLOCATOR_FN void yield([[maybe_unused]] const u64* word) {
+#if defined(__CUDACC__)
+#pragma unroll 1
+  while (load<relaxed>(word) & unknown_zero()) {
+  }
+#endif
+}
+
+CUDA_ALLOCATOR_FN bool opaque(bool value) { return opaque(u32(value)); }
+
+// `condition`, for the last branch before a loop. It takes no trip through memory.
+CUDA_ALLOCATOR_FN bool guard(bool condition) { return condition && separate_true(); }
+
+// A word whose atomics give their results `opaque`. That takes about as long as a load from the shared cache, so the
+// common paths take `word` itself.
+template <class Word>
+struct Opaque {
+  Word* word;
+
+  CUDA_ALLOCATOR_FN operator Word*() const { return word; }
+};
+
+#define CUDA_ALLOCATOR_OPAQUE(function)                                                      \
+  template <Order order, class Word, class... Operands>                                      \
+  [[nodiscard]] CUDA_ALLOCATOR_FN auto function(Opaque<Word> target, Operands... operands) { \
+    return opaque(function<order>(target.word, operands...));                                \
+  }
+CUDA_ALLOCATOR_OPAQUE(load)
+CUDA_ALLOCATOR_OPAQUE(replace)
+CUDA_ALLOCATOR_OPAQUE(fetch_add)
+CUDA_ALLOCATOR_OPAQUE(fetch_and)
+CUDA_ALLOCATOR_OPAQUE(fetch_or)
+#undef CUDA_ALLOCATOR_OPAQUE
+
+}  // namespace detail
+}  // namespace cuda_allocator
