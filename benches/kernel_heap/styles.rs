@@ -14,7 +14,7 @@ use crate::{
 
 /// A way to call the heap, with the workloads compiled for it.
 pub enum Style {
-    Inlined(Arc<CudaModule>),
+    Direct(Arc<CudaModule>),
     Wrapped(Arc<CudaModule>),
     /// Unchanged C++, whose kernels ignore the heap in their first argument.
     Linked(Ptx),
@@ -24,7 +24,7 @@ impl Style {
     pub fn all(bench: &Bench) -> Result<[Self; 3]> {
         let options = with_workloads(CompileOptions::new());
         Ok([
-            Self::Inlined(bench.ours.kernels.module.clone()),
+            Self::Direct(bench.ours.kernels.module.clone()),
             Self::Wrapped(compile_with(&bench.device, &format!("{WRAPPERS}{OURS}"), &options)?),
             Self::Linked(unchanged_cpp(include_str!("cuda_malloc.cu"))?),
         ])
@@ -32,7 +32,7 @@ impl Style {
 
     pub fn kernels(&self, bench: &Bench, heap: &KernelHeap) -> Result<Kernels> {
         let module = match self {
-            Self::Inlined(module) | Self::Wrapped(module) => module.clone(),
+            Self::Direct(module) | Self::Wrapped(module) => module.clone(),
             Self::Linked(ptx) => heap.link(ptx.clone())?,
         };
         Kernels::new(&bench.stream, module)
@@ -42,7 +42,7 @@ impl Style {
 impl fmt::Display for Style {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
-            Self::Inlined(_) => "inlined",
+            Self::Direct(_) => "direct",
             Self::Wrapped(_) => "behind `__noinline__` wrappers",
             Self::Linked(_) => "by `link`",
         })

@@ -45,14 +45,7 @@ class Heap {
   CUDA_ALLOCATOR_FN size_t usable_size(const void* block) const {
     using namespace detail;
     if (!block || (CHECKED && !check(region_, block, false))) return 0;
-    u32 page = region_.offset(block) / PAGE_BYTES;
-    State state = {load_settled(&region_.page(page)->state)};
-    if (state.kind() == FOLLOWER) state = {load_settled(&region_.page(first_page(page, state))->state)};
-    if (state.is_chunks()) {
-      Chunk chunk = Chunk::at(ChunkClass::of_kind(state.kind()), region_.offset(block));
-      return count_ones(cells_of(region_, chunk, region_.offset(block))) << chunk.size.cell_shift();
-    }
-    return state.kind() == LARGE ? size_t(state.pages()) * PAGE_BYTES : SizeClass::of_kind(state.kind()).bytes();
+    return usable_bytes(region_, block);
   }
 
  private:

@@ -18,8 +18,8 @@ use crate::benchmark::launch::{OURS, WRAPPERS, with_workloads};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Build {
-    Inlined,
-    /// Inlined, in the checked mode.
+    Direct,
+    /// Direct, in the checked mode.
     Checked,
     /// Behind `__noinline__` wrappers.
     Wrapped,
@@ -37,7 +37,7 @@ pub enum Source {
     Workloads,
 }
 
-const BUILDS: [Build; 5] = [Build::Inlined, Build::Checked, Build::Wrapped, Build::Linked, Build::Debug];
+const BUILDS: [Build; 5] = [Build::Direct, Build::Checked, Build::Wrapped, Build::Linked, Build::Debug];
 const SOURCES: [Source; 2] = [Source::Tests, Source::Workloads];
 
 /// A cubin, or PTX for a GPU that is newer than NVRTC.
@@ -46,7 +46,7 @@ type Image = Vec<u8>;
 /// An image for each unit of a build.
 fn compile(source: Source, build: Build, capability: (u32, u32)) -> cuda_allocator::Result<Vec<Image>> {
     let kernels = match (source, build) {
-        (Source::Tests, Build::Inlined | Build::Checked) => {
+        (Source::Tests, Build::Direct | Build::Checked) => {
             concat!(include_str!("kernels.cu"), include_str!("features.cu"), include_str!("damage.cu"))
         }
         (Source::Tests, _) => include_str!("kernels.cu"),
@@ -54,7 +54,7 @@ fn compile(source: Source, build: Build, capability: (u32, u32)) -> cuda_allocat
     };
     let options = with_workloads(CompileOptions::new());
     let (options, units) = match build {
-        Build::Inlined => (options, vec![kernels.to_owned()]),
+        Build::Direct => (options, vec![kernels.to_owned()]),
         Build::Checked => (options.checked(), vec![kernels.to_owned()]),
         Build::Wrapped => (options, vec![format!("{WRAPPERS}{kernels}")]),
         Build::Linked => (
@@ -75,7 +75,7 @@ fn images(source: Source, build: Build, capability: (u32, u32)) -> &'static [Ima
         COMPILED[source as usize][build as usize].get_or_init(|| compile(source, build, capability))
     };
     // A run that needs more than the plain kernels mostly needs all, which take little longer side by side.
-    if (source, build) != (Source::Tests, Build::Inlined) {
+    if (source, build) != (Source::Tests, Build::Direct) {
         thread::scope(|scope| {
             for (source, build) in SOURCES.into_iter().flat_map(|source| BUILDS.map(|build| (source, build)))
             {
@@ -127,7 +127,7 @@ pub fn module(device: &Device, source: Source, build: Build) -> Arc<CudaModule> 
 /// Makes a test for each build of each function named, which takes the build.
 macro_rules! in_every_build {
     ($($test:ident),* $(,)?) => {
-        $crate::builds::in_every_build!(@ inlined, Inlined, $($test)*);
+        $crate::builds::in_every_build!(@ direct, Direct, $($test)*);
         $crate::builds::in_every_build!(@ checked, Checked, $($test)*);
         $crate::builds::in_every_build!(@ wrapped, Wrapped, $($test)*);
         $crate::builds::in_every_build!(@ linked, Linked, $($test)*);

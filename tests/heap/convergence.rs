@@ -106,7 +106,7 @@ fn each_leaf_yields_only_where_it_waits() -> Result<()> {
     let (headers, wrappers) = (Headers::new()?, ["--pre-include", "benches/kernel_heap/wrappers.cu"]);
     for options in [&[][..], &wrappers] {
         let listing = headers.listing(&[options, &["benches/kernel_heap/ours.cu"]].concat())?;
-        for (leaf, waits) in [("allocate", WAITS_IN_MALLOC), ("free", 0)] {
+        for (leaf, waits) in [("allocate", WAITS_IN_MALLOC), ("free", 0), ("measure", 0)] {
             let found = yields(&listing, leaf);
             assert!(
                 !found.is_empty() && found.iter().all(|&count| count == waits),

@@ -56,7 +56,7 @@ impl Rig {
     }
 
     pub fn with_mode(checked: bool) -> Result<Self> {
-        Self::with_build(if checked { Build::Checked } else { Build::Inlined })
+        Self::with_build(if checked { Build::Checked } else { Build::Direct })
     }
 
     pub fn with_build(build: Build) -> Result<Self> {

@@ -47,7 +47,7 @@ CUDA_ALLOCATOR_FN u32 vacate(Region region, Chunk chunk, u64 cells, u32 worthwhi
 
 // The cells of the live block at `offset`.
 CUDA_ALLOCATOR_FN u64 cells_of(Region region, Chunk chunk, u64 offset) {
-  return block_cells(load_settled(chunk.joined(region)), chunk.cell_at(offset));
+  return block_cells(load<relaxed>(chunk.joined(region)), chunk.cell_at(offset));
 }
 
 // Frees a block's cells, and gives how much the caller must take off the page's count for them.

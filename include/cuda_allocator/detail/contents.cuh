@@ -1,4 +1,4 @@
-// The calls that write a block's contents, `calloc` and `realloc`. `Blocks` is a `Heap` or a `Local`.
+// A block's size, and the calls that write its contents, `calloc` and `realloc`. `Blocks` is a `Heap` or a `Local`.
 #pragma once
 
 #include "cuda_allocator/detail/allocate.cuh"
@@ -7,6 +7,26 @@
 
 namespace cuda_allocator {
 namespace detail {
+
+CUDA_ALLOCATOR_FN size_t measure_block(Region region, const void* block) {
+  u32 page = region.offset(block) / PAGE_BYTES;
+  State state = {load<relaxed>(region.state(page).word)};
+  if (state.kind() == FOLLOWER) state = {load<relaxed>(region.state(first_page(page, state)).word)};
+  if (state.is_chunks()) {
+    Chunk chunk = Chunk::at(ChunkClass::of_kind(state.kind()), region.offset(block));
+    return count_ones(cells_of(region, chunk, region.offset(block))) << chunk.size.cell_shift();
+  }
+  return state.kind() == LARGE ? size_t(state.pages()) * PAGE_BYTES : SizeClass::of_kind(state.kind()).bytes();
+}
+
+CUDA_ALLOCATOR_LEAF size_t zz_cuda_allocator_measure(Region region, const void* block) {
+  return without_yield<measure_block>(region, block);
+}
+
+// How many bytes of a live block may be used.
+CUDA_ALLOCATOR_FN size_t usable_bytes(Region region, const void* block) {
+  return zz_cuda_allocator_measure(region, block);
+}
 
 template <class Blocks>
 CUDA_ALLOCATOR_FN void* allocate_zeroed(Blocks& blocks, size_t count, size_t element_bytes) {

@@ -13,7 +13,7 @@ namespace detail {
 
 // A hint is one of these, or FIRST_SLAB plus a page.
 constexpr u32 VACANT = 0;
-constexpr u32 OPENING_SLAB = 1;  // one lane is opening a slab; the rest wait rather than open one each
+constexpr u32 OPENING_SLAB = 1;  // one lane is opening a slab; most others wait rather than open one each
 constexpr u32 DRY = 2;           // the last lane to try found no pages
 constexpr u32 FIRST_SLAB = 3;
 
@@ -90,7 +90,8 @@ CUDA_ALLOCATOR_FN bool opens_extra_slab(Region region, SizeClass size, u32 peers
 }
 
 // Whether a slab that is opened for this hint is young, and so stays open when it empties. Without that, a
-// few threads would open a slab for almost every call, and be three to ten times as slow.
+// few threads would open a slab for almost every call, and be three to ten times as slow. In a small heap, a whole warp
+// that wants one class has twice the home rows.
 CUDA_ALLOCATOR_FN bool keeps_its_slab(Region region, SizeClass size, u32 row) {
   return size.is_small() && row < smaller(region.multiprocessors, 2 * home_rows(region, size));
 }

@@ -55,7 +55,7 @@ constexpr u32 RUN_RANKS = 18;
 //   ticket       slots reserved so far, wrapping: the slot that is most likely to be free
 //   pages        a large block's length, a follower's distance from its slab, or 1 for a page of chunks. In an unused
 //                page, how many from it on the host withholds, because they hold hints or have no memory
-//   IS_YOUNG     the slab was opened for a multiprocessor's home row, and has not been full yet
+//   IS_YOUNG     the slab was opened for a row that keeps its slabs, and has not been as good as full yet
 //   IS_KEPT      the young slab has been empty and stayed open, so it is in the kept set
 //   IS_UNLISTED  the slab was opened for another row, which may never come back, so an early free lists it as drained
 //

@@ -29,7 +29,7 @@ struct PageSet {
   // A set may also hold pages that no longer belong, so a member's state word has the last say.
   // Every slab of the class that has a free slot.
   static CUDA_ALLOCATOR_FN PageSet with_room(Region region, u32 kind) { return {region, kind}; }
-  // The slabs of the class that have been nearly full, and have drained enough to be worth a visit.
+  // The slabs of the class that are worth a visit: those that were nearly full and have drained, and extra ones.
   static CUDA_ALLOCATOR_FN PageSet drained(Region region, u32 kind) { return {region, CLASSES + kind}; }
   // Every slab that is marked IS_KEPT.
   static CUDA_ALLOCATOR_FN PageSet kept(Region region) { return {region, KEPT_SET}; }

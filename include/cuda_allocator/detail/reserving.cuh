@@ -4,7 +4,7 @@
 //   Step          Tries                             A lane passes it over if
 //   follow_hint   the slab that the hint names      the hint names none
 //   search        drained slabs of the class        there are none, or another lane is opening a slab
-//   open          new pages                         another lane is opening a slab
+//   open          new pages                         another lane is opening a slab, and no extra one is due
 //   await_hint    to outwait that other lane, and   there were no pages; it then starts again with a search of
 //                 then starts again                 all slabs with room, after which it gives up
 //
@@ -83,7 +83,7 @@ struct Reserving {
       State before = reserve(region, own.page, wanted());
       own.grant = Grant::of(before, request.kind(), wanted());
       if (before.count() + wanted() >= worthwhile_slots(before) && before.kind() == request.kind()) {
-        // The slab is full now. Left among the drained ones, it would use up the picks of later searches.
+        // The slab is as good as full now. Left among the drained ones, it would use up the picks of later searches.
         if (before.bits & State::SLAB_FLAGS) make_ordinary(region, own.page);
         else if (own.grant.granted()) PageSet::drained(region, request.kind()).forget(own.page);
         // Peers that go short replace the hint themselves.
@@ -156,7 +156,7 @@ struct Reserving {
   // Peers that fill a slab have no use for the hint.
   CUDA_ALLOCATOR_FN bool shares_its_slab() const { return wanted() < request.size().slab_slots() && is_patient(); }
 
-  // Whether this lane opens a slab. It holds the hint from here to `finish_slab`, and waits for no other meanwhile.
+  // Whether this lane opens a slab. If it takes the hint, it waits for no other until `finish_slab`.
   CUDA_ALLOCATOR_FN bool begin_slab() {
     // Lanes that will fail should not queue at the hint to learn it.
     if (hint == DRY && !parked([&] { return may_have_pages(region, request.size().slab_pages()); })) return false;

@@ -63,7 +63,7 @@ CUDA_ALLOCATOR_ONE_COPY u32 pick_slab(Region region, Request request, u32 rounds
   bool is_last_resort = request.has(Request::LAST_RESORT);
   if (rounds >= (is_last_resort ? MOST_ROUNDS : MOST_PICKS)) return SEARCH_EXHAUSTED;
   // Another lane may have taken the last pages for a slab that it has not listed yet. The counter is read before
-  // the set, so that no slab can pass unseen from the one to the other.
+  // the set, so that a slab does not pass unseen from the one to the other; `finish_slab` says how sure that is.
   bool more_to_come = is_last_resort && rounds < PATIENCE && load<acquire>(request.opening(region));
   Pick pick = request.searched_set(region).any(opaque(thread_seed()));
   if (more_to_come && pick.outcome == Pick::empty) region.yield();

@@ -1,9 +1,9 @@
 // Keeping a warp together. ptxas puts a `YIELD` wherever a thread might be waiting for another. The warp's other lanes
 // then go on alone, often for the rest of the kernel, which can take several times as long. So the heap yields only where
-// it does wait, and says so with `yield`.
+// it does wait: by `yield`, or in growth.cuh, which leaves that to ptxas.
 //
-// These are the other places where ptxas 13.0 yields. No remedy changes a result, so another compiler can only lose the
-// speed. `tests/heap/convergence.rs` counts the `YIELD`s that are left.
+// These are the other places where ptxas 13.0 yields. No remedy changes a result, so under another compiler they
+// can only be in vain. `tests/heap/convergence.rs` counts the `YIELD`s that are left.
 //
 //   An atomic or a strong load                                     Remedy
 //   in a function that has calls                                   `malloc` and `free` are leaves, which have none

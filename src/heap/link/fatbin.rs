@@ -26,7 +26,8 @@ pub(super) fn for_many_threads(ptx: &str, driver: u32) -> Option<Vec<u8>> {
     let kernels = Tokens::new(ptx).filter(|token| token.text == ".entry").count();
     let threads = available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS);
     let gains = cfg!(target_os = "linux") && driver >= FIRST_DRIVER && kernels > 1 && threads > 1;
-    gains.then(|| fatbin(ptx, &format!("--split-compile={threads}")))?
+    // As in `jit::load`, the space keeps the text from passing for a binary image.
+    gains.then(|| fatbin(&format!(" {ptx}"), &format!("--split-compile={threads}")))?
 }
 
 /// `None` for a text that states no version, or a target with a suffix, for which the format has further flags.

@@ -19,13 +19,14 @@ use crate::{
 
 const LOG_BYTES: usize = 16 << 10;
 
-/// A `fatbin` of the same text is loaded in its place. May wait for the context's kernels.
+/// A `fatbin` of the same text is tried first, but only the text's errors count. May wait for the context's kernels.
 pub(crate) fn load(context: &Context, ptx: &str, fatbin: Option<Vec<u8>>) -> Result<Arc<CudaModule>> {
     // The driver tells an image's kind by its first bytes, and trusts the lengths inside a binary one.
     let text = CString::new(format!(" {ptx}")).map_err(|error| Error::Link { log: error.to_string() })?;
     let _entered = context.enter()?;
-    let image = fatbin.unwrap_or_else(|| text.as_bytes_with_nul().into());
-    let module = context.cudarc().load_module(Ptx::from_binary(image));
+    let load = |image: Vec<u8>| context.cudarc().load_module(Ptx::from_binary(image));
+    let module =
+        fatbin.and_then(|image| load(image).ok()).map_or_else(|| load(text.as_bytes_with_nul().into()), Ok);
     module.map_err(|status| {
         use sys::CUresult::*;
         let error = describe("cuModuleLoadData", status);
