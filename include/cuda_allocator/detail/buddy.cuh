@@ -121,7 +121,7 @@ struct Buddy {
     u32 skipped = (opaque(thread_seed()) >> 16) * among >> 16, group;
 #pragma unroll 1
     for (start = (start + padding()) / 64;; start = 0) {
-      group = candidate(start, region.groups(), ranks_reached(length) - 1, skipped);
+      group = candidate<true>(start, region.groups(), ranks_reached(length) - 1, skipped);
       if (group < region.groups()) break;
       // The result says how many were left to skip, and so how many there are.
       u32 passed = skipped - (group - region.groups());
@@ -132,7 +132,7 @@ struct Buddy {
     // the heap's free space: after ageing, its longest run was 20 MiB instead of 1,200.
     u32 position = group * 64;
     if (candidate(group, group + 1, WHOLE_GROUP, 0) == group) {
-      position = smaller(position, candidate(start, group, WHOLE_GROUP, 0) * 64 + skipped * smaller(length, 64u));
+      position = smaller(position, candidate<true>(start, group, WHOLE_GROUP, 0) * 64 + skipped * smaller(length, 64u));
     }
     return saturating_sub(position, padding());
   }
@@ -157,18 +157,38 @@ struct Buddy {
   CUDA_ALLOCATOR_FN u32 flip_group(u32 group) const { return end == top ? region.groups() - 1 - group : group; }
 
   // The first group of [group, limit), counted from this end, that may have a run of `rank`, once `skipped` such
-  // groups are passed. If there is none, `limit` plus those still to skip.
+  // groups are passed. If there is none, `limit` plus those still to skip. Skimming takes registers, and `first_fit`
+  // has none to spare.
+  template <bool skims = false>
   CUDA_ALLOCATOR_FN u32 candidate(u32 group, u32 limit, u32 rank, u32 skipped) const {
 #pragma unroll 1
-    while (group < limit) {
+    for (bool is_first = true; group < limit; is_first = false) {
       u32 place = end == top ? 63 - flip_group(group) % 64 : group % 64;
       u64 ahead = oriented(~load<relaxed>(region.lacks_run(rank, flip_group(group) / 64))) >> place;
       ahead &= low_bits<u64>(smaller(limit - group, 64u));
       if (skipped < count_ones(ahead)) return group + nth_set_bit(ahead, skipped);
       skipped -= count_ones(ahead);
       group += 64 - place;
+      if (skims && is_first && end == bottom) skim(group, limit, rank, skipped);
     }
     return limit + skipped;
+  }
+
+  // Passes words of the index, several at a time, while all their candidates are to be skipped. A walk through a large
+  // heap is bound by the time that each load takes. `group` is a word's first.
+  CUDA_ALLOCATOR_FN void skim(u32& group, u32 limit, u32 rank, u32& skipped) const {
+    constexpr u32 WORDS = 4;
+#pragma unroll 1
+    for (u32 candidates = 0; candidates <= skipped && group + 64 * WORDS <= limit;) {
+      const u64* first = region.lacks_run(rank, group / 64);
+      candidates = 0;
+#pragma unroll
+      for (u32 word = 0; word < WORDS; word++) {
+        candidates += count_ones(~load<relaxed>(first - word * (sizeof(Group) / sizeof(u64))));
+      }
+      candidates = opaque(candidates);
+      if (candidates <= skipped) skipped -= candidates, group += 64 * WORDS, candidates = 0;
+    }
   }
 };
 

@@ -1,5 +1,7 @@
 // A class uses the room in its slabs before it takes pages, and then finds every page. One warp runs at a time.
 #define CUDA_ALLOCATOR_WARP <simulated_warp.h>
+#include <set>
+
 #include "heap_workload.h"
 
 // If slabs that have filled again stayed listed, a search among many would run out of picks.
@@ -76,7 +78,28 @@ static void scattered_pages_all_become_slabs(u32 seed) {
   REQUIRE(fill_up(test.heap(), BYTES).size() == 2 * holes && test.validate() == test.region.pages + holes);
 }
 
+// In a large heap, the walk to a random one of the groups that may have a run passes many words of the index at once.
+static void lost_searches_start_again_at_every_candidate(u32 seed) {
+  constexpr u32 GROUPS = 1100, LENGTH = 13, LOST = 2;
+  std::fprintf(stderr, "\rscattered starts, seed %u ", seed);
+  std::mt19937 random(seed);
+  TestHeap test(GROUPS * GROUP_PAGES, FULL_PRECISION);
+  std::set<u32> candidates, starts;
+  for (u32 group = 0; group < GROUPS; group++) {
+    bool has_run = group == GROUPS - 1 || random() % (20 + 40 * seed) == 0;
+    if (has_run) candidates.insert(group * GROUP_PAGES);
+    *test.region.set_word(FREE_SET, 0, group) = has_run ? low_bits<u64>(LENGTH) : 0;
+    FreeRuns{test.region}.mark_lacking(group, has_run ? LENGTH : 0);
+  }
+  simulation::run(seed, 100, WARP_LANES, [&](u32) {
+    u32 start = Buddy{test.region, bottom}.scattered_start(random() % test.region.pages, LENGTH, LOST);
+    starts.insert(start);
+  });
+  REQUIRE(starts == candidates);
+}
+
 int main() {
+  for (u32 seed = 0; seed < 6; seed++) lost_searches_start_again_at_every_candidate(seed);
   an_unlisted_slab_serves_other_rows_after_a_free();
   for (u32 bytes : {16, 32, 128}) the_slots_that_are_left_over_serve_a_full_heap(bytes);
   for (u32 seed = 0; seed < 20; seed++) extra_slabs_follow_the_demand(seed);
