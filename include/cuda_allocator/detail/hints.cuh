@@ -82,7 +82,9 @@ CUDA_ALLOCATOR_FN u32 spread_row(Region region, SizeClass size, u32 peers, u32 l
 // find among the drained ones. A hint passes one slab at a time, which is ten times too slow where a class has few rows.
 // Their chance is their share of a slab, so the warps that queue open about as many as they need together.
 CUDA_ALLOCATOR_FN bool opens_extra_slab(Region region, SizeClass size, u32 peers, u32 waits) {
-  constexpr u32 SMALLEST_BYTES = 512, WAITS_FOR_A_SMALL_SHARE = 6;
+  constexpr u32 SMALLEST_BYTES = 512, WAITS_FOR_A_SMALL_SHARE = 6, LEAST_PAGES = 2048;
+  // A small heap that is asked for half of itself has no pages to spare for a run of bad luck.
+  if (region.pages < LEAST_PAGES) return false;
   // Where the queues are short, the searches that this sets off cost more than it saves.
   if (size.is_small() && (is_roomy(region) || size.bytes() < SMALLEST_BYTES)) return false;
   if (waits < (size.is_small() && peers * size.units < PAGE_UNITS / 2 ? WAITS_FOR_A_SMALL_SHARE : 1)) return false;

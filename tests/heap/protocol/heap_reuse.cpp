@@ -1,5 +1,6 @@
 // A class uses the room in its slabs before it takes pages, and then finds every page. One warp runs at a time.
 #define CUDA_ALLOCATOR_WARP <simulated_warp.h>
+#include <cmath>
 #include <set>
 
 #include "heap_workload.h"
@@ -31,7 +32,7 @@ static void the_slots_that_are_left_over_serve_a_full_heap(u32 bytes) {
 static void extra_slabs_follow_the_demand(u32 seed) {
   constexpr u32 BYTES = 8200, WARPS = 120, LANES = 4;
   std::fprintf(stderr, "\rextra slabs, seed %u ", seed);
-  TestHeap test(1000, FULL_PRECISION, 1);
+  TestHeap test(2048, FULL_PRECISION, 1);
   std::vector<void*> blocks(WARPS * LANES);
   simulation::run(seed, WARPS, LANES,
                   [&](u32 thread) { blocks[thread / WARP_LANES * LANES + lane()] = test.heap().malloc(BYTES); });
@@ -40,6 +41,21 @@ static void extra_slabs_follow_the_demand(u32 seed) {
   REQUIRE(test.validate() == blocks.size() && test.region.pages - test.free_pages() <= 2 * needed);
   for (void* block : blocks) test.heap().free(block);
   REQUIRE(test.validate() == 0 && test.free_pages() == test.region.pages);
+}
+
+// With extra slabs, the same requests took up to 92% of the pages here, and on a GPU sometimes all.
+static void half_of_a_small_heap_leaves_pages_to_spare(u32 seed) {
+  constexpr u32 PAGES = 506, MULTIPROCESSORS = 132;
+  std::fprintf(stderr, "\rhalf of a small heap, seed %u ", seed);
+  TestHeap test(PAGES, FULL_PRECISION - 1, MULTIPROCESSORS);
+  std::mt19937 random(seed);
+  std::vector<u32> sizes;
+  for (u64 asked = 0; asked < test.bytes() / 2; asked += sizes.back()) {
+    sizes.push_back(16 * std::pow(4096.0, random() / 4294967296.0));
+  }
+  auto allocate = [&](u32 thread) { REQUIRE(thread >= sizes.size() || test.heap().malloc(sizes[thread])); };
+  simulation::run(seed, (sizes.size() - 1) / WARP_LANES + 1, WARP_LANES, allocate, [] { return 0u; });
+  REQUIRE(test.free_pages() >= PAGES * 15 / 100);
 }
 
 // A slab that was opened for a row other than a home row, and was never full.
@@ -103,6 +119,7 @@ int main() {
   an_unlisted_slab_serves_other_rows_after_a_free();
   for (u32 bytes : {16, 32, 128}) the_slots_that_are_left_over_serve_a_full_heap(bytes);
   for (u32 seed = 0; seed < 20; seed++) extra_slabs_follow_the_demand(seed);
+  for (u32 seed = 0; seed < 8; seed++) half_of_a_small_heap_leaves_pages_to_spare(seed);
   for (u32 seed = 0; seed < 20; seed++) scattered_pages_all_become_slabs(seed);
   for (u32 slabs : {MOST_PICKS, 100u}) {
     for (u32 bytes : {64, 1000, 8192, 20000, 100000}) drained_slabs_are_used_before_new_pages(slabs, bytes);
