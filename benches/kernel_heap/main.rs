@@ -1,4 +1,4 @@
-//! The kernel heap: new, aged, and with few threads. Needs a GPU with 30 GiB, and 75 GiB for `searches` and `sweep`.
+//! The kernel heap: new, aged, and with few threads. Needs a GPU with 30 GiB, and 75 GiB for `growth`, `searches` and `sweep`.
 //! `linked`, `crates` and `local` build Rust kernels, for which they need `rust-src`. `costs` needs nvcc.
 //!
 //! Arguments choose sections, as in `cargo bench --bench kernel_heap -- aged few`. With none, all run.

@@ -45,6 +45,8 @@ fn from_empty(bench: &mut Bench) -> Result<()> {
         }
         let held = held_mib(bench);
         let sized = median_of(3, || {
+            // The last heap goes first, since two of the largest would need over 110 GiB.
+            bench.ours.heap = Heap::Ours(bench.growing_heap()?);
             bench.ours.heap = Heap::Ours(bench.heap(HEAP.max(2 * asked as usize))?);
             Ok(bench.ours.keep(n, size)?.0)
         })?;
