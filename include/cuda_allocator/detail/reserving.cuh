@@ -35,7 +35,7 @@ struct Reserving {
     follow_hint();
     if (!regroup(false)) return;
     if (request.size().is_whole_pages()) ask_for_large_block();
-    if (!separate_true()) return;
+    if (!separate_true()) return;  // the loop's guard
 #pragma unroll 1
     do {
       if (search() && open()) try_again();

@@ -13,15 +13,16 @@
 //   in a loop that a branch on one leads into                      `guard`
 //   in a loop with no count that can end in its middle             a counted loop, or `do`
 //   in any loop within a loop that yields
-//   in any function of a kernel that may recurse, or with -rdc     none
 //
-// In the last case the remedies would only cost time. The common paths are then inlined instead, and yield less that way.
+// They are in vain in a kernel that may recurse, with -rdc, and before compute 9.0. For later GPUs, nvcc 13.0 arranges the
+// loops so that only some work. The common paths are then inlined instead, and yield less that way.
 #pragma once
 
 #include "cuda_allocator/detail/atomics.cuh"
 #include "cuda_allocator/detail/compiler.cuh"
 
-#if defined(__CUDACC__) && !defined(__CUDACC_RDC__) && !defined(__CUDACC_DEBUG__) && !defined(CUDA_ALLOCATOR_INLINE)
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900 && __CUDACC_VER_MAJOR__ >= 13 && !defined(__CUDACC_RDC__) && \
+    !defined(__CUDACC_DEBUG__) && !defined(CUDA_ALLOCATOR_INLINE)
 #define CUDA_ALLOCATOR_HAS_LEAVES 1
 // Only C linkage gives a name that sorts last.
 #define CUDA_ALLOCATOR_LEAF extern "C" __device__ __noinline__ inline

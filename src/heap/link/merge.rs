@@ -24,10 +24,10 @@ pub(super) struct Calls {
 }
 
 impl Calls {
-    pub(super) const PORTABLE: Self = Self {
-        ptx: include_str!("../../../ptx/calls_sm70.ptx"),
-        inlined_ptx: include_str!("../../../ptx/inlined_calls_sm70.ptx"),
-        space: ".const",
+    /// Its common paths are always inlined.
+    pub(super) const PORTABLE: Self = {
+        let ptx = include_str!("../../../ptx/calls_sm70.ptx");
+        Self { ptx, inlined_ptx: ptx, space: ".const" }
     };
     /// With one-way fences and warp reductions, which make a kernel full of calls about a tenth faster.
     pub(super) const FROM_HOPPER: Self = Self {

@@ -35,8 +35,8 @@ fn plain_calls_are_left_to_the_driver() {
 #[test]
 fn the_calls_are_inlined_where_the_driver_sees_recursion_or_threads_have_chunks() {
     let is_inlined = |code: &str| {
-        let calls = thread(&format!("{TOP}{code}"), 8 << 10).suited(Calls::PORTABLE);
-        calls != Calls::PORTABLE && calls == Calls::PORTABLE.inlined()
+        let calls = thread(&format!("{TOP}{code}"), 8 << 10).suited(Calls::FROM_HOPPER);
+        calls != Calls::FROM_HOPPER && calls == Calls::FROM_HOPPER.inlined()
     };
     let by_pointer = "P: .callprototype ()_ (.param .b64 _); call %rd1, (p), P; ret;";
     let with_pointer_to = |body: &str| {
