@@ -177,17 +177,17 @@ struct Buddy {
   // Passes words of the index, several at a time, while all their candidates are to be skipped. A walk through a large
   // heap is bound by the time that each load takes. `group` is a word's first.
   CUDA_ALLOCATOR_FN void skim(u32& group, u32 limit, u32 rank, u32& skipped) const {
-    constexpr u32 WORDS = 4;
+    constexpr u32 WORDS_AT_ONCE = 4;
 #pragma unroll 1
-    for (u32 candidates = 0; candidates <= skipped && group + 64 * WORDS <= limit;) {
+    for (u32 candidates = 0; candidates <= skipped && group + 64 * WORDS_AT_ONCE <= limit;) {
       const u64* first = region.lacks_run(rank, group / 64);
       candidates = 0;
 #pragma unroll
-      for (u32 word = 0; word < WORDS; word++) {
+      for (u32 word = 0; word < WORDS_AT_ONCE; word++) {
         candidates += count_ones(~load<relaxed>(first - word * (sizeof(Group) / sizeof(u64))));
       }
       candidates = opaque(candidates);
-      if (candidates <= skipped) skipped -= candidates, group += 64 * WORDS, candidates = 0;
+      if (candidates <= skipped) skipped -= candidates, group += 64 * WORDS_AT_ONCE, candidates = 0;
     }
   }
 };
