@@ -101,10 +101,9 @@ impl<'a> CallGraph<'a> {
     }
 
     /// Whether the driver will find a cycle. It takes a pointer to lead to any function whose address is taken, whatever
-    /// its signature.
-    pub(super) fn may_recurse(&self) -> bool {
+    /// its signature. `on_cycles` has the nodes that lie on one of this graph.
+    pub(super) fn may_recurse(&self, on_cycles: &[bool]) -> bool {
         let calls_by_pointer = self.edges.leading_to(|node| self.is_pointer(node));
-        let on_cycles = self.edges.on_cycles();
         (0..self.len()).any(|node| on_cycles[node] || (self.is_address_taken[node] && calls_by_pointer[node]))
     }
 

@@ -6,11 +6,14 @@
 
 use std::{num::NonZero, thread::available_parallelism};
 
-use super::{merge::level, tokens::Tokens};
+use super::{
+    merge::{level, operand_of},
+    tokens::Tokens,
+};
 
-/// Earlier drivers do not know the option. The number is 1000 × major + 10 × minor.
+/// The first on which the option was tried. The number is 1000 × major + 10 × minor.
 const FIRST_DRIVER: u32 = 13_000;
-/// Each thread can take hundreds of MiB for a large kernel.
+/// This bounds the memory that the compiler takes on a host with many cores.
 const MOST_THREADS: usize = 16;
 
 const MAGIC: u32 = 0xba55_ed50;
@@ -32,10 +35,8 @@ pub(super) fn for_many_threads(ptx: &str, driver: u32) -> Option<Vec<u8>> {
 
 /// `None` for a text that states no version, or a target with a suffix, for which the format has further flags.
 fn fatbin(ptx: &str, options: &str) -> Option<Vec<u8>> {
-    let after =
-        |directive: &str| Some(Tokens::new(ptx).skip_while(|token| token.text != directive).nth(1)?.text);
-    let (major, minor) = level(after(".version")?)?;
-    let target: u32 = after(".target")?.strip_prefix("sm_")?.parse().ok()?;
+    let (major, minor) = level(operand_of(ptx, ".version")?.text)?;
+    let target: u32 = operand_of(ptx, ".target")?.text.strip_prefix("sm_")?.parse().ok()?;
     let (padded_options, text) = (padded(options), padded(ptx));
     let header_bytes = OPTIONS + padded_options.len() as u32;
     let fields: [&[u8]; 20] = [

@@ -53,7 +53,7 @@ impl Calls {
 
     /// What follows `directive` at the top.
     fn header(self, directive: &str) -> Option<Token<'static>> {
-        Tokens::new(self.ptx).skip_while(|token| token.text != directive).nth(1)
+        operand_of(self.ptx, directive)
     }
 
     /// All after the top, which holds no comment.
@@ -84,8 +84,7 @@ pub(super) fn replacement(name: &str) -> Option<&str> {
 
 /// Whether the target is one for which the driver keeps a warp's lanes in step. [`merge`] raises any such.
 pub(super) fn runs_in_lockstep(ptx: &str) -> bool {
-    let target = Tokens::new(ptx).skip_while(|token| token.text != ".target").nth(1);
-    target.and_then(|target| level(target.text)).is_some_and(|target| target < (70, 0))
+    operand_of(ptx, ".target").and_then(|target| level(target.text)).is_some_and(|target| target < (70, 0))
 }
 
 /// Whether it declares a function that [`merge`] would supply.
@@ -139,6 +138,11 @@ pub(super) fn merge(ptx: &str, calls: Calls) -> String {
         }
     }
     merged.finish()
+}
+
+/// What follows the first `directive` of a text.
+pub(super) fn operand_of<'a>(ptx: &'a str, directive: &str) -> Option<Token<'a>> {
+    Tokens::new(ptx).skip_while(|token| token.text != directive).nth(1)
 }
 
 /// Orders versions such as `8.6`, and targets such as `sm_90a`.

@@ -49,7 +49,8 @@ impl Threaded<'_> {
 pub(super) fn thread<'a>(ptx: &'a str, most_for_recursion: usize) -> Threaded<'a> {
     let Module { functions, declarations } = Module::read(ptx);
     let graph = CallGraph::of(ptx, &functions, &declarations);
-    let (stacks, may_recurse) = (Stacks::of(&functions, &graph), graph.may_recurse());
+    let stacks = Stacks::of(&functions, &graph);
+    let may_recurse = graph.may_recurse(&stacks.recurses);
     let gets_chunks = |node: usize| graph.heap_call(node).is_some_and(takes_chunks);
     let uses_chunks = graph.edges.leading_to(gets_chunks);
     let reserve = |kernel: usize| stacks.reserve(kernel, most_for_recursion);
