@@ -107,8 +107,8 @@ extern "C" __global__ void edit_vectors(Heap heap, Vector<unsigned>* vectors, u6
     cuda_allocator::Local local(heap, 256);
     Vector<unsigned> draft, &vector = vectors[i];
     unsigned last;
-    bool drafted = draft.resize(local, i % 40, i) && draft.push(local, 1) &&
-                   draft.append(local, draft.data(), draft.size());
+    bool drafted =
+        draft.resize(local, i % 40, i) && draft.push(local, 1) && draft.append(local, draft.data(), draft.size());
     if (drafted && vector.append(heap, draft.data(), draft.size()) && vector.pop(last)) {
       (void)(vector.append(heap, vector.data() + 1, vector.size() - 1) && vector.resize(heap, i % 200, last + 1));
     }
@@ -126,12 +126,13 @@ __device__ u64 nanoseconds_now() {
   return now;
 }
 
-// Keeps flipping bits of a word and restoring them, until `stop` is set or ten seconds have passed.
+// Keeps flipping bits of a word and restoring them, until `stop` is set or ten seconds have passed. Its pauses of 1 to
+// 128 microseconds are both shorter and longer than a gather.
 extern "C" __global__ void meddle(volatile u64* word, u64 bits, const volatile unsigned* stop) {
   const u64 sound = *word, deadline = nanoseconds_now() + 10'000'000'000;
   for (unsigned turn = 0; !*stop && nanoseconds_now() < deadline; turn++) {
-    *word = turn * 2654435761u >> 31 ? sound ^ bits : sound;
-    __nanosleep(2000);
+    *word = turn % 2 ? sound ^ bits : sound;
+    __nanosleep(1000 << (turn * 2654435761u >> 29));
   }
   *word = sound;
 }
