@@ -13,9 +13,10 @@ use tempfile::TempDir;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// nvcc's options for the wrappers in one unit with their callers, and in a unit of their own.
-const BUILDS: [&[&str]; 2] = [
+/// nvcc's options for the wrappers in one unit with their callers, for the inlined build, and for the wrappers alone.
+const BUILDS: [&[&str]; 3] = [
     &["--pre-include", "benches/kernel_heap/wrappers.cu", "tests/heap/kernels.cu"],
+    &["-DCUDA_ALLOCATOR_INLINE", "benches/kernel_heap/ours.cu"],
     &["-rdc=true", "benches/kernel_heap/wrappers.cu"],
 ];
 

@@ -155,6 +155,7 @@ fn few_threads_cost_no_capacity(heap_sizes: &[usize], block_sizes: &[u32]) -> Re
                     (300, 2, (16, 2048)),
                     (32, 10, (16, 8192)),
                     (2, 20, (8192, 500_000)),
+                    (3, 50, (8200, 60_000)),
                 ] {
                     short_lived(&workloads, &used, threads, rounds, sizes)?;
                 }

@@ -14,7 +14,7 @@ CUDA_ALLOCATOR_FN void* allocate_block(Region region, size_t bytes, u32 alignmen
   Parked<1> large;
   SizeClass size;
   if (bytes <= LARGEST_SMALL_UNITS * UNIT_BYTES) {
-    size = SizeClass::of_bytes(region, bytes);
+    size = SizeClass::rounded(bytes, region.precision);
   } else {
     size = SizeClass::of_bytes(region, smaller<size_t>(bytes, LARGEST_CLASS_BYTES));
     large[0] = LargeBlock::of(bytes, alignment_shift).packed;

@@ -60,20 +60,23 @@ struct Buddy {
     return position < region.pages && buddy.claim_page(buddy.flip(position, 1)) ? buddy.flip(position, 1) : NO_PAGE;
   }
 
-  // For the top end: a page further on, now claimed, or NO_PAGE. Where free pages are scattered, as they are among kept
-  // slabs, threads that search get in each other's way, and single steps took twice as long. The free pages that it
-  // passes are left to a search, or to the cursor's next pass.
-  CUDA_ALLOCATOR_FN u32 claim_by_strides() const {
-    constexpr u32 MOST_STRIDES = 47, STRIDE_PAGES = 8;
+  // For the top end: `length` pages of one group further on, now claimed, or NO_PAGE. Where free pages are scattered, as
+  // they are among kept slabs, threads that search get in each other's way, and single steps took twice as long. The free
+  // pages that it passes are left to a search, or to the cursor's next pass.
+  CUDA_ALLOCATOR_FN u32 claim_by_strides(u32 length) const {
+    constexpr u32 STRIDES_FOR_A_PAGE = 47, STRIDES_FOR_A_RUN = 4, STRIDE_PAGES = 8;
+    u32 stride = length == 1 ? STRIDE_PAGES : length;
 #pragma unroll 1
-    for (u32 strides = 0; strides < MOST_STRIDES; strides++) {
-      u32 position = advance(STRIDE_PAGES);
+    for (u32 left = length == 1 ? STRIDES_FOR_A_PAGE : STRIDES_FOR_A_RUN; left; left--) {
+      u32 position = advance(stride);
       if (position == region.pages) break;
       u32 page = flip(position, 1);
-      u32 free_in_stride = load<relaxed>(FreeRuns{region}.word(page / 64)) << (63 - page % 64) >> (64 - STRIDE_PAGES);
-      if (!free_in_stride) continue;
-      page -= STRIDE_PAGES - 1 - highest(free_in_stride);
-      if (opaque(claim_page(page))) return page;
+      u64 free_pages = load<relaxed>(FreeRuns{region}.word(page / 64));
+      u32 in_stride = free_pages << (63 - page % 64) >> (64 - stride);
+      if (!free_pages) skip_full_groups(page / 64);
+      if (count_ones(in_stride) < length) continue;
+      page -= stride - 1 - highest(in_stride) + length - 1;
+      if (opaque(length == 1 ? claim_page(page) : FreeRuns{region}.claim(page, page + length))) return page;
     }
     return NO_PAGE;
   }
@@ -115,7 +118,7 @@ struct Buddy {
   // Where a thread starts to search after it has lost `lost` runs to others: at one of the nearest groups that may
   // have a run of `length`, chosen at random among more of them each time. Without that, all the threads that search
   // would race for the first hole, one winner at a time.
-  CUDA_ALLOCATOR_FN u32 scattered_start(u32 start, u32 length, u32 lost) const {
+  CUDA_ALLOCATOR_FN u32 scattered_start(u32 start, u32 length, u32 lost, bool is_large_block) const {
     constexpr u32 WIDENING_SHIFT = 8, WHOLE_GROUP = RUN_RANKS - 1;
     u32 among = smaller(1u << smaller(WIDENING_SHIFT * lost, 16u), region.groups());
     u32 skipped = (opaque(thread_seed()) >> 16) * among >> 16, group;
@@ -129,10 +132,12 @@ struct Buddy {
       skipped = start ? skipped - passed : modulo(skipped, passed);
     }
     // Among wholly free groups the threads keep only a run apart. A group apart, they would strew slabs over all of
-    // the heap's free space: after ageing, its longest run was 20 MiB instead of 1,200.
-    u32 position = group * 64;
+    // the heap's free space: after ageing, its longest run was 20 MiB instead of 1,200. But each lane searches for its own
+    // large block, so those that go on losing may outnumber the places, and then keep up to 16 pages apart.
+    u32 least_apart = is_large_block ? 1 << 2 * smaller(lost - 1, 2u) : 1;
+    u32 position = group * 64, apart = smaller(larger(length, least_apart), 64u);
     if (candidate(group, group + 1, WHOLE_GROUP, 0) == group) {
-      position = smaller(position, candidate<true>(start, group, WHOLE_GROUP, 0) * 64 + skipped * smaller(length, 64u));
+      position = smaller(position, candidate<true>(start, group, WHOLE_GROUP, 0) * 64 + skipped * apart);
     }
     return saturating_sub(position, padding());
   }
@@ -146,6 +151,11 @@ struct Buddy {
     // The group has no free page, so the cursor skips the rest of it.
     if (!before) raise_to(cursor(), region.pages - page / 64 * 64);
     return before >> page % 64 & 1;
+  }
+
+  // For the top end. One slab that closes takes the cursor back among thousands, and a few threads would stride for long.
+  CUDA_ALLOCATOR_FN void skip_full_groups(u32 full) const {
+    raise_to(cursor(), candidate(flip_group(full) + 1, region.groups(), 0, 0) * 64 - padding());
   }
 
   // The bits above the last page, which the top end sees first.

@@ -9,17 +9,34 @@
 namespace cuda_allocator {
 namespace detail {
 
-// Takes a page out of the kept set. If it is an empty slab it closes, and otherwise it will once it is.
-// The caller is about to claim the page, so no other thread should be sent there.
+// The control's count of evictions.
+struct Evictions {
+  u64 value;
+
+  template <Order order>
+  static CUDA_ALLOCATOR_FN Evictions of(Region region) {
+    return {opaque(load<order>(&region.control()->evictions.value))};
+  }
+
+  CUDA_ALLOCATOR_FN u32 under_way() const { return u32(value); }
+  CUDA_ALLOCATOR_FN u32 finished() const { return value >> 32; }
+};
+
+// Takes a page out of the kept set. If it is an empty slab it closes, and otherwise it will once it is. A follower
+// passes that on to its slab. The caller is about to claim the page, so no other thread should be sent there.
 CUDA_ALLOCATOR_FN void evict(Region region, u32 page) {
   constexpr u64 ONE_STARTED = 1, ONE_FINISHED = (1ull << 32) - ONE_STARTED;
   fetch_add<relaxed>(&region.control()->evictions.value, ONE_STARTED);
   release_fence();
-  if (PageSet::kept(region).remove(page)) {
+  State after = {0};
+#pragma unroll 1
+  do {
+    page -= after.pages(), after = {0};
+    if (!PageSet::kept(region).remove(page)) break;
     if (State{fetch_add<release>(region.state(page), u64(1))}.is_slab()) make_ordinary(region, page);
-    State after = {opaque(leave(region, page, 1).bits)};
-    if (is_unsettled(after, 1)) settle<Cursors::stay>(region, page, after, 1);
-  }
+    after = {opaque(leave(region, page, 1).bits)};
+  } while (after.kind() == FOLLOWER);
+  if (is_unsettled(after, 1)) settle<Cursors::stay>(region, page, after, 1);
   fetch_add<release>(&region.control()->evictions.value, ONE_FINISHED);
 }
 
@@ -47,23 +64,19 @@ CUDA_ALLOCATOR_FN u32 rewind_over_kept(Region region, u32 found, u32 length) {
   Buddy buddy = {region, bottom};
   u64 cursor = load<relaxed>(buddy.cursor());
   if (page >= (found == NO_PAGE ? cursor : found)) return NO_PAGE;
-  if (u32(opaque(load<relaxed>(&region.control()->evictions.value)))) return NO_PAGE;
+  if (Evictions::of<relaxed>(region).under_way()) return NO_PAGE;
   // A kept slab among live ones leaves no gap, and going back to it would only mislead the others.
   if (page + length > region.pages || obstacle(region, page, page + length) == IN_USE) return NO_PAGE;
   u64 rewound = smaller<u64>(cursor, saturating_sub(page / GROUP_PAGES * GROUP_PAGES, length - 1));
   return replace<relaxed>(buddy.cursor(), cursor, rewound) ? page : NO_PAGE;
 }
 
-CUDA_ALLOCATOR_FN u32 finished_evictions(Region region) {
-  return opaque(load<acquire>(&region.control()->evictions.value)) >> 32;
-}
-
 // Whether an eviction has been under way since `before` were finished, so that a search may have missed its page.
 CUDA_ALLOCATOR_FN bool has_evicted_since(Region region, u32 before) {
   acquire_deferred();
-  u64 now = opaque(load<relaxed>(&region.control()->evictions.value));
-  if (u32(now)) pause(), region.yield();
-  return now != u64(before) << 32;
+  Evictions now = Evictions::of<relaxed>(region);
+  if (now.under_way()) pause(), region.yield();
+  return now.under_way() || now.finished() != before;
 }
 
 // Claims [first, end), for which it evicts the kept slabs there.

@@ -8,6 +8,11 @@
 #include "cuda_allocator/detail/size_class.cuh"
 #include "cuda_allocator/detail/warp.cuh"
 
+// A medium class may keep one in so many of the slabs that the heap could hold. Tests lower it.
+#if !defined(CUDA_ALLOCATOR_KEEP_ONE_IN)
+#define CUDA_ALLOCATOR_KEEP_ONE_IN 512
+#endif
+
 namespace cuda_allocator {
 namespace detail {
 
@@ -52,18 +57,35 @@ CUDA_ALLOCATOR_FN u32 most_rows(Region region, SizeClass size) {
   return size.is_small() ? region.groups() : larger(quotient(region.groups(), size.slab_pages()), 1u);
 }
 
-// The row for `peers` lanes of this warp. Many peers suggest that other warps want the same class. They share
-// their row with no more warps than together ask for half a page, and a multiprocessor's first warps still use
-// its home row.
-CUDA_ALLOCATOR_FN u32 row_for(Region region, SizeClass size, u32 peers) {
-  constexpr u32 MANY_SMALL = 8, MANY_MEDIUM = 4;
-  constexpr u32 MOST_SHARING_SHIFT = 4, HALF_PAGE_SHIFT = 11, MEDIUM_SHARING_SHIFT = 3;
+// The logarithm of how many warps share a row, if each asks for `units`. Together they ask for at most half a page.
+CUDA_ALLOCATOR_FN u32 sharing_shift(u32 units) {
+  constexpr u32 MOST_SHIFT = 4, HALF_PAGE_SHIFT = 11;
   static_assert(PAGE_UNITS == 2 << HALF_PAGE_SHIFT);
-  u32 row = multiprocessor(), rows = home_rows(region, size);
-  if (peers >= (size.is_small() ? MANY_SMALL : MANY_MEDIUM)) {
-    u32 shift = smaller(saturating_sub(HALF_PAGE_SHIFT, highest(peers * size.units - 1) + 1), MOST_SHARING_SHIFT);
-    row += region.multiprocessors * (warp_in_multiprocessor() >> (size.is_small() ? shift : MEDIUM_SHARING_SHIFT));
-    rows = most_rows(region, size);
+  return smaller(saturating_sub(HALF_PAGE_SHIFT, highest(units - 1) + 1), MOST_SHIFT);
+}
+
+// The home rows that a small grid may use. Their slabs could take a tenth of the heap.
+CUDA_ALLOCATOR_FN u32 small_grids_rows(Region region) {
+  return smaller(recomputed(region.pages) / 1024, region.multiprocessors);
+}
+
+// The row for `peers` lanes of this warp, which is mostly its multiprocessor's home row. There are two exceptions.
+//
+// Many peers suggest that other warps want the same class, so all but a multiprocessor's first warps use further rows.
+// A small grid borrows the rows of idle multiprocessors. Its blocks then fit in kept slabs, which is twice as fast.
+CUDA_ALLOCATOR_FN u32 row_for(Region region, SizeClass size, u32 peers) {
+  constexpr u32 MANY_SMALL = 8, MANY_MEDIUM = 4, MEDIUM_SHARING_SHIFT = 3;
+  // A few peers always count as so many, so that chance does not send a warp to another row.
+  constexpr u32 FEW = 4;
+  bool are_many = peers >= (size.is_small() ? MANY_SMALL : MANY_MEDIUM);
+  u32 row = multiprocessor(), rows = are_many ? most_rows(region, size) : home_rows(region, size);
+  if (u32 borrowed = small_grids_rows(region); blocks_in_grid() < borrowed) {
+    u32 shift = sharing_shift((are_many ? peers : FEW) * size.units);
+    row = block_in_grid() + u32(blocks_in_grid()) * (warp_in_block() >> shift);
+    if (!are_many) rows = smaller(rows, borrowed);
+  } else if (are_many) {
+    u32 shift = size.is_small() ? sharing_shift(peers * size.units) : MEDIUM_SHARING_SHIFT;
+    row += region.multiprocessors * (warp_in_multiprocessor() >> shift);
   }
   return row < rows ? row : modulo(row, rows);
 }
@@ -94,8 +116,16 @@ CUDA_ALLOCATOR_FN bool opens_extra_slab(Region region, SizeClass size, u32 peers
 // Whether a slab that is opened for this hint is young, and so stays open when it empties. Without that, a
 // few threads would open a slab for almost every call, and be three to ten times as slow. In a small heap, a whole warp
 // that wants one class has twice the home rows.
-CUDA_ALLOCATOR_FN bool keeps_its_slab(Region region, SizeClass size, u32 row) {
-  return size.is_small() && row < smaller(region.multiprocessors, 2 * home_rows(region, size));
+//
+// A kept slab of several pages lies at the top, apart from the others of its class, which can cost the heap a slab's room.
+// So a medium class keeps one only where the last has closed too early, the heap has 512 slabs' worth for the row, and the
+// grid has at most a block for each multiprocessor.
+// A larger grid hides its openings, and keeping for it would only shorten an aged heap's longest run.
+CUDA_ALLOCATOR_FN bool keeps_its_slab(Region region, SizeClass size, u32 row, bool hint_was_stale) {
+  if (row >= region.multiprocessors) return false;
+  if (size.is_small()) return row < 2 * home_rows(region, size);
+  if (!hint_was_stale || blocks_in_grid() > region.multiprocessors) return false;
+  return (row + 1) * size.slab_pages() <= region.pages / CUDA_ALLOCATOR_KEEP_ONE_IN;
 }
 
 }  // namespace detail

@@ -32,7 +32,7 @@ CUDA_ALLOCATOR_FN void return_pages(Region region, u32 page, u32 pages) {
 }
 
 // Returns what lies around a block in the `padded_pages` that were claimed at `page`, and gives its first page.
-CUDA_ALLOCATOR_ONE_COPY u32 trim_padding(Region region, u32 page, LargeBlock block) {
+CUDA_ALLOCATOR_FN u32 trim_padding(Region region, u32 page, LargeBlock block) {
   u32 before = -u32(u64(region.address(page, 0)) / PAGE_BYTES) & block.padding();
   // A loop, so that the code is there once.
 #pragma unroll 1

@@ -77,7 +77,8 @@ struct PageSearch {
   CUDA_ALLOCATOR_FN u32 first_page() const { return buddy().flip(position, length); }
 
   CUDA_ALLOCATOR_FN void evict_victim() {
-    with_parked([&] { return evict(region, victim), 0; }, use, length, at_cursor, position, searches, passes, evicted);
+    with_parked([&] { return evict(region, victim), 0; }, use, length, at_cursor, position, searches, passes, evicted,
+                region.pages);
   }
 
   // If a run at the next position would leave a gap, the search starts again from the kept slab there.
@@ -116,8 +117,8 @@ struct PageSearch {
 
   CUDA_ALLOCATOR_FN void find_next_position() {
     u32 start = at_cursor + length > region.pages ? 0 : at_cursor;
-    if (searches++) start = buddy().scattered_start(start, length, searches - 1);
-    evicted = finished_evictions(region);
+    if (searches++) start = buddy().scattered_start(start, length, searches - 1, use == for_large_block);
+    evicted = Evictions::of<acquire>(region).finished();
     position = with_parked([&] { return find_run(buddy(), start, length, use); }, at_cursor, searches, passes, evicted);
     victim = NO_PAGE;
   }

@@ -31,15 +31,17 @@ struct PageSet {
   static CUDA_ALLOCATOR_FN PageSet with_room(Region region, u32 kind) { return {region, kind}; }
   // The slabs of the class that are worth a visit: those that were nearly full and have drained, and extra ones.
   static CUDA_ALLOCATOR_FN PageSet drained(Region region, u32 kind) { return {region, CLASSES + kind}; }
-  // Every slab that is marked IS_KEPT.
+  // Every slab that is marked IS_KEPT. Its followers are mostly there too, to show that a run may pass over them.
   static CUDA_ALLOCATOR_FN PageSet kept(Region region) { return {region, KEPT_SET}; }
 
   static CUDA_ALLOCATOR_FN u64 bit(u32 index) { return 1ull << index % 64; }
+  static CUDA_ALLOCATOR_FN u64 bits(u32 page, u32 pages) { return low_bits<u64>(pages) << page % 64; }
 
   CUDA_ALLOCATOR_FN Opaque<u64> word(u32 level, u32 index) const { return region.set_word(id, level, index); }
 
-  CUDA_ALLOCATOR_FN void insert(u32 page) const {
-    if (guard(!fetch_or<relaxed>(word(0, page / 64).word, bit(page)))) summarise(0, page / 64);
+  // The pages lie in one group.
+  CUDA_ALLOCATOR_FN void insert(u32 page, u32 pages = 1) const {
+    if (guard(!fetch_or<relaxed>(word(0, page / 64).word, bits(page, pages)))) summarise(0, page / 64);
   }
 
   // Gives the group's word as it was. If the page was its last member, the caller should `prune`.
@@ -52,8 +54,8 @@ struct PageSet {
     return before >> page % 64 & 1;
   }
 
-  // Removes a page without waiting for an answer. The next search prunes the summaries.
-  CUDA_ALLOCATOR_FN void forget(u32 page) const { clear_bits(word(0, page / 64), bit(page)); }
+  // Removes pages of one group without waiting for an answer. The next search prunes the summaries.
+  CUDA_ALLOCATOR_FN void forget(u32 page, u32 pages = 1) const { clear_bits(word(0, page / 64), bits(page, pages)); }
 
   // The result is not `opaque`.
   CUDA_ALLOCATOR_FN bool looks_empty() const {

@@ -8,11 +8,10 @@ namespace cuda_allocator {
 namespace detail {
 
 // Whether a search for a slab's pages might succeed.
-CUDA_ALLOCATOR_ONE_COPY u32 may_have_pages(Region region, u32 length) {
+CUDA_ALLOCATOR_FN u32 may_have_pages(Region region, u32 length) {
   if (region.grows && !cannot_grow_now(region)) return true;
   region = present(region);
-  return !opaque(PageSet::kept(region).looks_empty()) ||
-         u32(opaque(load<relaxed>(&region.control()->evictions.value))) ||
+  return !opaque(PageSet::kept(region).looks_empty()) || Evictions::of<relaxed>(region).under_way() ||
          Buddy{region, top}.may_have_run(ranks_reached(length) - 1);
 }
 
@@ -22,6 +21,11 @@ CUDA_ALLOCATOR_FN bool is_cramped(Region region) {
   constexpr u32 ROOMY_GROUPS = 512;
   return region.groups() < ROOMY_GROUPS && load<relaxed>(Buddy{region, top}.cursor()) >= region.pages &&
          load<relaxed>(PageSet::kept(region).word(PageSet::TOP, 0));
+}
+
+// Pages for a slab that is to be kept, or NO_PAGE. They lie among the other kept slabs, and in one group, as `trim` needs.
+CUDA_ALLOCATOR_FN u32 take_pages_to_keep(Region region, u32 length) {
+  return Buddy{Extent::of(region).applied_to(region), top}.claim_by_strides(length);
 }
 
 // What `take_pages` gives after a wait for the host. A loop within the function would nest too deep for the GPU's 16
@@ -37,7 +41,7 @@ CUDA_ALLOCATOR_ONE_COPY u32 take_pages(Region region, u32 use, u32 length) {
   Parked<2> parked;
   Extent extent = Extent::of(region);
   region = extent.applied_to(region);
-  if (u32 page = end_for(use, length) == top ? Buddy{region, top}.claim_by_strides() : NO_PAGE; page != NO_PAGE)
+  if (u32 page = end_for(use, length) == top ? Buddy{region, top}.claim_by_strides(1) : NO_PAGE; page != NO_PAGE)
     return page;
   bool spares = end_for(use, length) == top && extent.has_plenty() && !is_host_overdue(region);
   parked[seen] = extent.published, parked[wanted] = length;

@@ -34,6 +34,30 @@ struct Reserving {
   CUDA_ALLOCATOR_FN void run() {
     follow_hint();
     if (!regroup(false)) return;
+    Outcome outcome = go_on(region, lanes, same_class, request, hint, large, own);
+    own = outcome.own, request = outcome.request;
+  }
+
+ private:
+  // What `open` leaves in `own.page` when another lane is opening the slab. The lanes then start again.
+  static constexpr u32 HINT_IS_TAKEN = TRY_AGAIN;
+  // The opener is seldom in the same warp, and mostly done within so many looks.
+  static constexpr u32 LOOKS_WITHOUT_YIELD = PATIENCE / 32;
+
+  struct Outcome {
+    Reservation own;
+    Request request;
+  };
+
+  // The steps after the first. It takes values, since a call on `this` would put the first step's state in memory too.
+  CUDA_ALLOCATOR_ONE_COPY Outcome go_on(Region region, u32 lanes, u32 same_class, Request request, u32 hint,
+                                        Parked<1>& large, Reservation own) {
+    Reserving reserving = {region, lanes, same_class, request, hint, large, 0, 0, own};
+    reserving.repeat_steps();
+    return {reserving.own, reserving.request};
+  }
+
+  CUDA_ALLOCATOR_FN void repeat_steps() {
     if (request.size().is_whole_pages()) ask_for_large_block();
     if (!separate_true()) return;  // the loop's guard
 #pragma unroll 1
@@ -45,12 +69,6 @@ struct Reserving {
     } while (opaque(ballot(lanes, is_active())));
   }
 
- private:
-  // What `open` leaves in `own.page` when another lane is opening the slab. The lanes then start again.
-  static constexpr u32 HINT_IS_TAKEN = TRY_AGAIN;
-  // The opener is seldom in the same warp, and mostly done within so many looks.
-  static constexpr u32 LOOKS_WITHOUT_YIELD = PATIENCE / 32;
-
   CUDA_ALLOCATOR_FN bool is_active() const { return same_class; }
   CUDA_ALLOCATOR_FN bool has_given_up() const { return !is_active() && !own.is_granted(); }
   CUDA_ALLOCATOR_FN bool leads() const { return is_active() && rank_in(own.peers) == 0; }
@@ -61,7 +79,7 @@ struct Reserving {
   template <class Call>
   CUDA_ALLOCATOR_FN u32 parked(Call call) {
     return with_parked(call, lanes, same_class, request.packed, hint, looks, rounds, own.page, own.grant.packed,
-                       region.grows, own.peers);
+                       region.grows, own.peers, region.pages);
   }
 
   // Lets out the lanes that have a slot or give up. False if none is left.
@@ -98,6 +116,7 @@ struct Reserving {
     bool searches = is_active() && !awaits_opener() && !request.is_large() &&
                     (request.has(Request::LAST_RESORT) || !PageSet::drained(region, request.kind()).looks_empty());
     State after = give_back();
+    if (own.has_missed_its_slab()) request.set(Request::HINT_WAS_STALE);
     // These trips through memory are made side by side, and serve the later steps too.
     bool has_work = opaque(ballot(lanes, searches || must_settle(after)));
     same_class = opaque(same_class), request.packed = opaque(request.packed), hint = opaque(hint);
@@ -156,6 +175,13 @@ struct Reserving {
   // Peers that fill a slab have no use for the hint.
   CUDA_ALLOCATOR_FN bool shares_its_slab() const { return wanted() < request.size().slab_slots() && is_patient(); }
 
+  CUDA_ALLOCATOR_FN bool opens_for_hint() const { return shares_its_slab() && !request.has(Request::OPENS_EXTRA_SLAB); }
+
+  CUDA_ALLOCATOR_FN bool opens_young_slab() const {
+    return opens_for_hint() &&
+           keeps_its_slab(region, request.size(), request.row(), request.has(Request::HINT_WAS_STALE));
+  }
+
   // Whether this lane opens a slab. If it takes the hint, it waits for no other until `finish_slab`.
   CUDA_ALLOCATOR_FN bool begin_slab() {
     // Lanes that will fail should not queue at the hint to learn it.
@@ -173,6 +199,14 @@ struct Reserving {
     bool is_one_page_slab = !request.is_large() && request.size().slab_pages() == 1;
     u32 page = is_one_page_slab ? Buddy::claim_at_top_cursor(region) : NO_PAGE;
     if (!guard(page == NO_PAGE)) return page;
+    if (!is_one_page_slab && request.has(Request::HINT_WAS_STALE)) {
+      if (opaque(opens_young_slab()))
+        page = parked([&] { return take_pages_to_keep(region, request.size().slab_pages()); });
+      if (opaque(page != NO_PAGE)) return page;
+      // At the bottom a kept slab would be evicted by the next run, which makes bursts up to four times as slow.
+      request.clear(Request::HINT_WAS_STALE);
+    }
+    if (!separate_true()) return page;  // the guard of the loops below
     u32 use = request.is_large() ? for_large_block : for_slab;
     u32 length = request.is_large() ? LargeBlock{large[0]}.padded_pages() : request.size().slab_pages();
     page = opaque(parked([&] { return take_pages(region, use, length); }));
@@ -187,11 +221,10 @@ struct Reserving {
   }
 
   CUDA_ALLOCATOR_FN void finish_slab() {
-    bool is_extra = request.has(Request::OPENS_EXTRA_SLAB), for_hint = shares_its_slab() && !is_extra;
-    request.clear(Request::OPENS_EXTRA_SLAB);
+    bool is_extra = request.has(Request::OPENS_EXTRA_SLAB), for_hint = opens_for_hint();
     if (own.page < TRY_AGAIN) {
       SizeClass size = request.size();
-      u64 flag = !for_hint ? 0 : keeps_its_slab(region, size, request.row()) ? State::IS_YOUNG : State::IS_UNLISTED;
+      u64 flag = opens_young_slab() ? State::IS_YOUNG : for_hint ? State::IS_UNLISTED : 0;
       State empty = {State::shape(request.kind(), size.slab_slots()) | flag};
       own.grant = Grant::of(empty, request.kind(), wanted());
       open_slab(region, own.page, size.slab_pages(), {empty.bits + State::reservation(wanted())});
@@ -205,6 +238,7 @@ struct Reserving {
     // The listing has been answered by now. A fence would make that formal, and slow a burst of openings by a tenth. It
     // could only spare a null to a lane that races for the heap's last slots.
     if (for_hint || is_extra) increase(request.opening(region), -1u);
+    request.clear(Request::OPENS_EXTRA_SLAB);
   }
 
   CUDA_ALLOCATOR_FN void try_again() {

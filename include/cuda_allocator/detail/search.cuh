@@ -19,6 +19,7 @@ struct Request {
     PICKS_ALONE = 1 << 8,        // its search has found room, so there may be a slab for every lane
     LAST_RESORT = 1 << 9,        // there are no pages for a new slab
     OPENS_EXTRA_SLAB = 1 << 10,  // it is opening a slab beside the lane that holds the hint
+    HINT_WAS_STALE = 1 << 11,    // the hinted slab had closed, so keeping it would have spared an opening
   };
   static constexpr u32 WAITS_SHIFT = 12, MOST_WAITS = 15;
 
@@ -59,7 +60,7 @@ constexpr u32 WORTH_SHARING = 8;
 constexpr u32 SEARCH_EXHAUSTED = NO_PAGE - 1;
 
 // A slab to try after so many fruitless `rounds`, or NO_PAGE if this round has none, or SEARCH_EXHAUSTED.
-CUDA_ALLOCATOR_ONE_COPY u32 pick_slab(Region region, Request request, u32 rounds) {
+CUDA_ALLOCATOR_FN u32 pick_slab(Region region, Request request, u32 rounds) {
   bool is_last_resort = request.has(Request::LAST_RESORT);
   if (rounds >= (is_last_resort ? MOST_ROUNDS : MOST_PICKS)) return SEARCH_EXHAUSTED;
   // Another lane may have taken the last pages for a slab that it has not listed yet. The counter is read before

@@ -37,6 +37,8 @@ CUDA_ALLOCATOR_FN bool close(Region region, u32 page, State empty, u32 left) {
     PageSet::with_room(region, empty.kind()).forget(page);
     if (left < empty.slots()) listed = PageSet::drained(region, empty.kind()).start_removal(page);
     pages = SizeClass::of_kind(empty.kind()).slab_pages();
+    // Each stale listing would cost a search an eviction.
+    if (pages > 1) PageSet::kept(region).forget(page, pages);
 #pragma unroll 1
     for (u32 distance = pages - 1; distance; distance--) {
       increase(region.state(page + distance), -follower_state(distance));
@@ -114,7 +116,7 @@ CUDA_ALLOCATOR_FN void settle(Region region, u32 page, State after, u32 left) {
   }
   if (!after.is_slab()) return;
   acquire_deferred();
-  if (is_kept) PageSet::kept(region).insert(page);
+  if (is_kept) PageSet::kept(region).insert(page, SizeClass::of_kind(after.kind()).slab_pages());
   list(region, page, after, left);
 }
 

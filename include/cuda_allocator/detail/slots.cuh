@@ -54,6 +54,9 @@ struct Reservation {
 
   CUDA_ALLOCATOR_FN bool is_granted() const { return rank_in(peers) < grant.granted(); }
 
+  // Whether the page was no longer a slab of the class.
+  CUDA_ALLOCATOR_FN bool has_missed_its_slab() const { return page != NO_PAGE && !grant.packed; }
+
   // The slots that were reserved in vain, for the one lane that must give them back.
   CUDA_ALLOCATOR_FN u32 excess() const {
     return page != NO_PAGE && rank_in(peers) == grant.granted() ? count_ones(peers) - grant.granted() : 0;

@@ -66,9 +66,7 @@ CUDA_ALLOCATOR_FN void store(u64* word, u64 value) {
 }
 
 // A `fenced` update for which the memory system sends no answer.
-CUDA_ALLOCATOR_FN void add_fenced(u64* word, u64 amount) {
-  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
-}
+CUDA_ALLOCATOR_FN void add_fenced(u64* word, u64 amount) { increase(word, amount); }
 #else
 template <Order order>
 void store(u64* word, u64 value) {

@@ -15,7 +15,7 @@
 //   in any loop within a loop that yields
 //
 // They are in vain in a kernel that may recurse, with -rdc, and before compute 9.0. For later GPUs, nvcc 13.0 arranges the
-// loops so that only some work. The common paths are then inlined instead, and yield less that way.
+// loops so that only some work. The first tries are then inlined instead, and yield less that way.
 #pragma once
 
 #include "cuda_allocator/detail/atomics.cuh"
@@ -27,7 +27,7 @@
 // Only C linkage gives a name that sorts last.
 #define CUDA_ALLOCATOR_LEAF extern "C" __device__ __noinline__ inline
 // For code of which a kernel should have one copy. The leaves see to that already.
-#define CUDA_ALLOCATOR_ONE_COPY CUDA_ALLOCATOR_FN
+#define CUDA_ALLOCATOR_ONE_COPY static CUDA_ALLOCATOR_FN
 #else
 #define CUDA_ALLOCATOR_HAS_LEAVES 0
 #define CUDA_ALLOCATOR_LEAF CUDA_ALLOCATOR_FN

@@ -55,6 +55,30 @@ fn survivors_keep_their_contents_and_the_holes_are_filled_again() -> Result<()> 
     Ok(())
 }
 
+/// A few threads that come back to medium sizes leave empty slabs of several pages open, beside the survivors.
+#[test]
+#[ignore = "needs a GPU"]
+fn kept_slabs_of_several_pages_go_back_too() -> Result<()> {
+    let rig = Rig::new()?;
+    let mut heap = rig.growing_heap()?;
+    let sizes: Vec<u32> = (0..300).map(|index| 8200 + index * 7919 % 100_000).collect();
+    let mut blocks = vec![0; sizes.len()];
+    for keep in [100, 30, 150] {
+        for keep in [0, 0, 0, 0, keep] {
+            assert_eq!(rig.allocate(&heap, &mut blocks, &sizes)?, 0);
+            rig.release(&heap, &mut blocks, keep)?;
+        }
+        let before = heap.stats()?;
+        assert!(heap.trim()? > 0);
+        let after = heap.stats()?;
+        assert_eq!((after.blocks, after.in_use), (before.blocks, before.in_use));
+        assert!(after.size <= (2 * after.blocks + 6) * 4 * MIB as u64, "{after}");
+    }
+    rig.release(&heap, &mut blocks, 0)?;
+    assert_empty(&heap);
+    Ok(())
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn it_works_at_the_limit_and_makes_room_for_a_block_that_fits_no_hole() -> Result<()> {

@@ -51,7 +51,8 @@ class GrowingHeap : public TestHeap {
     std::vector<bool> is_used(region.groups());
     for (u32 page = 0; page < region.pages; page++) {
       State state = {region.page(page)->state};
-      u32 pages = state.kind() == LARGE ? state.pages() : state.count() > 0;
+      u32 pages = state.kind() == LARGE ? state.pages() : state.kind() != FOLLOWER && state.count() > 0;
+      if (pages && state.is_slab()) pages = SizeClass::of_kind(state.kind()).slab_pages();
       for (u32 distance = 0; distance < pages; distance++) is_used[(page + distance) / GROUP_PAGES] = true;
     }
     for (u32 group = 1; group < region.groups(); group++) {

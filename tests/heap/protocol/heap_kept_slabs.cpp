@@ -75,7 +75,39 @@ static void stale_listings_leave_a_huge_block_its_length() {
   REQUIRE(!heap.malloc(16) && PageSet::kept(test.region).looks_empty() && test.state_of(block).bits == state);
 }
 
+// Each warp's blocks fit in a slab, and those of a multiprocessor do not.
+static void a_small_grid_opens_no_slab_twice() {
+  constexpr u32 MULTIPROCESSORS = 16, BLOCKS = 2, WARPS = 16, WIDTH = 3;
+  TestHeap test(1024 * MULTIPROCESSORS, FULL_PRECISION, MULTIPROCESSORS);
+  u32 usual = std::exchange(simulation::multiprocessors, BLOCKS);
+  std::vector<void*> blocks(32 * WARPS);
+  for (u32 round = 0; round < 3; round++) {
+    simulation::run(round, WARPS, WIDTH, [&](u32 thread) { REQUIRE(blocks[thread] = test.heap().malloc(8192)); });
+    simulation::run(round, WARPS, WIDTH, [&](u32 thread) { test.heap().free(blocks[thread]); });
+    REQUIRE(test.validate() == 0 && test.free_pages() == test.region.pages - WARPS);
+    REQUIRE(test.region.control()->cursors[top].value == WARPS);
+  }
+  simulation::multiprocessors = usual;
+}
+
+// A slab that closes takes the top cursor back, to where thousands of pages are in use.
+static void an_opening_skips_full_groups() {
+  TestHeap test(4000, FULL_PRECISION);
+  Heap heap = test.heap();
+  std::vector<void*> halves(2 * 3000);
+  for (void*& half : halves) half = heap.malloc(PAGE_BYTES / 2);
+  heap.free(halves[0]), heap.free(halves[1]);
+  REQUIRE(heap.malloc(16));
+  u32 atomics = 0;
+  simulation::run(
+      0, 1, 1, [&](u32) { REQUIRE(test.page_of(heap.malloc(32)) >= 1000 - GROUP_PAGES); },
+      [&] { return atomics++, 0; });
+  REQUIRE(atomics < 80);
+}
+
 int main() {
+  a_small_grid_opens_no_slab_twice();
+  an_opening_skips_full_groups();
   a_block_grows_in_place_over_kept_slabs();
   a_long_slab_leaves_kept_slabs_alone_while_there_is_room();
   stale_listings_leave_a_huge_block_its_length();

@@ -108,7 +108,7 @@ static void lost_searches_start_again_at_every_candidate(u32 seed) {
     FreeRuns{test.region}.mark_lacking(group, has_run ? LENGTH : 0);
   }
   simulation::run(seed, 100, WARP_LANES, [&](u32) {
-    u32 start = Buddy{test.region, bottom}.scattered_start(random() % test.region.pages, LENGTH, LOST);
+    u32 start = Buddy{test.region, bottom}.scattered_start(random() % test.region.pages, LENGTH, LOST, false);
     starts.insert(start);
   });
   REQUIRE(starts == candidates);

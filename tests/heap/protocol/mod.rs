@@ -24,6 +24,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "heap_kept_slabs.cpp",
     "heap_local.cpp",
     "heap_local_warps.cpp",
+    "heap_long_slabs.cpp",
     "heap_ordering.cpp",
     "heap_reuse.cpp",
     "heap_scheduled.cpp",
@@ -52,6 +53,8 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "watched_warp.h"
 );
 const CHECKED: &str = "-DCUDA_ALLOCATOR_CHECKED";
+/// Even the smallest heaps then keep slabs of several pages.
+const KEEPS_LONG_SLABS: &str = "-DCUDA_ALLOCATOR_KEEP_ONE_IN=1";
 const SANITIZED: &str = "-fsanitize=address,undefined";
 
 fn build_and_run(program: &str, flags: &[&str], arguments: &[&str]) {
@@ -91,6 +94,10 @@ tests! {
     chunks_in_checked_mode: "heap_chunks.cpp", [CHECKED], ["150", "40"];
     chunks_under_thread_sanitizer: "heap_chunks.cpp", ["-fsanitize=thread", "-DLANES_ARE_THREADS"], ["0", "12"];
     kept_slabs: "heap_kept_slabs.cpp", [], [];
+    long_kept_slabs: "heap_long_slabs.cpp", [], [];
+    long_kept_slabs_under_a_seeded_scheduler: "heap_scheduled.cpp", [KEEPS_LONG_SLABS], ["4000", "1000"];
+    long_kept_slabs_under_thread_sanitizer: "heap_threads.cpp", ["-fsanitize=thread", KEEPS_LONG_SLABS], ["10000"];
+    long_kept_slabs_in_a_heap_that_grows: "heap_growth.cpp", [KEEPS_LONG_SLABS], ["300", "100"];
     reuse_of_slabs: "heap_reuse.cpp", [], [];
     damaged_metadata: "heap_damage.cpp", [], [];
     copies_by_any_number_of_lanes: "heap_copies.cpp", [SANITIZED], [];

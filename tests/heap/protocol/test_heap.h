@@ -71,6 +71,7 @@ class TestHeap {
     u32 longest = 0;
     for (u32 page = 0, run = 0; page < region.pages; page++) {
       State state = {region.page(page)->state};
+      if (state.kind() == FOLLOWER) state = {region.page(page - state.pages())->state};
       run = in_set(FREE_SET, page) || (state.is_slab() && state.count() == 0) ? run + 1 : 0;
       longest = std::max(longest, run);
     }
@@ -101,7 +102,8 @@ class TestHeap {
       SizeClass size = SizeClass::of_kind(state.kind());
       u32 slots = large ? 1 : size.slab_slots(), pages = large ? state.pages() : size.slab_pages();
       bool kept = !large && state.bits & State::IS_KEPT;
-      REQUIRE(kept ? in_set(KEPT_SET, page) && state.bits & State::IS_YOUNG && pages == 1 : state.count() > 0);
+      REQUIRE(kept ? in_set(KEPT_SET, page) && state.bits & State::IS_YOUNG : state.count() > 0);
+      REQUIRE(large || !(state.bits & State::IS_YOUNG) || page % GROUP_PAGES + pages <= GROUP_PAGES);
       REQUIRE(state.count() == taken(page, slots) && state.count() == taken(page, PAGE_UNITS));
       REQUIRE(large || state.slots() == slots);
       REQUIRE(state.count() == slots || in_set(state.kind(), page));

@@ -200,7 +200,9 @@ fn check_first_page(span: &Span, page: &PageDigest) -> Result<(), Fault> {
         Err("its free slots cannot be found")
     } else if kept && !page.is(IN_KEPT_SET) {
         Err("it is kept, but cannot be found to be taken back")
-    } else if span.live == 0 && !(kept && span.pages == 1) {
+    } else if kept && span.page % GROUP_PAGES + span.pages > GROUP_PAGES {
+        Err("it is kept, but lies in two groups")
+    } else if span.live == 0 && !kept {
         Err("it is empty, but was not returned to the free pages")
     } else {
         Ok(())

@@ -49,6 +49,18 @@ impl Sample {
         sample
     }
 
+    /// Puts an empty kept slab of three pages in the place of free ones.
+    fn keep_long_slab(&mut self, first: usize) {
+        *self.page(first) = Page::with_blocks(Some(LONG), 16, &[]);
+        self.page(first).state |= State::IS_KEPT | State::IS_YOUNG;
+        (*self.page(first + 1), *self.page(first + 2)) = (Page::follower(1), Page::follower(2));
+        for page in first..first + 3 {
+            self.groups[page / GROUP_PAGES].sets[0][FREE_SET] &= !(1 << (page % GROUP_PAGES));
+        }
+        self.insert(KEPT_SET, first);
+        self.insert(LONG.into(), first);
+    }
+
     fn page(&mut self, page: usize) -> &mut Page {
         &mut self.groups[page / GROUP_PAGES].pages[page % GROUP_PAGES]
     }
@@ -92,6 +104,13 @@ fn statistics_and_the_snapshot_account_for_every_page() {
 }
 
 #[test]
+fn a_kept_slab_of_several_pages_counts_as_free() {
+    let mut sample = Sample::new();
+    sample.keep_long_slab(61);
+    assert_eq!(sample.stats(), Sample::new().stats());
+}
+
+#[test]
 fn stale_advice_is_no_damage() {
     let mut sample = Sample::new();
     for (set, page) in [(KEPT_SET, 70), (KEPT_SET, 0), (KEPT_SET, 9), (SMALL.into(), 3), (LONG.into(), 10)] {
@@ -108,7 +127,7 @@ fn stale_advice_is_no_damage() {
 #[test]
 fn damage_is_reported_with_its_page() {
     type Damage = fn(&mut Sample);
-    let damages: [(u64, &str, Damage); 28] = [
+    let damages: [(u64, &str, Damage); 29] = [
         (0, "taking back", |heap| heap.control.evictions.value = 1),
         (77, "in vain", |heap| heap.control.damaged_page.value = 78),
         (0, "opening", |heap| heap.control.opening[191] = 1),
@@ -134,6 +153,7 @@ fn damage_is_reported_with_its_page() {
         (5, "free slots", |heap| heap.groups[0].sets[0][usize::from(MEDIUM)] = 0),
         (9, "taken back", |heap| heap.page(9).state |= State::IS_KEPT),
         (5, "not returned", |heap| heap.page(5).state &= !State::IS_KEPT),
+        (62, "two groups", |heap| heap.keep_long_slab(62)),
         (0, "runs past", |heap| *heap.page(0) = Page::with_blocks(None, 141, &[0])),
         (140, "not blank", |heap| heap.insert(FREE_SET, 140)),
         (191, "not blank", |heap| heap.page(191).taken[0] = 1),
