@@ -76,11 +76,11 @@ CUDA_ALLOCATOR_FN u32 small_grids_rows(Region region) {
 CUDA_ALLOCATOR_FN u32 row_for(Region region, SizeClass size, u32 peers) {
   constexpr u32 MANY_SMALL = 8, MANY_MEDIUM = 4, MEDIUM_SHARING_SHIFT = 3;
   // A few peers always count as so many, so that chance does not send a warp to another row.
-  constexpr u32 FEW = 4;
+  constexpr u32 FEW_PEERS = 4;
   bool are_many = peers >= (size.is_small() ? MANY_SMALL : MANY_MEDIUM);
   u32 row = multiprocessor(), rows = are_many ? most_rows(region, size) : home_rows(region, size);
   if (u32 borrowed = small_grids_rows(region); blocks_in_grid() < borrowed) {
-    u32 shift = sharing_shift((are_many ? peers : FEW) * size.units);
+    u32 shift = sharing_shift((are_many ? peers : FEW_PEERS) * size.units);
     row = block_in_grid() + u32(blocks_in_grid()) * (warp_in_block() >> shift);
     if (!are_many) rows = smaller(rows, borrowed);
   } else if (are_many) {
