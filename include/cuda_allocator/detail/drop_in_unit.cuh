@@ -22,7 +22,7 @@ static void* find_unit_link() {
   return nullptr;
 }
 
-// The heap's calls take about 130 bytes more stack than CUDA's `malloc`, and 2.5 KiB in all under -G.
+// The heap's calls take about 210 bytes more stack than CUDA's `malloc`, and 2.5 KiB in all under -G.
 #if defined(__CUDACC_DEBUG__)
 constexpr size_t EXTRA_STACK = 3072;
 #else

@@ -1,6 +1,6 @@
 // Getting the pages of kept slabs back.
 //
-// An empty slab that is kept counts as a free page. It is evicted when nothing else would serve, and also
+// An empty slab that is kept counts as free pages. It is evicted when nothing else would serve, and also
 // when it is in the way of a run, so that an emptied heap packs runs as tightly as a new one.
 #pragma once
 

@@ -8,7 +8,7 @@
 #include "cuda_allocator/detail/size_class.cuh"
 #include "cuda_allocator/detail/warp.cuh"
 
-// A medium class may keep one in so many of the slabs that the heap could hold. Tests lower it.
+// A medium class may keep one in so many of the slabs that the heap's nominal size could hold. Tests lower it.
 #if !defined(CUDA_ALLOCATOR_KEEP_ONE_IN)
 #define CUDA_ALLOCATOR_KEEP_ONE_IN 512
 #endif
@@ -64,25 +64,30 @@ CUDA_ALLOCATOR_FN u32 sharing_shift(u32 units) {
   return smaller(saturating_sub(HALF_PAGE_SHIFT, highest(units - 1) + 1), MOST_SHIFT);
 }
 
-// The home rows that a small grid may use. Their slabs could take a tenth of the heap.
-CUDA_ALLOCATOR_FN u32 small_grids_rows(Region region) {
+// The home rows that a grid of fewer thread blocks may borrow. Their slabs could take a tenth of the heap.
+CUDA_ALLOCATOR_FN u32 borrowable_rows(Region region) {
   return smaller(recomputed(region.pages) / 1024, region.multiprocessors);
 }
 
 // The row for `peers` lanes of this warp, which is mostly its multiprocessor's home row. There are two exceptions.
 //
 // Many peers suggest that other warps want the same class, so all but a multiprocessor's first warps use further rows.
-// A small grid borrows the rows of idle multiprocessors. Its blocks then fit in kept slabs, which is twice as fast.
+// In a small grid, all but a thread block's first warps borrow other home rows. Its blocks then fit in kept slabs, which is
+// twice as fast. Those rows follow from the multiprocessor too, so that small grids which run at once stay apart.
 CUDA_ALLOCATOR_FN u32 row_for(Region region, SizeClass size, u32 peers) {
   constexpr u32 MANY_SMALL = 8, MANY_MEDIUM = 4, MEDIUM_SHARING_SHIFT = 3;
   // A few peers always count as so many, so that chance does not send a warp to another row.
   constexpr u32 FEW_PEERS = 4;
+  // A prime, so that a thread block's warps do not come round to the same rows.
+  constexpr u32 BORROWING_STEP = 173;
   bool are_many = peers >= (size.is_small() ? MANY_SMALL : MANY_MEDIUM);
   u32 row = multiprocessor(), rows = are_many ? most_rows(region, size) : home_rows(region, size);
-  if (u32 borrowed = small_grids_rows(region); blocks_in_grid() < borrowed) {
-    u32 shift = sharing_shift((are_many ? peers : FEW_PEERS) * size.units);
-    row = block_in_grid() + u32(blocks_in_grid()) * (warp_in_block() >> shift);
-    if (!are_many) rows = smaller(rows, borrowed);
+  if (u32 borrowable = borrowable_rows(region); blocks_in_grid() < borrowable) {
+    u32 steps = warp_in_block() >> sharing_shift((are_many ? peers : FEW_PEERS) * size.units);
+    // Many peers would overflow a slab that they shared, so they borrow only while most rows are unused.
+    bool borrows = steps && (!are_many || 4 * steps * u32(blocks_in_grid()) < borrowable);
+    row += steps * (borrows ? BORROWING_STEP : region.multiprocessors);
+    if (borrows) rows = smaller(rows, borrowable);
   } else if (are_many) {
     u32 shift = size.is_small() ? sharing_shift(peers * size.units) : MEDIUM_SHARING_SHIFT;
     row += region.multiprocessors * (warp_in_multiprocessor() >> shift);
@@ -118,9 +123,8 @@ CUDA_ALLOCATOR_FN bool opens_extra_slab(Region region, SizeClass size, u32 peers
 // that wants one class has twice the home rows.
 //
 // A kept slab of several pages lies at the top, apart from the others of its class, which can cost the heap a slab's room.
-// So a medium class keeps one only where the last has closed too early, the heap has 512 slabs' worth for the row, and the
-// grid has at most a block for each multiprocessor.
-// A larger grid hides its openings, and keeping for it would only shorten an aged heap's longest run.
+// So a medium class keeps one only where the last has closed too early, and for few rows. A grid with more thread blocks
+// than multiprocessors hides its openings, and keeping for it would only shorten an aged heap's longest run.
 CUDA_ALLOCATOR_FN bool keeps_its_slab(Region region, SizeClass size, u32 row, bool hint_was_stale) {
   if (row >= region.multiprocessors) return false;
   if (size.is_small()) return row < 2 * home_rows(region, size);

@@ -8,7 +8,7 @@ namespace detail {
 
 enum Use : u32 { for_large_block, for_slab };
 
-// A slab of several pages comes from the bottom. Among the kept slabs at the top, a few such would slow every opening.
+// A search for several pages starts at the bottom. Among the kept slabs at the top, a few such would slow every opening.
 CUDA_ALLOCATOR_FN End end_for(u32 use, u32 length) { return use == for_slab && length == 1 ? top : bottom; }
 
 // A search loses a run only to a thread that is claiming one, but two long runs can defeat each other.

@@ -24,7 +24,9 @@ CUDA_ALLOCATOR_FN bool is_cramped(Region region) {
 }
 
 // Pages for a slab that is to be kept, or NO_PAGE. They lie among the other kept slabs, and in one group, as `trim` needs.
+// Such slabs leave gaps at the ends of groups, and stay where they are when they fill, so they keep to the top eighth.
 CUDA_ALLOCATOR_FN u32 take_pages_to_keep(Region region, u32 length) {
+  if (load<relaxed>(Buddy{region, top}.cursor()) > region.pages / 8) return NO_PAGE;
   return Buddy{Extent::of(region).applied_to(region), top}.claim_by_strides(length);
 }
 

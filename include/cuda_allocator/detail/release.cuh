@@ -55,12 +55,10 @@ CUDA_ALLOCATOR_FN u32 free_block(Region region, void* block) {
   if (bits) clear_fenced(&region.page(page)->taken[word], bits);
   State after = {before.bits - freed};
   if (is_in_chunk) after = finish_free_in_chunk(region, ChunkClass::of_kind(packed & 0xff), page, unit);
-  if ((is_in_chunk || lane() == leader) && is_unsettled_by_free(after, freed)) {
-    auto settles = [&] { return settle_page(region, opaque(page), {opaque(after.bits)}, freed), 0; };
-    CUDA_ALLOCATOR_HAS_LEAVES ? with_parked(settles, lanes) : settles();
-  }
-  // Lanes that left one by one would make their next calls alone. In the inlined build they have yielded anyway.
-  if (CUDA_ALLOCATOR_HAS_LEAVES) converge(lanes);
+  if ((is_in_chunk || lane() == leader) && is_unsettled_by_free(after, freed))
+    with_parked([&] { return settle_page(region, opaque(page), {opaque(after.bits)}, freed), 0; }, lanes);
+  // A lane that left before its leader had listed the slab could not find its own slot again, and would call alone.
+  converge(lanes);
   return 0;
 }
 

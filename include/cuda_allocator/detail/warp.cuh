@@ -36,11 +36,8 @@ CUDA_ALLOCATOR_REGISTER(warp_in_multiprocessor, "warpid")
 CUDA_ALLOCATOR_REGISTER(clock_now, "clock")
 #undef CUDA_ALLOCATOR_REGISTER
 
-// Worked out ahead, these would cost the caller registers. Only a small grid's block numbers fit in the result.
+// Worked out ahead, these would cost the caller registers.
 CUDA_ALLOCATOR_FN u64 blocks_in_grid() { return u64(gridDim.x) * (recomputed(gridDim.y) * gridDim.z); }
-CUDA_ALLOCATOR_FN u32 block_in_grid() {
-  return (recomputed(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-}
 CUDA_ALLOCATOR_FN u32 warp_in_block() {
   return ((recomputed(threadIdx.z) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) / 32;
 }
@@ -91,8 +88,7 @@ inline u32 lanes_below() { return 0; }
 inline u32 multiprocessor() { return std::hash<std::thread::id>()(std::this_thread::get_id()) % 127; }
 inline u32 warp_in_multiprocessor() { return 0; }
 inline u64 blocks_in_grid() { return 1; }
-inline u32 block_in_grid() { return 0; }
-inline u32 warp_in_block() { return multiprocessor() % 32; }
+inline u32 warp_in_block() { return 0; }
 inline u32 clock_now() {
   static thread_local u32 calls;
   return calls++;

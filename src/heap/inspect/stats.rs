@@ -22,7 +22,7 @@ pub struct HeapStats {
     /// In live blocks, each at its usable size.
     pub in_use: u64,
     /// In free pages, which serve any size, in free slots, which serve only their class, and in free cells of
-    /// chunks, which serve only Rust's `GlobalHeap`. A slab that stayed open when it emptied counts as a free page.
+    /// chunks, which serve only Rust's `GlobalHeap`. A slab that stayed open when it emptied counts as free pages.
     pub free: u64,
     /// The largest block that `malloc` can give now, without growing.
     pub largest_free: u64,

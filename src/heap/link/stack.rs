@@ -17,7 +17,7 @@ const LEVELS_BY_POINTER: usize = 16;
 const LARGE_FRAMES: usize = 8;
 
 /// What the heap's calls take together where they are uncounted.
-const HEAP_CALL_BYTES: usize = 640;
+pub(super) const HEAP_CALL_BYTES: usize = 704;
 const REPORT_BYTES: usize = 64;
 /// What a function saves of its caller's registers is known only to the driver. It grows with the code, up to about this.
 const MOST_SAVED_BYTES: usize = 320;

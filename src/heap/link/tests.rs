@@ -8,8 +8,11 @@ use std::{fs, process::Command};
 use proptest::prelude::*;
 
 use super::{
+    call_graph::CallGraph,
     lockstep::reliance,
     merge::{Calls, merge},
+    stack::HEAP_CALL_BYTES,
+    syntax::Module,
     threads::thread,
 };
 
@@ -103,6 +106,63 @@ fn nvccs_ptx_links() {
         let nvcc = format!("nvcc -x cu -std=c++17 -arch=compute_75 -ptx {option}");
         let ptx = output_of(&nvcc, include_str!("../../../tests/heap/unchanged.cu")).unwrap();
         assert_links(&String::from_utf8(ptx).unwrap());
+    }
+}
+
+/// Such a module has the header's functions too, under their own names.
+#[test]
+#[ignore = "needs nvcc"]
+fn ptx_that_includes_the_header_links() {
+    const SOURCE: &str = "#include <cuda_allocator.cuh>
+        __global__ void both(cuda_allocator::Heap heap, void** blocks, size_t bytes) {
+          heap.free(blocks[0]), blocks[1] = heap.realloc(blocks[1], bytes), blocks[2] = malloc(bytes);
+        }";
+    for (arch, calls) in [(80, Calls::PORTABLE), (90, Calls::FROM_HOPPER)] {
+        let ptx =
+            output_of(&format!("nvcc -x cu -std=c++17 -Iinclude -arch=compute_{arch} -ptx"), SOURCE).unwrap();
+        let merged = merge(str::from_utf8(&ptx).unwrap(), calls);
+        assert_eq!(output_of(&format!("ptxas -arch=sm_{arch}"), &merged).map(drop), Ok(()));
+    }
+}
+
+/// The most stack that any of the calls takes, where the driver does not count it.
+fn deepest_call(arch: u32) -> usize {
+    let ptx = merge(TOP, Calls::PORTABLE);
+    let Module { functions, declarations } = Module::read(&ptx);
+    // Only in a recursion through a pointer does each function get a frame of its own.
+    let names = functions.iter().map(|function| function.heading.name).chain(["again"]);
+    let addresses: String = names.map(|name| format!("mov.u64 a, {name}; st.global.u64 [a], a;")).collect();
+    let recursive = format!(
+        "{ptx} .func again() {{ .reg .u64 a; {addresses} ld.volatile.global.u64 a, [a];
+           P: .callprototype _ (); call a, (), P; ret; }}
+         .entry kernel() {{ call again, (); }}"
+    );
+    let cubin = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&cubin, output_of(&format!("ptxas -arch=sm_{arch}"), &recursive).unwrap()).unwrap();
+    let dump = Command::new("cuobjdump").arg("--dump-elf").arg(cubin.path()).output().unwrap().stdout;
+    let dump = String::from_utf8(dump).unwrap();
+    let frame = |name: &str| {
+        let about_it = dump.lines().filter(|line| line.contains(&format!("${name}(")));
+        let mut sizes = about_it.filter_map(|line| line.split_once("frame size: 0x"));
+        usize::from_str_radix(sizes.next().expect(name).1.trim(), 16).unwrap()
+    };
+    let edges = CallGraph::of(&ptx, &functions, &declarations).edges;
+    let mut depths = vec![0; functions.len()];
+    for node in edges.components().into_iter().flatten() {
+        let below = edges.0[node].iter().map(|&callee| depths[callee]).max().unwrap_or(0);
+        depths[node] = frame(functions[node].heading.name) + below;
+    }
+    depths.into_iter().max().unwrap()
+}
+
+#[test]
+#[ignore = "needs nvcc and cuobjdump"]
+fn the_calls_fit_the_stack_that_is_reserved_for_them() {
+    // For later GPUs, whose frames are about as large, the cubin does not state them.
+    const FOR_OTHER_COMPILERS: usize = 64;
+    for arch in [75, 80] {
+        let bytes = deepest_call(arch);
+        assert!((1..=HEAP_CALL_BYTES - FOR_OTHER_COMPILERS).contains(&bytes), "{bytes} bytes for sm_{arch}");
     }
 }
 

@@ -77,7 +77,7 @@ static void stale_listings_leave_a_huge_block_its_length() {
 
 // Each warp's blocks fit in a slab, and those of a multiprocessor do not.
 static void a_small_grid_opens_no_slab_twice() {
-  constexpr u32 MULTIPROCESSORS = 16, BLOCKS = 2, WARPS = 16, WIDTH = 3;
+  constexpr u32 MULTIPROCESSORS = 16, BLOCKS = 1, WARPS = 16, WIDTH = 3;
   TestHeap test(1024 * MULTIPROCESSORS, FULL_PRECISION, MULTIPROCESSORS);
   u32 usual = std::exchange(simulation::multiprocessors, BLOCKS);
   std::vector<void*> blocks(32 * WARPS);

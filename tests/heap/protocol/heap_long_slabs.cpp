@@ -43,6 +43,24 @@ static void an_emptied_heap_loses_at_most_a_slab(size_t bytes, bool is_its_class
   REQUIRE(held + (is_its_class_kept ? test.class_of(bytes).slab_slots() : 0) >= when_new && test.validate() == held);
 }
 
+// With a temporary before each block, every slab is young at first.
+static void they_leave_the_free_pages_together(u32 bytes) {
+  TestHeap test(PAGES, FULL_PRECISION, 3);
+  while (test.free_pages() > PAGES / 2) {
+    test.heap().free(test.heap().malloc(bytes));
+    REQUIRE(test.heap().malloc(bytes));
+  }
+  REQUIRE(test.longest_free_run() >= test.free_pages() - PAGES / 25);
+}
+
+static void they_look_free_while_they_are() {
+  TestHeap test(PAGES, FULL_PRECISION, 3);
+  u32 last = keep_slab(test, 20000) + 4;
+  REQUIRE(looks_free(test.region, last));
+  for (u32 block = 0; block < 8; block++) REQUIRE(test.heap().malloc(20000));
+  REQUIRE(!looks_free(test.region, last));
+}
+
 static void a_block_grows_in_place_over_them() {
   TestHeap test(PAGES, FULL_PRECISION, 3);
   keep_slabs(test);
@@ -99,6 +117,8 @@ int main() {
   for (u32 bytes : {24000, 40000}) an_emptied_heap_loses_at_most_a_slab(bytes, true);
   for (u32 bytes : {8192, 110000}) an_emptied_heap_loses_at_most_a_slab(bytes, false);
   for (u32 run : {1u, 10u, PAGES}) an_emptied_heap_loses_at_most_a_slab(run * PAGE_BYTES, false);
+  for (u32 bytes : {20000, 45000, 60000}) they_leave_the_free_pages_together(bytes);
+  they_look_free_while_they_are();
   a_block_grows_in_place_over_them();
   for (u32 stalled_atomic = 0; stalled_atomic < 100; stalled_atomic++) {
     for (u32 seed = 0; seed < 5; seed++) an_eviction_that_is_overtaken_loses_no_page(stalled_atomic, seed);

@@ -113,6 +113,23 @@ static void an_eviction_hides_no_page(u32 stalled_atomic) {
            [&](u32 warp) { REQUIRE(warp == 0 ? !heap.malloc(test.bytes()) : !!heap.malloc(PAGE_BYTES)); });
 }
 
+// However slow their leader is, lanes that free together find their slots again in a full heap.
+static void a_lane_finds_the_slot_that_it_freed(u32 seed) {
+  constexpr u32 WIDTH = 4, SLOWNESS = 100;
+  size_t bytes = seed % 2 ? 2048 : 16384;
+  TestHeap test(4, FULL_PRECISION);
+  std::vector<void*> blocks = fill_up(test.heap(), bytes);
+  u32 nulls = 0;
+  bool were_together = true;
+  auto replace_block = [&](u32 lane) {
+    test.heap().free(blocks[lane]);
+    were_together &= simulation::lanes[lane].mask == low_bits<u32>(WIDTH);
+    nulls += !test.heap().malloc(bytes);
+  };
+  simulation::run(seed, 1, WIDTH, replace_block, [] { return simulation::current ? 0 : SLOWNESS; });
+  REQUIRE(!were_together || nulls == 0);
+}
+
 int main(int argc, char** argv) {
   Seeds seeds(argc, argv);
   // A thread that runs out of patience may rightly fail.
@@ -124,6 +141,7 @@ int main(int argc, char** argv) {
     an_eviction_hides_no_page(stalled_atomic);
     if (PATIENT) one_page_serves_every_row(stalled_atomic);
   }
+  for (u32 seed = 0; PATIENT && seed < 40; seed++) a_lane_finds_the_slot_that_it_freed(seed);
   seeds.each([](u32 seed) {
     churn(seed);
     if (PATIENT) exact_fit(seed);

@@ -143,7 +143,6 @@ inline u32 multiprocessor() { return simulation::warp_index() % simulation::mult
 inline u32 warp_in_multiprocessor() { return simulation::warp_index() / simulation::multiprocessors; }
 // Each multiprocessor runs one thread block.
 inline u64 blocks_in_grid() { return simulation::multiprocessors; }
-inline u32 block_in_grid() { return multiprocessor(); }
 inline u32 warp_in_block() { return warp_in_multiprocessor(); }
 
 inline u32 clock_now() { return u32(simulation::running ? simulation::now : simulation::now++); }
