@@ -16,7 +16,7 @@ class Scratch {
     __shared__ u64 warp_bytes[32];
     __shared__ char* shared_block;
 
-    u32 threads = blockDim.x * blockDim.y * blockDim.z, warp = thread() / 32;
+    u32 threads = recomputed(blockDim.x) * blockDim.y * blockDim.z, warp = thread() / 32;
     u32 warp_lanes = smaller(threads - warp * 32, 32u);
     u64 own = units_for(smaller<u64>(bytes, LARGER_THAN_ANY_HEAP)) * UNIT_BYTES, end = own;
     for (u32 distance = 1; distance < warp_lanes; distance *= 2) {
@@ -47,8 +47,9 @@ class Scratch {
   static constexpr detail::u64 LARGER_THAN_ANY_HEAP = 1ull << 48;
 
   CUDA_ALLOCATOR_FN explicit Scratch(void* part) : part_(part) {}
+  // Held across the heap's calls, it would take registers that a block of 1,024 threads does not have.
   static CUDA_ALLOCATOR_FN unsigned thread() {
-    return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    return (detail::recomputed(threadIdx.z) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
   }
 
   void* part_;

@@ -58,6 +58,16 @@ fn registers(usage: &str, kernel: &str) -> Result<u32> {
     Ok(count.ok_or(format!("no registers in {usage}"))?.parse()?)
 }
 
+#[test]
+#[ignore = "needs NVRTC and cuobjdump"]
+fn scratch_leaves_registers_for_a_block_of_1024_threads() -> Result<()> {
+    let _alone = alone();
+    let usage =
+        dump(concat!(include_str!("kernels.cu"), include_str!("features.cu")), "--dump-resource-usage")?;
+    assert!(registers(&usage, "scratch")? <= 64, "{usage}");
+    Ok(())
+}
+
 /// The size of all `.text` sections, which includes the functions that the kernel calls.
 fn code_bytes(statement: &str, sites: usize) -> Result<usize> {
     let mut bytes = 0;
