@@ -1,6 +1,8 @@
 //! No call waits for work that it need not.
 
-use cuda_allocator::cudarc::driver::PushKernelArg;
+use std::sync::Arc;
+
+use cuda_allocator::cudarc::driver::{CudaStream, PushKernelArg};
 use futures_lite::future::{block_on, poll_once};
 
 use crate::support::{
@@ -47,10 +49,11 @@ fn any_number_of_new_streams_read_shared_weights_without_blocking() {
     let rig = Rig::new();
     let home = &rig.streams[0];
     let mut weights = on_device(&rig.arena, LEN, 1, home);
+    // The driver itself waits for running kernels when a context has more streams than ever before.
+    let streams = Vec::from_iter((0..200).map(|_| rig.context().new_stream().unwrap()));
     let gate = rig.gate(home);
     rig.kernels.add(home, &mut weights, LEN, 1);
-    let request = |_| {
-        let stream = rig.context().new_stream().unwrap();
+    let request = |stream: Arc<CudaStream>| {
         let [mut copied, mut computed] = [(); 2].map(|()| zeroed(&rig.arena, LEN, &stream));
         stream.memcpy_dtod(&weights, &mut copied).unwrap();
         let mut launch = stream.launch_builder(rig.kernels.get("copy"));
@@ -58,7 +61,7 @@ fn any_number_of_new_streams_read_shared_weights_without_blocking() {
         unsafe { launch.arg(&mut computed).arg(&weights).arg(&LEN).launch(GRID) }.unwrap();
         [copied, computed]
     };
-    let outputs: Vec<_> = (0..200).flat_map(request).collect();
+    let outputs: Vec<_> = streams.into_iter().flat_map(request).collect();
     rig.kernels.add(home, &mut weights, LEN, 1);
     gate.open();
     outputs.iter().for_each(|output| assert_all(&output.to_vec().unwrap(), 2));
