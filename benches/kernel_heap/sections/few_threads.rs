@@ -44,10 +44,20 @@ fn short_lived_blocks(bench: &Bench) {
 }
 
 fn uniform_bursts(bench: &Bench) {
-    table(&["Threads in a burst", "Sizes", "µs", "In a growing heap"]);
+    // The first rounds open slabs that later ones find kept, and a heap that grows takes memory for them.
+    const MORE_REPEATS: u32 = 101;
+    table(&[
+        "Threads in a burst",
+        "Sizes",
+        "11 rounds, µs",
+        "101 rounds",
+        "Growing: 11 rounds",
+        "101 rounds",
+    ]);
     let row = |threads: u32, name: &str, sizes: (u32, u32)| {
         bench.row_for_both(&format!("{threads} | {name}"), |kernels, heap| {
-            Ok(format!("{:.1}", 1e3 * uniform_burst_ms(kernels, heap, threads, sizes, REPEATS)?))
+            let time = |repeats| uniform_burst_ms(kernels, heap, threads, sizes, repeats);
+            Ok(format!("{:.1} | {:.1}", 1e3 * time(REPEATS)?, 1e3 * time(MORE_REPEATS)?))
         });
     };
     row(1024, "all 512 B", (512, 512));

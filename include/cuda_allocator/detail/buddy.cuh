@@ -73,7 +73,7 @@ struct Buddy {
       u32 page = flip(position, 1);
       u64 free_pages = load<relaxed>(FreeRuns{region}.word(page / 64));
       u32 in_stride = free_pages << (63 - page % 64) >> (64 - stride);
-      if (!free_pages) skip_full_groups(page / 64);
+      if (!run_starts(free_pages, length) && region.is_lightly_loaded()) skip_groups(page / 64);
       if (count_ones(in_stride) < length) continue;
       page -= stride - 1 - highest(in_stride) + length - 1;
       if (opaque(length == 1 ? claim_page(page) : FreeRuns{region}.claim(page, page + length))) return page;
@@ -154,8 +154,9 @@ struct Buddy {
   }
 
   // For the top end. One slab that closes takes the cursor back among thousands, and a few threads would stride for long.
-  CUDA_ALLOCATOR_FN void skip_full_groups(u32 full) const {
-    raise_to(cursor(), candidate(flip_group(full) + 1, region.groups(), 0, 0) * 64 - padding());
+  // So they pass a group that lacks their run, and the full ones after it. A whole GPU that did so was 2.5 times as slow.
+  CUDA_ALLOCATOR_FN void skip_groups(u32 lacking) const {
+    raise_to(cursor(), candidate(flip_group(lacking) + 1, region.groups(), 0, 0) * 64 - padding());
   }
 
   // The bits above the last page, which the top end sees first.

@@ -128,7 +128,7 @@ CUDA_ALLOCATOR_FN bool opens_extra_slab(Region region, SizeClass size, u32 peers
 CUDA_ALLOCATOR_FN bool keeps_its_slab(Region region, SizeClass size, u32 row, bool hint_was_stale) {
   if (row >= region.multiprocessors) return false;
   if (size.is_small()) return row < 2 * home_rows(region, size);
-  if (!hint_was_stale || blocks_in_grid() > region.multiprocessors) return false;
+  if (!hint_was_stale || !region.is_lightly_loaded()) return false;
   return (row + 1) * size.slab_pages() <= region.pages / CUDA_ALLOCATOR_KEEP_ONE_IN;
 }
 

@@ -133,6 +133,8 @@ struct Region {
   u32 precision;  // 2^precision size classes are in use for each doubling
 
   CUDA_ALLOCATOR_FN u32 groups() const { return (pages + GROUP_PAGES - 1) / GROUP_PAGES; }
+  // Whether the calling grid has a multiprocessor for each of its thread blocks, and so too few warps to hide a slow step.
+  CUDA_ALLOCATOR_FN bool is_lightly_loaded() const { return blocks_in_grid() <= multiprocessors; }
   CUDA_ALLOCATOR_FN Control* control() const { return reinterpret_cast<Control*>(recomputed(base)) - 1; }
   CUDA_ALLOCATOR_FN Opaque<u32> hint(u32 row, u32 kind) const {
     // One address is worked out for both layouts, which saves registers.

@@ -92,7 +92,7 @@ static void a_small_grid_opens_no_slab_twice() {
 
 // A slab that closes takes the top cursor back, to where thousands of pages are in use.
 static void an_opening_skips_full_groups() {
-  TestHeap test(4000, FULL_PRECISION);
+  TestHeap test(4000, FULL_PRECISION, simulation::multiprocessors);
   Heap heap = test.heap();
   std::vector<void*> halves(2 * 3000);
   for (void*& half : halves) half = heap.malloc(PAGE_BYTES / 2);
