@@ -16,7 +16,7 @@ class Scratch {
     __shared__ u64 warp_bytes[32];
     __shared__ char* shared_block;
 
-    u32 threads = recomputed(blockDim.x) * blockDim.y * blockDim.z, warp = thread() / 32;
+    u32 threads = recomputed(blockDim.x) * blockDim.y * blockDim.z, warp = warp_in_block();
     u32 warp_lanes = smaller(threads - warp * 32, 32u);
     u64 own = units_for(smaller<u64>(bytes, LARGER_THAN_ANY_HEAP)) * UNIT_BYTES, end = own;
     for (u32 distance = 1; distance < warp_lanes; distance *= 2) {
@@ -26,7 +26,7 @@ class Scratch {
     if (lane() == warp_lanes - 1) warp_bytes[warp] = end;
     __syncthreads();
     for (u32 earlier = 0; earlier < warp; earlier++) end += warp_bytes[earlier];
-    if (thread() == threads - 1) shared_block = static_cast<char*>(heap.aligned_alloc(ALIGNMENT, end));
+    if (thread_in_block() == threads - 1) shared_block = static_cast<char*>(heap.aligned_alloc(ALIGNMENT, end));
     __syncthreads();
     return Scratch(shared_block ? shared_block + (end - own) : nullptr);
   }
@@ -37,7 +37,7 @@ class Scratch {
   // Waits for the block's threads and frees every part. After a failed `allocate` it only waits.
   CUDA_ALLOCATOR_FN void free(Heap heap) {
     __syncthreads();
-    if (thread() == 0) heap.free(part_);
+    if (detail::thread_in_block() == 0) heap.free(part_);
     part_ = nullptr;
   }
 
@@ -47,10 +47,6 @@ class Scratch {
   static constexpr detail::u64 LARGER_THAN_ANY_HEAP = 1ull << 48;
 
   CUDA_ALLOCATOR_FN explicit Scratch(void* part) : part_(part) {}
-  // Held across the heap's calls, it would take registers that a block of 1,024 threads does not have.
-  static CUDA_ALLOCATOR_FN unsigned thread() {
-    return (detail::recomputed(threadIdx.z) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-  }
 
   void* part_;
 };

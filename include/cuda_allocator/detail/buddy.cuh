@@ -7,8 +7,8 @@
 namespace cuda_allocator {
 namespace detail {
 
-// Slabs of one page and young ones fill the heap from the top, so that a few small survivors cannot break it up. All else fills it
-// from the bottom, which leaves the pages after a large block free for `realloc`.
+// Slabs of one page and young ones fill the heap from the top, so that a few small survivors cannot break it up. All
+// else fills it from the bottom, which leaves the pages after a large block free for `realloc`.
 enum End : u32 { bottom, top };
 
 // Whether pages that are freed pull the cursors back to them.

@@ -12,11 +12,6 @@ constexpr bool CHECKED = true;
 constexpr bool CHECKED = false;
 #endif
 
-// The first page of the slab or large block that `page` is part of, if it says so.
-CUDA_ALLOCATOR_FN u32 first_page(u32 page, State state) {
-  return page - (state.kind() == FOLLOWER ? state.pages() : 0);
-}
-
 // True if `block` is live, and then it is freed if `frees`. Otherwise the misuse is counted.
 CUDA_ALLOCATOR_OUTLINED bool check(Region region, const void* block, bool frees) {
   Control* control = region.control();

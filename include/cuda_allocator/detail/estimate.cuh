@@ -58,7 +58,7 @@ CUDA_ALLOCATOR_FN u32 sum_among(u32 lanes, u32 peers, u32 amount) {
 CUDA_ALLOCATOR_FN bool looks_free(Region region, u32 page) {
   u64 free_pages = load<relaxed>(region.set_word(FREE_SET, 0, page / GROUP_PAGES));
   State state = {load<relaxed>(&region.page(page)->state)};
-  if (state.kind() == FOLLOWER) state = {load<relaxed>(&region.page(page - state.pages())->state)};
+  if (state.kind() == FOLLOWER) state = {load<relaxed>(&region.page(first_page(page, state))->state)};
   bool is_sparse = state.is_slab() && state.bits & State::IS_KEPT && 2 * state.count() < state.slots();
   return (free_pages >> page % GROUP_PAGES & 1) | is_sparse;
 }

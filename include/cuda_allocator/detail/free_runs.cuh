@@ -36,7 +36,7 @@ CUDA_ALLOCATOR_FN u32 low_run(u64 bits) { return ~bits ? lowest(~bits) : 64; }
 CUDA_ALLOCATOR_FN u32 high_run(u64 bits) { return ~bits ? 63 - highest(~bits) : 64; }
 
 // The bits of `page`'s word that lie in [page, end).
-CUDA_ALLOCATOR_FN u64 run_bits(u32 page, u32 end) { return low_bits<u64>(smaller(end - page, 64u)) << page % 64; }
+CUDA_ALLOCATOR_FN u64 run_bits(u32 page, u32 end) { return PageSet::bits(page, smaller(end - page, 64u)); }
 
 CUDA_ALLOCATOR_FN u32 next_group_start(u32 page) { return (page | 63) + 1; }
 

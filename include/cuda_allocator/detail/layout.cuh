@@ -90,6 +90,11 @@ constexpr u32 FOLLOWER_BIAS = PAGE_UNITS;
 
 CUDA_ALLOCATOR_FN u64 follower_state(u32 distance) { return State::shape(FOLLOWER, distance) + FOLLOWER_BIAS; }
 
+// The first page of the slab or large block that `page` is part of, if it says so.
+CUDA_ALLOCATOR_FN u32 first_page(u32 page, State state) {
+  return page - (state.kind() == FOLLOWER ? state.pages() : 0);
+}
+
 struct alignas(32) Page {
   u64 state;
   u32 taken[PAGE_UNITS / WORD_SLOTS];  // a bit for each live block; a large block is slot 0

@@ -38,9 +38,10 @@ CUDA_ALLOCATOR_REGISTER(clock_now, "clock")
 
 // Worked out ahead, these would cost the caller registers.
 CUDA_ALLOCATOR_FN u64 blocks_in_grid() { return u64(gridDim.x) * (recomputed(gridDim.y) * gridDim.z); }
-CUDA_ALLOCATOR_FN u32 warp_in_block() {
-  return ((recomputed(threadIdx.z) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) / 32;
+CUDA_ALLOCATOR_FN u32 thread_in_block() {
+  return (recomputed(threadIdx.z) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
 }
+CUDA_ALLOCATOR_FN u32 warp_in_block() { return thread_in_block() / 32; }
 
 // One clock for all the multiprocessors.
 CUDA_ALLOCATOR_FN u64 nanoseconds() {
