@@ -78,16 +78,12 @@ static void an_eviction_that_is_overtaken_loses_no_page(u32 stalled_atomic, u32 
   keep_slab(test, BYTES);
   void* rest = heap.malloc(size_t(PAGES - SLAB_PAGES) * PAGE_BYTES);
   test.region.control()->cursors[bottom].value = PAGES - SLAB_PAGES + seed;
-  auto work = [&](u32 thread) {
-    if (thread == 0) return heap.free(heap.malloc(PAGE_BYTES));
+  auto work = [&](u32 warp) {
+    if (warp == 0) return heap.free(heap.malloc(PAGE_BYTES));
     heap.free(heap.malloc(SLAB_PAGES * PAGE_BYTES));
     for (u32 units = 1; units <= SLAB_PAGES; units++) heap.free(heap.malloc(units * UNIT_BYTES));
   };
-  u32 atomics[2] = {};
-  simulation::run(seed, 2, 1, work, [&] {
-    u32 warp = simulation::current / 32, atomic = atomics[warp]++;
-    return warp == 0 ? STALL * (atomic == stalled_atomic) : STALL / 2 * (atomic == 0);
-  });
+  simulation::overtake(stalled_atomic, work, STALL, seed);
   heap.free(rest);
   REQUIRE(test.validate() == 0 && heap.malloc(test.bytes()));
 }

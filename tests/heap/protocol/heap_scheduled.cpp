@@ -5,6 +5,8 @@
 #include "heap_workload.h"
 #include "seeds.h"
 
+using simulation::overtake;
+
 // Small heaps, where pages change hands all the time and exhaustion is common.
 static void churn(u32 seed) {
   std::mt19937 random(seed);
@@ -56,18 +58,6 @@ static void two_heaps(u32 seed) {
   REQUIRE(tests[1].validate() == second && tests[1].failures() == second);
 }
 
-// Runs `work(warp)` in two warps of one lane. The second starts once the first has stalled at that atomic.
-static void overtake(u32 stalled_atomic, std::function<void(u32)> work) {
-  constexpr u32 STALL = 1000;
-  u32 atomics[2] = {};
-  simulation::run(
-      0, 2, 1, [&](u32 thread) { work(thread / 32); },
-      [&] {
-        u32 warp = simulation::current / 32, atomic = atomics[warp]++;
-        return warp == 0 ? STALL * (atomic == stalled_atomic) : STALL / 2 * (atomic == 0);
-      });
-}
-
 // Warps of different rows share a heap's only page, wherever the first of them stalls.
 static void one_page_serves_every_row(u32 stalled_atomic) {
   constexpr u32 PAGES = 400;
@@ -113,8 +103,9 @@ static void an_eviction_hides_no_page(u32 stalled_atomic) {
            [&](u32 warp) { REQUIRE(warp == 0 ? !heap.malloc(test.bytes()) : !!heap.malloc(PAGE_BYTES)); });
 }
 
-// However slow their leader is, lanes that free together find their slots again in a full heap.
-static void a_lane_finds_the_slot_that_it_freed(u32 seed) {
+// However slow their leader is, lanes that free together find their slots again in a full heap. False if they
+// did not free together.
+static bool a_lane_finds_the_slot_that_it_freed(u32 seed) {
   constexpr u32 WIDTH = 4, SLOWNESS = 100;
   size_t bytes = seed % 2 ? 2048 : 16384;
   TestHeap test(4, FULL_PRECISION);
@@ -128,6 +119,7 @@ static void a_lane_finds_the_slot_that_it_freed(u32 seed) {
   };
   simulation::run(seed, 1, WIDTH, replace_block, [] { return simulation::current ? 0 : SLOWNESS; });
   REQUIRE(!were_together || nulls == 0);
+  return were_together;
 }
 
 int main(int argc, char** argv) {
@@ -141,7 +133,10 @@ int main(int argc, char** argv) {
     an_eviction_hides_no_page(stalled_atomic);
     if (PATIENT) one_page_serves_every_row(stalled_atomic);
   }
-  for (u32 seed = 0; PATIENT && seed < 40; seed++) a_lane_finds_the_slot_that_it_freed(seed);
+  u32 joint_frees = 0;
+  for (u32 seed = 0; PATIENT && seed < 40; seed++) joint_frees += a_lane_finds_the_slot_that_it_freed(seed);
+  // In the checked mode each lane frees alone.
+  REQUIRE(joint_frees || !PATIENT || CHECKED);
   seeds.each([](u32 seed) {
     churn(seed);
     if (PATIENT) exact_fit(seed);

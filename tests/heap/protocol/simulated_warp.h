@@ -132,6 +132,17 @@ inline void run_in_lockstep(u32 seed, u32 warps, u32 width, std::function<void(u
   in_lockstep = false;
 }
 
+// Runs `work(warp)` in two warps of one lane. The second starts once the first has stalled at that atomic.
+inline void overtake(u32 stalled_atomic, std::function<void(u32)> work, u32 stall = 1000, u32 seed = 0) {
+  u32 atomics[2] = {};
+  run(
+      seed, 2, 1, [&](u32 thread) { work(thread / 32); },
+      [&] {
+        u32 warp = current / 32, atomic = atomics[warp]++;
+        return warp == 0 ? stall * (atomic == stalled_atomic) : stall / 2 * (atomic == 0);
+      });
+}
+
 }  // namespace simulation
 
 namespace cuda_allocator {

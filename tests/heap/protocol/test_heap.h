@@ -70,8 +70,7 @@ class TestHeap {
   u32 longest_free_run() const {
     u32 longest = 0;
     for (u32 page = 0, run = 0; page < region.pages; page++) {
-      State state = {region.page(page)->state};
-      if (state.kind() == FOLLOWER) state = {region.page(page - state.pages())->state};
+      State state = {region.page(first_page(page, {region.page(page)->state}))->state};
       run = in_set(FREE_SET, page) || (state.is_slab() && state.count() == 0) ? run + 1 : 0;
       longest = std::max(longest, run);
     }
