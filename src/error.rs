@@ -1,5 +1,7 @@
 //! The crate's one error type.
 
+use std::{fmt, panic::RefUnwindSafe, sync::Arc};
+
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -49,9 +51,9 @@ pub enum Error {
     System { call: &'static str, bytes: usize, reason: String },
 
     /// The system refused to page-lock memory.
-    #[error("could not pin {bytes} bytes ({cause}); free some RAM, raise `ulimit -l`, or pin less")]
+    #[error("could not pin {bytes} bytes ({cause}); free some RAM, raise `ulimit -l`, or pin less{holders}")]
     #[non_exhaustive]
-    PinRefused { bytes: usize, cause: Box<Error> },
+    PinRefused { bytes: usize, cause: Box<Error>, holders: Holders },
 
     /// The size in bytes does not fit an `isize`.
     #[error("{count} elements of {element_size} bytes overflow the address space; ask for fewer")]
@@ -66,11 +68,18 @@ pub enum Error {
     /// The request does not fit under the pool's limit.
     #[error(
         "{requested} more bytes do not fit: the pool holds {reserved} of its limit of {limit}, \
-         {in_use} of them in use; {}",
+         {in_use} of them in use; {}{holders}",
         remedy_at_limit(*.requested, .limit.saturating_sub(*.in_use), *.largest_free)
     )]
     #[non_exhaustive]
-    LimitReached { requested: usize, in_use: usize, reserved: usize, limit: usize, largest_free: usize },
+    LimitReached {
+        requested: usize,
+        in_use: usize,
+        reserved: usize,
+        limit: usize,
+        largest_free: usize,
+        holders: Holders,
+    },
 
     /// The limit is too small to hold anything.
     #[error("a limit of {limit} bytes holds nothing; the smallest is {min}")]
@@ -83,9 +92,11 @@ pub enum Error {
     ReserveAboveLimit { reserve: usize, limit: usize },
 
     /// The machine has less free memory than the request needs.
-    #[error("{requested} bytes are more than the {free} free in {memory}; free some, or ask for less")]
+    #[error(
+        "{requested} bytes are more than the {free} free in {memory}; free some, or ask for less{holders}"
+    )]
     #[non_exhaustive]
-    NotEnoughMemory { requested: usize, free: usize, memory: &'static str },
+    NotEnoughMemory { requested: usize, free: usize, memory: &'static str, holders: Holders },
 
     /// The pointer is not into this allocator's memory.
     #[error("{address:#x} is not in this allocator's memory; ask the allocator that made the block")]
@@ -238,11 +249,25 @@ pub enum Error {
 
     /// The kernel heap's metadata contradicts itself.
     #[error(
-        "the heap's metadata is damaged at page {page} ({fault}); look for a double free with \
-         `CompileOptions::checked`, and `reset` the heap"
+        "the heap's metadata is damaged at page {page} ({fault}); look for a double free or a stray \
+         write with CUDA_ALLOCATOR_DEBUG=1, and `reset` the heap"
     )]
     #[non_exhaustive]
     HeapDamaged { page: u64, fault: &'static str },
+
+    /// A kernel in checked mode wrote beyond a block of its heap. `offset` is that of the first changed byte. If the
+    /// write went so far as to destroy the block's record, there is no offset, and `size` is an upper bound.
+    #[error("{}; mend the kernel, and `reset` the heap", describe_overrun(*.address, *.size, *.offset))]
+    #[non_exhaustive]
+    BlockOverrun { address: u64, size: u64, offset: Option<u64> },
+
+    /// A kernel in checked mode wrote to a block of its heap that had been freed, or that `realloc` had moved.
+    #[error(
+        "a kernel wrote to byte {offset} of the block of {size} bytes at {address:#x} after its free; mend the kernel, \
+         and `reset` the heap"
+    )]
+    #[non_exhaustive]
+    WriteAfterFree { address: u64, size: u64, offset: u64 },
 
     /// A table cannot have this many entries.
     #[error("a table cannot hold {requested} entries; the most is {max}")]
@@ -316,6 +341,40 @@ pub enum Error {
     KernelPanicked { location: String, message: String },
 }
 
+/// The places that held the most memory when a request was refused. It prints them in [debug mode](crate::Builder::debug),
+/// and otherwise nothing. All compare as equal, so that the mode changes no result.
+#[derive(Clone)]
+pub struct Holders(pub(crate) Option<Arc<dyn fmt::Display + Send + Sync + RefUnwindSafe>>);
+
+impl Holders {
+    pub(crate) const NONE: Self = Self(None);
+}
+
+impl fmt::Display for Holders {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|holders| write!(out, "\nthe largest holders:{holders}"))
+    }
+}
+
+impl fmt::Debug for Holders {
+    /// `main` and `unwrap` print this form, so it has the same text.
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_some() {
+            write!(out, "{self}")
+        } else {
+            out.write_str("unknown without CUDA_ALLOCATOR_DEBUG=1")
+        }
+    }
+}
+
+impl PartialEq for Holders {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Holders {}
+
 fn remedy_at_limit(requested: usize, unused: usize, largest_free: usize) -> String {
     if requested > unused {
         return "free something or raise the limit".into();
@@ -324,6 +383,17 @@ fn remedy_at_limit(requested: usize, unused: usize, largest_free: usize) -> Stri
         "the other {unused} are fragmented, or still wait for the GPU, and the largest hole has {largest_free}; \
          free neighbouring blocks, ask for smaller ones, or raise the limit"
     )
+}
+
+fn describe_overrun(address: u64, size: u64, offset: Option<u64>) -> String {
+    match offset {
+        Some(offset) => {
+            format!("a kernel wrote to byte {offset} of the block of {size} bytes at {address:#x}")
+        }
+        None => format!(
+            "a kernel wrote far beyond the block of at most {size} bytes at {address:#x}, or just before the next one"
+        ),
+    }
 }
 
 fn why_no_room(cause: &Option<Box<Error>>) -> String {
@@ -359,13 +429,13 @@ impl Error {
     }
 }
 
-static_assertions::assert_impl_all!(Error: Send, Sync);
+static_assertions::assert_impl_all!(Error: Send, Sync, RefUnwindSafe);
 
 #[cfg(test)]
 mod tests {
     use std::error::Error as _;
 
-    use super::Error;
+    use super::{Error, Holders};
 
     fn driver(code: u32) -> Error {
         Error::Driver { call: "cuCall", code, name: "NAME".into(), description: "text".into() }
@@ -373,7 +443,7 @@ mod tests {
 
     #[test]
     fn a_cause_is_printed_once() {
-        let refusal = Error::PinRefused { bytes: 1, cause: Box::new(driver(2)) };
+        let refusal = Error::PinRefused { bytes: 1, cause: Box::new(driver(2)), holders: Holders::NONE };
         assert!(refusal.to_string().starts_with("could not pin 1 bytes (cuCall failed with NAME (2): text)"));
         assert!(refusal.source().is_none());
     }

@@ -22,7 +22,8 @@ pub use alloc::{
     Builder, CudaAlloc, DeviceArenaAlloc, ManagedAlloc, PinnedAlloc, Prefetch, ext,
     hasher::{DeviceHashMap, DeviceHashState, DeviceHasher, DeviceKey},
     memory::Backing,
-    pool::{MemoryRange, RangeState, Snapshot, Stats, without_waiting},
+    place::Place,
+    pool::{LiveBlock, MemoryRange, RangeState, Snapshot, Stats, without_waiting},
 };
 
 pub use allocator_api2;
@@ -39,7 +40,7 @@ pub use bytemuck;
 pub use containers::FieldVisitor;
 pub use containers::{DeviceJagged, Gather, KernelList, KernelSet, KernelTable, Nestable, Nested, RawTable};
 pub use cudarc;
-pub use error::{Error, Result};
+pub use error::{Error, Holders, Result};
 pub use hashbrown;
 pub use heap::{
     ClassStats, HeapStats, Jagged, KernelHeap, KernelVector, RawHeap,

@@ -26,26 +26,29 @@ class Heap {
 
   // A block at a multiple of `alignment`, or null, also if that is no power of two.
   CUDA_ALLOCATOR_FN void* aligned_alloc(size_t alignment, size_t bytes) const {
-    return counted(detail::allocate_aligned(region_, alignment, bytes));
+    return counted(detail::new_aligned_block(region_, alignment, bytes));
   }
 
   // Resizes a block, keeping its contents. It stays in place if it still fills half its slot, or if it
   // is made of whole pages and can return some or take those after it. Null means that it could not
   // grow, and is as it was. A null `block` makes this `malloc`.
-  CUDA_ALLOCATOR_FN void* realloc(void* block, size_t bytes) const { return detail::reallocate(*this, block, bytes); }
+  CUDA_ALLOCATOR_FN void* realloc(void* block, size_t bytes) const {
+    if constexpr (detail::CHECKED) return detail::reallocate_checked(region_, block, bytes, detail::UNIT_BYTES, true);
+    else return detail::reallocate(*this, block, bytes);
+  }
 
   // Frees a live block of this heap. Null does nothing.
   CUDA_ALLOCATOR_FN void free(void* block) const {
     if (!block) return;
-    if (detail::CHECKED) detail::check(region_, block, true);
+    if constexpr (detail::CHECKED) detail::free_checked(region_, block);
     else detail::deallocate(region_, block);
   }
 
   // How many bytes of a live block may be used: at least as many as were asked for. Null has 0.
   CUDA_ALLOCATOR_FN size_t usable_size(const void* block) const {
-    using namespace detail;
-    if (!block || (CHECKED && !check(region_, block, false))) return 0;
-    return usable_bytes(region_, block);
+    if (!block) return 0;
+    if constexpr (detail::CHECKED) return detail::checked_size(region_, block);
+    else return detail::usable_bytes(region_, block);
   }
 
  private:
@@ -55,7 +58,7 @@ class Heap {
   template <class Blocks>
   friend CUDA_ALLOCATOR_FN void* detail::reallocate(Blocks&, void*, size_t);
 
-  CUDA_ALLOCATOR_FN void* allocate_uncounted(size_t bytes) const { return detail::allocate(region_, bytes); }
+  CUDA_ALLOCATOR_FN void* allocate_uncounted(size_t bytes) const { return detail::new_block(region_, bytes); }
 
   CUDA_ALLOCATOR_FN void* counted(void* block) const {
     if (!block) detail::tally(region_.control()->failures);

@@ -9,6 +9,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <cstdio>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -96,7 +97,7 @@ class KernelHeap {
   }
 
   // Waits for the device, and gives the number of calls that gave null since the heap was made or reset. It throws
-  // if one did so because of damage, which more memory would not mend.
+  // if one did so because of damage, which more memory would not mend, or if the checked mode has met a stray write.
   unsigned long long failures() const {
     detail::DeviceGuard current(device());
     detail::require(cudaDeviceSynchronize(), "waiting for a kernel heap");
@@ -121,6 +122,13 @@ class KernelHeap {
                   "the heap's metadata is damaged at page " + std::to_string(copy.damaged_page.value - 1) +
                       "; look for a double free with CUDA_ALLOCATOR_CHECKED, and `reset` the heap");
     }
+    if (const Stray& stray = copy.checks.first_stray; stray.kind) {
+      char text[128];
+      std::snprintf(text, sizeof text, "a kernel wrote %s the block of %llu bytes at %#llx, at byte %llu",
+                    stray.kind == Stray::overrun ? "past the end of" : "after its free to", stray.size, stray.address,
+                    stray.offset);
+      throw Error(cudaErrorIllegalState, text);
+    }
     return copy.failures.value;
   }
 
@@ -137,6 +145,11 @@ class KernelHeap {
     const std::string action = "formatting a kernel heap";
     const detail::SideStream stream;
     detail::require(stream.status(), action);
+    // initcheck would report that `realloc` copies the bytes of a slot that nothing has written.
+    if (detail::is_debugged_by_sanitizer()) {
+      const std::size_t pages = supplier() ? supplier()->pages() : region_.pages;
+      detail::require(cudaMemsetAsync(region_.base, 0, pages * detail::PAGE_BYTES, stream), action);
+    }
     detail::require(supplier() ? supplier()->format(stream) : detail::format(region_, stream), action);
   }
 

@@ -9,10 +9,14 @@ namespace detail {
 
 // All of a module's `Local`s share one copy of the heap's calls. With a region four times too small, churn with
 // `realloc` is a quarter faster that way. The parameter keeps the copies of checked and unchecked source files apart.
-CUDA_ALLOCATOR_ONE_COPY void* allocate_out_of_line(Region region, size_t bytes) { return allocate(region, bytes); }
+template <bool checked>
+CUDA_ALLOCATOR_ONE_COPY void* allocate_out_of_line(Region region, size_t bytes) {
+  return new_block(region, bytes);
+}
 
+template <bool checked>
 CUDA_ALLOCATOR_ONE_COPY void* allocate_aligned_out_of_line(Region region, size_t alignment, size_t bytes) {
-  return allocate_aligned(region, alignment, bytes);
+  return new_aligned_block(region, alignment, bytes);
 }
 
 CUDA_ALLOCATOR_OUTLINED u32 promise_out_of_line(Region region, size_t estimate) {
@@ -44,10 +48,10 @@ class Local {
  public:
   // The region is the estimate, up to 4 MiB and up to the thread's share of half the heap. It has at most 64 cells, and
   // a block takes whole ones. It is taken once a request of the warp's fits in a region. A heap that is half full gives
-  // no regions, and then everything spills.
+  // no regions, and then everything spills. So it does in the checked mode, where each block needs its guard.
   CUDA_ALLOCATOR_FN Local(Heap heap, size_t estimated_bytes)
       : heap_(heap),
-        promised_(detail::promise_out_of_line(heap.region_, estimated_bytes)),
+        promised_(detail::CHECKED ? 0 : detail::promise_out_of_line(heap.region_, estimated_bytes)),
         cell_shift_(detail::cell_shift_for(promised_)) {}
 
   Local(const Local&) = delete;
@@ -67,26 +71,26 @@ class Local {
   CUDA_ALLOCATOR_FN void* aligned_alloc(size_t alignment, size_t bytes) {
     bool divides_a_cell = alignment && (1u << cell_shift_) % alignment == 0;
     if (divides_a_cell) take_region_if_due(bytes);
-    auto spill = [&] { return detail::allocate_aligned_out_of_line(heap_.region_, alignment, bytes); };
+    auto spill = [&] { return detail::allocate_aligned_out_of_line<detail::CHECKED>(heap_.region_, alignment, bytes); };
     return counted(place(bytes, divides_a_cell, spill));
   }
 
   // A block in the region stays in place if it shrinks, or if the cells after it are free.
   CUDA_ALLOCATOR_FN void* realloc(void* block, size_t bytes) {
+    if (detail::CHECKED && !holds(block)) return heap_.realloc(block, bytes);
     if (!block) take_region_if_due(bytes);
     return detail::reallocate(*this, block, bytes);
   }
 
   CUDA_ALLOCATOR_FN void free(void* block) {
     if (!holds(block)) return detail::free_out_of_line<detail::CHECKED>(heap_, block);
-    if (detail::CHECKED && !check(block)) return;
     u64 cells = cells_of(block);
     free_ |= cells, last_ &= ~cells;
   }
 
   CUDA_ALLOCATOR_FN size_t usable_size(const void* block) const {
     if (!holds(block)) return heap_.usable_size(block);
-    return detail::CHECKED && !check(block) ? 0 : detail::count_ones(cells_of(block)) << cell_shift_;
+    return detail::count_ones(cells_of(block)) << cell_shift_;
   }
 
  private:
@@ -137,7 +141,7 @@ class Local {
   }
 
   CUDA_ALLOCATOR_FN void take_region() {
-    start_ = static_cast<char*>(detail::allocate_out_of_line(heap_.region_, promised_));
+    start_ = static_cast<char*>(detail::allocate_out_of_line<detail::CHECKED>(heap_.region_, promised_));
     if (start_) free_ = detail::low_bits<u64>(promised_ >> cell_shift_);
     else give_up_region();
   }
@@ -149,7 +153,7 @@ class Local {
   }
 
   CUDA_ALLOCATOR_FN void* allocate_uncounted(size_t bytes) {
-    return place(bytes, true, [&] { return detail::allocate_out_of_line(heap_.region_, bytes); });
+    return place(bytes, true, [&] { return detail::allocate_out_of_line<detail::CHECKED>(heap_.region_, bytes); });
   }
 
   CUDA_ALLOCATOR_FN void* counted(void* block) const { return heap_.counted(block); }
@@ -163,16 +167,6 @@ class Local {
     free_ |= own, last_ &= ~own;
     mark_block(first, count);
     return true;
-  }
-
-  // Whether a live block starts at this address in the region. Otherwise the misuse is counted.
-  CUDA_ALLOCATOR_FN bool check(const void* block) const {
-    u32 first = first_cell(block);
-    u64 starts = ~free_ & ((free_ | last_) << 1 | 1);
-    if (starts >> first & 1 && block == start_ + (first << cell_shift_)) return true;
-    detail::Control* control = heap_.region_.control();
-    detail::tally(free_ >> first & 1 ? control->double_frees : control->foreign_pointers);
-    return false;
   }
 
   Heap heap_;

@@ -13,12 +13,13 @@ use super::{
 use crate::{
     error::{Error, Result},
     sys::{
-        device::Device,
+        device::{Device, is_debug_set},
         driver::{
             Feature,
             memory::{Advice, Location},
         },
         os::GRANULE,
+        sanitizer::Sanitizer,
     },
 };
 
@@ -65,6 +66,7 @@ pub struct Builder<A> {
     read_mostly: bool,
     prefetch: Prefetch,
     has_one_address: bool,
+    is_debug: bool,
 }
 
 impl<A> Builder<A> {
@@ -81,6 +83,7 @@ impl<A> Builder<A> {
             read_mostly: false,
             prefetch: Prefetch::default(),
             has_one_address: false,
+            is_debug: is_debug_set(),
         }
     }
 
@@ -101,6 +104,26 @@ impl<A> Builder<A> {
         Self { reserve: bytes, ..self }
     }
 
+    /// Turns the debug mode on for this pool, as `CUDA_ALLOCATOR_DEBUG=1` does for all.
+    ///
+    /// - The pool remembers where each block was allocated, for its [`Snapshot`](crate::Snapshot) and for its
+    ///   out-of-memory errors.
+    /// - Under compute-sanitizer, a kernel's overrun, use after free or read of stale memory is reported at its line.
+    /// - Once an arena has been built so, [`compile`](fn@crate::compile) and [`link`](crate::KernelHeap::link) build
+    ///   the [checked heap](crate::CompileOptions::checked) for its `Device` and that device's clones.
+    ///
+    /// ```
+    /// use cuda_allocator::{Device, PinnedAlloc};
+    ///
+    /// let pinned = PinnedAlloc::builder(&Device::auto()).debug().build()?;
+    /// std::mem::forget(pinned.try_zeroed_vec::<u8>(1000)?);
+    /// assert!(pinned.snapshot().to_string().contains("1000 B in 1 block from "));
+    /// # Ok::<(), cuda_allocator::Error>(())
+    /// ```
+    pub fn debug(self) -> Self {
+        Self { is_debug: true, ..self }
+    }
+
     /// Makes the allocator.
     ///
     /// # Errors
@@ -114,8 +137,12 @@ impl<A> Builder<A> {
         if self.reserve > MAX_SPAN {
             return Err(budget.shortage(self.reserve, budget.headroom()?));
         }
+        if self.is_debug && self.kind == Kind::DeviceArenaAlloc {
+            self.device.note_debug_arena();
+        }
         let pool = Pool::new(Config {
             source: self.source(),
+            is_debug: self.is_debug,
             limit,
             restraint,
             budget,
@@ -130,6 +157,7 @@ impl<A> Builder<A> {
     pub(super) fn refusing(self, error: Error) -> A {
         let pool = Pool::new(Config {
             source: Source::refusing(error),
+            is_debug: false,
             limit: usize::MAX,
             restraint: Restraint::None,
             budget: Budget::private(0),
@@ -171,7 +199,9 @@ impl<A> Builder<A> {
 
     fn source(&self) -> Source {
         let capabilities = self.device.capabilities();
-        match (self.device.gpu("a pool").ok(), self.kind) {
+        let context = self.device.gpu("a pool").ok();
+        let sanitizer = context.filter(|_| self.is_debug).and_then(|_| Sanitizer::attached());
+        let source = match (context, self.kind) {
             (Some(context), Kind::PinnedAlloc) => Source::pinned(context, capabilities, self.has_one_address),
             (Some(context), Kind::ManagedAlloc) => {
                 let advice = self.preferred_location.map(Advice::Prefer).into_iter();
@@ -180,9 +210,15 @@ impl<A> Builder<A> {
                     advice.chain(self.read_mostly.then_some(Advice::ReadMostly)).collect(),
                 )
             }
-            (Some(context), Kind::DeviceArenaAlloc) => Source::arena(context, capabilities),
+            (Some(context), Kind::DeviceArenaAlloc) => {
+                Source::arena(context, capabilities, sanitizer.is_some())
+            }
             (None, Kind::DeviceArenaAlloc) => Source::host_ranges(),
             (None, _) => Source::host_segments(),
+        };
+        match sanitizer {
+            Some(sanitizer) => source.under(sanitizer),
+            None => source,
         }
     }
 }

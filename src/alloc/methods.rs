@@ -38,7 +38,7 @@ macro_rules! methods {
             self.pool().reset_peak();
         }
 
-        /// A map of the pool's memory now. Other threads pause while it is made.
+        /// The pool's live blocks and a map of its memory, now. Other threads pause while it is made.
         $($visibility)? fn snapshot(&self) -> Snapshot {
             self.pool().snapshot()
         }

@@ -5,7 +5,7 @@ use std::{alloc::Layout, ptr::NonNull};
 use super::{
     DeviceArenaAlloc, ManagedAlloc, PinnedAlloc,
     global::{Arena, Managed, Pinned},
-    pool::never_unwinding,
+    pool::{Pool, never_unwinding},
     sealed::Sealed,
 };
 
@@ -13,6 +13,16 @@ use super::{
 #[inline(always)]
 fn exactly(block: NonNull<u8>, layout: Layout) -> NonNull<[u8]> {
     NonNull::slice_from_raw_parts(block, layout.size())
+}
+
+/// # Safety
+/// As for [`Pool::reallocate`].
+#[inline(always)]
+unsafe fn resize(pool: &Pool, block: NonNull<u8>, old: Layout, new: Layout) -> Option<NonNull<[u8]>> {
+    // SAFETY: the caller's conditions are the same.
+    let resized =
+        never_unwinding(|| unsafe { pool.reallocate(block, old, new) }.inspect_err(|it| pool.announce(it)));
+    resized.ok().map(|block| exactly(block, new))
 }
 
 macro_rules! implement {
@@ -48,8 +58,7 @@ macro_rules! implement {
 
             unsafe fn grow(&self, ptr: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
                 // SAFETY: as in `deallocate`.
-                let block = never_unwinding(|| unsafe { self.pool().reallocate(ptr, old, new) });
-                block.map(|block| exactly(block, new)).map_err(|_| AllocError)
+                unsafe { resize(self.pool(), ptr, old, new) }.ok_or(AllocError)
             }
 
             unsafe fn grow_zeroed(
@@ -68,8 +77,7 @@ macro_rules! implement {
 
             unsafe fn shrink(&self, ptr: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
                 // SAFETY: as in `deallocate`.
-                let block = never_unwinding(|| unsafe { self.pool().reallocate(ptr, old, new) });
-                block.map(|block| exactly(block, new)).map_err(|_| AllocError)
+                unsafe { resize(self.pool(), ptr, old, new) }.ok_or(AllocError)
             }
         }
     };

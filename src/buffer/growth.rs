@@ -213,6 +213,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
             let alloc = ptr::read(elements.allocator());
             ptr::write(elements, Vec::from_raw_parts_in(block.as_ptr().cast(), extent.len, capacity, alloc));
         }
+        self.confine_kernels();
         Ok(true)
     }
 
@@ -241,6 +242,16 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
         if raw.apart.is_none() || (raw.pool.backing() == Backing::Managed && !raw.collection().is_empty()) {
             // SAFETY: the caller's promise.
             unsafe { raw.collection_mut().0.set_len(len) };
+        }
+        self.confine_kernels();
+    }
+
+    /// Keeps kernels to the length, unless a graph may have a greater one.
+    fn confine_kernels(&self) {
+        if self.raw.pool.is_sanitized() {
+            let (timeline, extent) = (self.timeline(), self.raw.extent);
+            let is_in_graph = timeline.is_held() || timeline.home().get().is_capturing() != Ok(false);
+            self.raw.confine_kernels(if is_in_graph { extent.layout.size() } else { extent.sent });
         }
     }
 }

@@ -14,7 +14,11 @@ use super::{
     storage::layout_of,
 };
 use crate::{
-    alloc::{CudaAlloc, pool::Pool},
+    alloc::{
+        CudaAlloc,
+        memory::Backing,
+        pool::{Pool, UNWRITTEN},
+    },
     error::Result,
 };
 
@@ -76,7 +80,15 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
     /// As for [`zeroed`](Self::zeroed).
     pub unsafe fn uninit(alloc: A, len: usize, stream: &Arc<CudaStream>) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::make(alloc, len, stream, "`OnDevice::uninit`") }
+        let this = unsafe { Self::make(alloc, len, stream, "`OnDevice::uninit`") }?;
+        let RawBuffer { pool, address, extent, .. } = &this.raw;
+        // initcheck follows only device memory, and there it would take the filling for the program's own write.
+        let is_followed = pool.is_sanitized() && pool.backing() == Backing::Device;
+        if pool.is_debug() && !is_followed && extent.sent > 0 {
+            // SAFETY: the range is this buffer's, and any earlier use of it comes before on this stream.
+            unsafe { this.timeline().home().get().fill(*address, extent.sent, UNWRITTEN) }?;
+        }
+        Ok(this)
     }
 
     /// # Safety

@@ -97,6 +97,7 @@ impl<C: Collection> RawBuffer<C> {
             Ok(()) => {
                 // SAFETY: `send` is done with any window that is large enough to be listed.
                 unsafe { raw.give_up_window() };
+                raw.confine_kernels(raw.extent.sent);
                 Ok(raw)
             }
             Err(error) => Err(Refused { error, collection: raw.release() }),
@@ -115,6 +116,16 @@ impl<C: Collection> RawBuffer<C> {
 
     fn backing(&self) -> Backing {
         self.pool.backing()
+    }
+
+    /// Has the sanitizer take a kernel's access beyond `bytes` for an overrun, even within the collection's capacity.
+    pub(super) fn confine_kernels(&self, bytes: usize) {
+        if self.pool.is_sanitized()
+            && self.extent.layout.size() != 0
+            && self.collection().stretches().is_none()
+        {
+            self.pool.confine_kernels(self.extent.base, bytes.max(1));
+        }
     }
 
     /// Gives a part a new home stream, without blocking.
@@ -153,6 +164,7 @@ impl<C: Collection> RawBuffer<C> {
             timeline.set_returned();
         }
         self.take_back_window();
+        self.confine_kernels(self.extent.layout.size());
         if let Some(Apart { refill, .. }) = self.apart {
             return self.refill_with(refill).map(|()| self.release());
         } else if self.backing() == Backing::Device {

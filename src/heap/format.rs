@@ -19,10 +19,19 @@ impl KernelHeap {
             groups => region.group_address(groups - 1),
         };
         let cursors = region.control_address() + offset_of!(Control, cursors) as u64;
-        // SAFETY: all of it is this heap's metadata, which the caller has mapped and waited for.
+        // SAFETY: all of it is this heap's metadata or its new pages, which the caller has mapped and waited for. A heap
+        // under the sanitizer is never trimmed, and so has no holes.
         unsafe {
             linear::zero(context, lowest, (kept - lowest) as usize)?;
             linear::zero(context, cursors, size_of::<[Counter; 2]>())?;
+            // initcheck would report the heap's own copies and checks of bytes that no kernel has written.
+            if self.memory.pool().is_sanitized() {
+                linear::zero(
+                    context,
+                    region.page_address(first),
+                    (region.pages as usize - first) * PAGE_BYTES,
+                )?;
+            }
             // A partial last group gains pages, and so perhaps runs that it was known to lack.
             if !first.is_multiple_of(GROUP_PAGES) {
                 linear::zero(context, region.lacks_run_address(first / GROUP_PAGES), RUN_LENGTHS.len() * 8)?;

@@ -94,7 +94,8 @@ impl KernelHeap {
 
     /// Loads `ptx`, from any compiler, as a module that allocates from this heap. That holds for its `malloc`,
     /// `free`, `new` and `delete`, and for `GlobalHeap` of the crate `cuda-allocator-kernel`. A Rust kernel that
-    /// uses that crate is always loaded this way. It needs no NVRTC.
+    /// uses that crate is always loaded this way. It needs no NVRTC. In [debug mode](crate::Builder::debug) the module
+    /// gets the [checked heap](crate::CompileOptions::checked).
     ///
     /// The module follows the heap's growth, and keeps its memory for as long as the module or one of its kernels
     /// lives. Each launch's safety condition includes that:
@@ -213,9 +214,11 @@ impl KernelHeap {
     ///
     /// # Errors
     /// [`Error::KernelCallsFailed`], with the reason why a growing heap did not grow. [`Error::HeapDamaged`] if a
-    /// null came from damage, and otherwise as for [`reset`](Self::reset).
+    /// null came from damage. In checked mode, [`Error::BlockOverrun`] or [`Error::WriteAfterFree`]. Otherwise as for [`reset`](Self::reset).
     pub fn check(&self) -> Result<()> {
-        self.refuse_failures(&self.inspect_control()?)
+        self.memory.wait()?;
+        // SAFETY: the stream is of the heap's context.
+        self.refuse_failures(unsafe { self.failures_through(StreamRef::default_of(self.memory.context())) }?)
     }
 
     /// What the heap holds, and why a `malloc` gave null. It checks all the metadata.
@@ -231,18 +234,17 @@ impl KernelHeap {
     /// # Errors
     /// [`Error::HeapDamaged`] if a kernel freed what it did not own, wrote outside its blocks, or was
     /// launched by another thread during this call. [`Error::System`] if the host has no room for a digest
-    /// of the metadata, and otherwise as for [`reset`](Self::reset).
+    /// of the metadata. In checked mode, [`Error::BlockOverrun`] or [`Error::WriteAfterFree`]. Otherwise as for [`reset`](Self::reset).
     pub fn stats(&self) -> Result<HeapStats> {
         self.stats_of(&self.inspect()?)
     }
 
-    /// A map of the heap's pages. Free slots in slabs, which serve only their own size, show as cached.
+    /// The heap's live blocks, which print by size, and a map of its pages. Free slots in slabs, which serve only their own size, show as cached.
     ///
     /// # Errors
     /// As for [`stats`](Self::stats).
     pub fn snapshot(&self) -> Result<Snapshot> {
-        let inspector = self.inspect()?;
-        inspector.census()?.snapshot(|pages| inspector.records(pages))
+        self.inspect()?.snapshot()
     }
 
     /// The first `len` elements of the live block at `address`, which a kernel got from this heap.
@@ -300,13 +302,24 @@ impl KernelHeap {
         Ok(HeapStats { size: self.size() as u64, peak: self.peak()? as u64, ..inspector.census()?.stats()? })
     }
 
-    pub(super) fn refuse_failures(&self, control: &Control) -> Result<()> {
-        check_reports(control)?;
-        let cause = self.memory.doorbell().and_then(Doorbell::last_failure).map(Box::new);
-        match control.failures.value {
-            0 => Ok(()),
-            failures => Err(Error::KernelCallsFailed { failures, cause }),
+    /// The number of nulls, or the damage or the stray write that has been found.
+    ///
+    /// # Safety
+    /// The stream is of the heap's context.
+    pub(super) unsafe fn failures_through(&self, stream: StreamRef<'_>) -> Result<u64> {
+        // SAFETY: the caller's condition is the same.
+        let control = unsafe { self.control_through(stream) }?;
+        check_reports(&control)?;
+        if control.checks.salt != 0 {
+            // SAFETY: as above.
+            unsafe { self.inspect_through(stream) }?.audit(&control.checks)?;
         }
+        Ok(control.failures.value)
+    }
+
+    pub(super) fn refuse_failures(&self, failures: u64) -> Result<()> {
+        let cause = self.memory.doorbell().and_then(Doorbell::last_failure).map(Box::new);
+        if failures == 0 { Ok(()) } else { Err(Error::KernelCallsFailed { failures, cause }) }
     }
 
     /// Waits for the context, and then reads through its default stream.

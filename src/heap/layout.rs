@@ -208,7 +208,9 @@ pub(super) struct Page {
     pub(super) state: u64,
     pub(super) taken: [u32; PAGE_BYTES / UNIT_BYTES / 32],
     offered: u64,
-    padding: [u64; 2],
+    /// That of [`Checks`], once a slab or a large block here has had a guarded block.
+    pub(super) salt: u64,
+    padding: u64,
 }
 
 impl Page {
@@ -278,6 +280,36 @@ pub(super) struct Counter {
     padding: [u64; 15],
 }
 
+/// A stray write that the checked mode has found, unless `kind` is zero.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Stray {
+    pub(super) address: u64,
+    pub(super) size: u64,
+    pub(super) offset: u64,
+    pub(super) kind: u64,
+}
+
+/// What only the checked mode writes. `layout.cuh` explains the fields.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Checks {
+    pub(super) double_frees: u64,
+    pub(super) foreign_pointers: u64,
+    pub(super) salt: u64,
+    pub(super) calls: u64,
+    pub(super) balance: u64,
+    freed_bytes: u64,
+    pub(super) quarantined: u64,
+    starved: u64,
+    next_page: u64,
+    strays: u64,
+    pub(super) first_stray: Stray,
+    pub(super) unguarded: u64,
+    pub(super) unguarded_bytes: u64,
+    unused: [u64; 16],
+}
+
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Control {
@@ -285,8 +317,7 @@ pub(super) struct Control {
     pub(super) failures: Counter,
     /// Threads that hold chunks in the low half, and those that wait for them in the high.
     pub(super) holders: Counter,
-    pub(super) double_frees: Counter,
-    pub(super) foreign_pointers: Counter,
+    pub(super) checks: Checks,
     pub(super) damaged_page: Counter,
     pub(super) opening: [u32; CLASSES],
     /// Of kept slabs: those under way in the low half, and those finished in the high.

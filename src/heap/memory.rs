@@ -177,6 +177,10 @@ impl HeapMemory {
         &self.context
     }
 
+    pub(super) fn pool(&self) -> &SharedPool {
+        &self.pool
+    }
+
     pub(super) fn device(&self) -> &Device {
         self.pool.device()
     }

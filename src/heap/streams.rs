@@ -6,12 +6,10 @@ use cudarc::driver::CudaStream;
 use super::{
     inspect::{
         Inspector,
-        census::check_reports,
         results::{Jagged, KernelVector},
         stats::HeapStats,
     },
     kernel_heap::KernelHeap,
-    layout::Control,
 };
 use crate::{
     error::{Error, Result},
@@ -21,6 +19,8 @@ use crate::{
 impl KernelHeap {
     /// How many calls gave null since the heap was made or reset, once `stream` has done its work so far.
     /// It costs one small copy. Kernels on other streams may go on, and their nulls so far count too.
+    ///
+    /// Once a kernel in checked mode has allocated, it also checks every guard, by a kernel on `stream`.
     ///
     /// ```no_run
     /// # use cuda_allocator::{KernelHeap, Result, cudarc::driver::CudaStream};
@@ -33,11 +33,12 @@ impl KernelHeap {
     ///
     /// # Errors
     /// [`Error::HeapDamaged`] if a kernel got null because of damage, which more memory would not mend.
+    /// [`Error::BlockOverrun`] or [`Error::WriteAfterFree`] in checked mode.
     /// [`Error::WrongDevice`], [`Error::Capturing`] if this stream captures a graph, which stays valid, or
     /// an earlier kernel's fault, as for [`reset`](Self::reset).
     pub fn failures_on(&self, stream: &CudaStream) -> Result<u64> {
-        let control = self.control_on(stream)?;
-        check_reports(&control).map(|()| control.failures.value)
+        // SAFETY: `waitable` has checked the stream's context. The copy follows the stream's work, so one wait serves.
+        unsafe { self.failures_through(self.waitable(stream)?) }
     }
 
     /// [`check`](Self::check), waiting only for `stream`.
@@ -52,7 +53,7 @@ impl KernelHeap {
     /// # Errors
     /// [`Error::KernelCallsFailed`], and otherwise as for [`failures_on`](Self::failures_on).
     pub fn check_on(&self, stream: &CudaStream) -> Result<()> {
-        self.refuse_failures(&self.control_on(stream)?)
+        self.refuse_failures(self.failures_on(stream)?)
     }
 
     /// [`stats`](Self::stats), waiting only for `streams`. Name every stream that may still be using the
@@ -146,12 +147,6 @@ impl KernelHeap {
     pub(crate) fn waitable<'a>(&'a self, stream: &'a CudaStream) -> Result<StreamRef<'a>> {
         let stream = StreamRef::within(self.memory.context(), stream)?;
         stream.refuse_capture("waiting for a kernel heap").map(|()| stream)
-    }
-
-    /// The copy follows the stream's work, so one wait serves for both.
-    fn control_on(&self, stream: &CudaStream) -> Result<Control> {
-        // SAFETY: `waitable` has checked the stream's context.
-        unsafe { self.control_through(self.waitable(stream)?) }
     }
 
     fn wait_on(&self, streams: &[&CudaStream]) -> Result<()> {

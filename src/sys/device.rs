@@ -1,6 +1,12 @@
 //! Where memory comes from: a GPU, or the host standing in for one.
 
-use std::sync::Arc;
+use std::{
+    env,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use cudarc::driver::{CudaContext, CudaStream};
 
@@ -21,6 +27,13 @@ use crate::error::{Error, Result};
 pub struct Device {
     context: Option<Context>,
     capabilities: Capabilities,
+    /// Whether an arena in debug mode has been built on it or on a clone.
+    has_debug_arena: Arc<AtomicBool>,
+}
+
+/// Whether the environment turns the debug mode on.
+pub(crate) fn is_debug_set() -> bool {
+    env::var_os("CUDA_ALLOCATOR_DEBUG").is_some_and(|value| !value.is_empty() && value != "0")
 }
 
 /// What a [`Device`] can do. All zero and false for the host.
@@ -63,7 +76,7 @@ impl Device {
 
     /// Runs the same pools on ordinary memory, for machines without a GPU. A handoff from it fails.
     pub fn host() -> Self {
-        Self { context: None, capabilities: Capabilities::default() }
+        Self { context: None, capabilities: Capabilities::default(), has_debug_arena: Arc::default() }
     }
 
     /// GPU 0 if it can be used, and otherwise the host.
@@ -114,12 +127,21 @@ impl Device {
             host_register: has(Feature::HostRegister),
             virtual_memory: has(Feature::VirtualMemory),
         };
-        Self { context: Some(context), capabilities }
+        Self { context: Some(context), capabilities, has_debug_arena: Arc::default() }
     }
 
     /// The driver's context, or the error that `operation` needs a GPU.
     pub(crate) fn gpu(&self, operation: &'static str) -> Result<&Context> {
         self.context.as_ref().ok_or(Error::NeedsGpu { operation })
+    }
+
+    pub(crate) fn note_debug_arena(&self) {
+        self.has_debug_arena.store(true, Relaxed);
+    }
+
+    /// Whether its kernels are built with the checked heap. They must agree, since they may share a heap.
+    pub(crate) fn checks_heaps(&self) -> bool {
+        is_debug_set() || self.has_debug_arena.load(Relaxed)
     }
 
     /// The same device claiming other capabilities, to test the paths for other hardware.

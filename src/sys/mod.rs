@@ -4,6 +4,7 @@ pub(crate) mod background;
 pub(crate) mod device;
 pub(crate) mod driver;
 pub(crate) mod os;
+pub(crate) mod sanitizer;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,7 +1,9 @@
-// The checked mode: a pointer is compared with the metadata before it is trusted.
+// The heap's calls in the checked mode. Each lane works alone here. guards.cuh draws a block.
 #pragma once
 
-#include "cuda_allocator/detail/chunk_release.cuh"
+#include "cuda_allocator/detail/allocate.cuh"
+#include "cuda_allocator/detail/copy.cuh"
+#include "cuda_allocator/detail/quarantine.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -12,49 +14,179 @@ constexpr bool CHECKED = true;
 constexpr bool CHECKED = false;
 #endif
 
-// True if `block` is live, and then it is freed if `frees`. Otherwise the misuse is counted.
-CUDA_ALLOCATOR_OUTLINED bool check(Region region, const void* block, bool frees) {
-  Control* control = region.control();
-  u64 offset = region.offset(block);
-  if (offset >= u64(Extent::of(region).applied_to(region).pages) * PAGE_BYTES || offset % UNIT_BYTES) {
-    fetch_add<relaxed>(&control->foreign_pointers.value, u64(1));
-    return false;
+// Counts a call in `Checks::calls` while it lives, so that the host can tell whether the guards stood still for it.
+class CheckedCall {
+ public:
+  CUDA_ALLOCATOR_FN explicit CheckedCall(Region region) : calls_(&checks_of(region)->calls), lanes_(active_lanes()) {
+    increase(calls_, u64(1));
+    release_fence();
   }
-  u32 page = first_page(offset / PAGE_BYTES, {load<relaxed>(&region.page(offset / PAGE_BYTES)->state)});
-  u32 unit = (offset - u64(page) * PAGE_BYTES) / UNIT_BYTES;
+  CheckedCall(const CheckedCall&) = delete;
+  CUDA_ALLOCATOR_FN ~CheckedCall() {
+    release_fence();
+    increase(calls_, (1ull << 32) - 1);
+    converge(lanes_);
+  }
 
-  // As a visitor, this thread keeps the page from closing while it looks.
-  State state = {fetch_add<acquire>(&region.page(page)->state, u64(1))};
-  bool live = false, inside_block = false;
-  u32 freed = 0;
-  if (state.is_chunks()) {
-    Chunk chunk = Chunk::at(ChunkClass::of_kind(state.kind()), offset);
-    u64 taken = load<relaxed>(chunk.taken(region)) | u64(load<relaxed>(chunk.taken(region) + 1)) << 32;
-    u64 joined = load<relaxed>(chunk.joined(region)), cells = block_cells(joined, chunk.cell_at(offset));
-    live = chunk.starts_block(offset, taken, joined);
-    inside_block = !live && (taken | ~chunk.usable_cells()) >> chunk.cell_at(offset) & 1;
-    // Of two frees at once, one finds a cell gone.
-    if (live && frees) live = (freed = vacate_block(region, chunk, cells)) == CELL_WEIGHT * count_ones(cells);
-  } else if (state.kind() != UNUSED && state.kind() != FOLLOWER) {
-    bool large = state.kind() == LARGE;
-    u32 units = large ? PAGE_UNITS : SizeClass::of_kind(state.kind()).units, slot = unit / units;
-    inside_block = unit % units || slot >= (large ? 1 : state.slots());
-    if (!inside_block) {
-      u32* word = &region.page(page)->taken[slot / WORD_SLOTS];
-      u32 bit = 1u << slot % WORD_SLOTS;
-      live = (frees ? fetch_and<release>(word, ~bit) : load<relaxed>(word)) & bit;
-      freed = live && frees;
-    }
-  } else {
-    // Either free memory, or a later page of a large block.
-    inside_block = !(load<relaxed>(FreeRuns{region}.word(page / 64)) & PageSet::bit(page));
+ private:
+  u64* calls_;
+  u32 lanes_;
+};
+
+// `start` is aligned to a unit.
+CUDA_ALLOCATOR_OUTLINED void paint(char* start, u64 from, u64 to, u8 byte) {
+  const u32 word = 0x01010101u * byte;
+#pragma unroll 1
+  for (; from < to && from % UNIT_BYTES; from++) start[from] = char(byte);
+#pragma unroll 1
+  for (; from + UNIT_BYTES <= to; from += UNIT_BYTES) *reinterpret_cast<Unit*>(start + from) = {word, word, word, word};
+#pragma unroll 1
+  for (; from < to; from++) start[from] = char(byte);
+}
+
+// As `fill`, for `bytes`. Whole units would reach into a guard.
+CUDA_ALLOCATOR_FN void fill_bytes(u32 lanes, void* to, const void* from, size_t bytes) {
+  fill(lanes, to, from, CHECKED ? bytes / UNIT_BYTES : units_for(bytes));
+#pragma unroll 1
+  for (size_t at = bytes - bytes % UNIT_BYTES; CHECKED && at < bytes; at++) {
+    static_cast<char*>(to)[at] = from ? static_cast<const char*>(from)[at] : 0;
   }
-  if (!live) fetch_add<relaxed>(&(inside_block ? control->foreign_pointers : control->double_frees).value, u64(1));
-  u32 left = 1 + freed;
-  release_fence();
-  State after = {fetch_add<fenced_and_deferred>(&region.page(page)->state, -u64(left)) - left};
-  if (is_unsettled_by_free(after, left)) settle_page(region, page, after, left);
-  return live;
+}
+
+CUDA_ALLOCATOR_FN u64 salt_of(Region region) {
+  u64* salt = &checks_of(region)->salt;
+  if (!load<relaxed>(salt)) replace<relaxed>(salt, u64(0), hashing::mix(nanoseconds()) | 1);
+  return load<relaxed>(salt);
+}
+
+// Makes this thread's slot hold a live block of `size`, of which the first `written` bytes stay.
+CUDA_ALLOCATOR_FN void guard_slot(Region region, Slot slot, u64 size, u64 written) {
+  u64 salt = salt_of(region), *mark = &region.page(region.offset(slot.start) / PAGE_BYTES)->salt;
+  if (load<relaxed>(mark) != salt) exchange<relaxed>(mark, salt);
+  paint(slot.start, written, size, UNWRITTEN_BYTE);
+  paint(slot.start, size, slot.trailer_offset(), GUARD_BYTE);
+  Trailer trailer = slot.live_trailer(salt, size);
+  exchange<relaxed>(&slot.trailer()->sized, trailer.sized);
+  exchange<release>(&slot.trailer()->tagged, trailer.tagged);
+}
+
+CUDA_ALLOCATOR_OUTLINED void* allocate_slot(Region region, size_t alignment, size_t bytes) {
+  return allocate_aligned(region, alignment, bytes);
+}
+
+// No block has less than a byte, since a size of zero stands for a misuse.
+CUDA_ALLOCATOR_FN u64 guarded_size(size_t bytes) { return larger<u64>(smaller(bytes, TOO_LARGE / 4), 1); }
+
+CUDA_ALLOCATOR_OUTLINED void* allocate_guarded(Region region, size_t alignment, size_t bytes) {
+  CheckedCall call(region);
+  u64 size = guarded_size(bytes);
+  auto allocate = [=] { return allocate_slot(region, alignment, size + GUARDED_OVERHEAD); };
+  void* block = allocate();
+  // With an empty quarantine too, since another thread may have emptied it just now.
+  if (!block && size >> Trailer::SIZE_BITS == 0) block = allocate_from_quarantine(region, allocate);
+  if (!block) return nullptr;
+  Slot slot = {static_cast<char*>(block), look_up(region, block, false).bytes};
+  increase(&checks_of(region)->balance, slot.weight());
+  if (slot.bytes >= size + GUARDED_OVERHEAD) guard_slot(region, slot, size, 0);
+  return block;
+}
+
+// A pointer that a program has passed. The slot has no bytes unless it is a live block's.
+struct Passed {
+  Slot slot;
+  Trailer trailer;
+  bool is_guarded;
+
+  // It counts a misuse.
+  static CUDA_ALLOCATOR_FN Passed of(Region region, const void* block) {
+    Found found = look_up(region, block, false);
+    Slot slot = {static_cast<char*>(const_cast<void*>(block)), found.bytes};
+    if (!found.bytes || found.is_in_chunk) return {slot, {}, false};
+    Trailer trailer = slot.read_trailer();
+    bool is_guarded = slot.is_guarded_by(trailer, load<relaxed>(&checks_of(region)->salt));
+    if (!is_guarded || trailer.status() == Trailer::IS_LIVE) return {slot, trailer, is_guarded};
+    increase(&checks_of(region)->double_frees, u64(1));
+    return {};
+  }
+
+  // Makes a guarded block changing. Of two frees at once, one fails here.
+  CUDA_ALLOCATOR_FN bool seize(Region region) const {
+    if (!replace<acquire>(&slot.trailer()->tagged, trailer.tagged, trailer.tagged_as(Trailer::IS_CHANGING))) {
+      return increase(&checks_of(region)->double_frees, u64(1)), false;
+    }
+    return verify_slot(region, slot, trailer.size(), false), true;
+  }
+};
+
+CUDA_ALLOCATOR_OUTLINED size_t checked_size(Region region, const void* block) {
+  Passed passed = Passed::of(region, block);
+  return passed.is_guarded ? passed.trailer.size() : passed.slot.bytes;
+}
+
+CUDA_ALLOCATOR_OUTLINED void free_checked(Region region, void* block) {
+  CheckedCall call(region);
+  Checks* checks = checks_of(region);
+  Passed passed = Passed::of(region, block);
+  if (passed.is_guarded) {
+    if (!passed.seize(region)) return;
+    if (load<relaxed>(&checks->starved)) return release_guarded_slot(region, passed.slot);
+    increase(&checks->quarantined, u64(1));
+    paint(passed.slot.start, 0, passed.trailer.size(), POISON_BYTE);
+    enter_quarantine(region, passed.slot, passed.trailer);
+  } else if (passed.slot.bytes) {
+    if (replace<relaxed>(&checks->unguarded, u64(0), u64(block))) checks->unguarded_bytes = passed.slot.bytes;
+    release_slot(region, passed.slot);
+  }
+}
+
+// For a heap that has no room for a copy: within the slot, or for a large block by the pages after it.
+CUDA_ALLOCATOR_OUTLINED bool resize_checked_in_place(Region region, void* block, size_t bytes) {
+  CheckedCall call(region);
+  Passed passed = Passed::of(region, block);
+  Slot slot = passed.slot;
+  if (!passed.is_guarded) return slot.bytes && bytes <= slot.bytes;
+  u64 size = guarded_size(bytes), needed = size + GUARDED_OVERHEAD;
+  if (!passed.seize(region)) return false;
+  // No class is a whole number of pages, so the size tells a large block.
+  u32 page = region.offset(block) / PAGE_BYTES, pages = slot.bytes % PAGE_BYTES ? 0 : slot.bytes / PAGE_BYTES;
+  exchange<relaxed>(&slot.trailer()->tagged, u64(0));
+  if (pages && pages_for(needed) != pages && resize_large(region, page, pages, pages_for(needed))) {
+    slot.bytes = u64(pages_for(needed)) * PAGE_BYTES;
+  }
+  bool fits = needed <= slot.bytes;
+  guard_slot(region, slot, fits ? size : passed.trailer.size(), passed.trailer.size());
+  return fits;
+}
+
+// The block moves whenever it can, so that a stale pointer to it leads to poison. A null is one of the heap's failures if
+// it `counts`, unless the pointer was misused.
+CUDA_ALLOCATOR_OUTLINED void* reallocate_checked(Region region, void* block, size_t bytes, size_t alignment,
+                                                 bool counts) {
+  u32 lanes = active_lanes();
+  Passed passed = block ? Passed::of(region, block) : Passed{};
+  bool is_misused = block && !passed.slot.bytes;
+  // The guard is copied too. Unchecked code may have taken it for room, where it has freed or resized a guarded block.
+  u64 held = passed.is_guarded ? passed.slot.trailer_offset() : passed.slot.bytes;
+  void* moved = is_misused ? nullptr : allocate_guarded(region, alignment, bytes);
+  converge(lanes);
+  fill_bytes(lanes, moved, block, moved ? smaller<u64>(held, bytes) : 0);
+  if (moved && block) free_checked(region, block);
+  if (!moved && block && !is_misused && resize_checked_in_place(region, block, bytes)) moved = block;
+  if (!moved && !is_misused && counts) tally(region.control()->failures);
+  converge(lanes);
+  return moved;
+}
+
+// `allocate` and `allocate_aligned`, or in the checked mode their guarded form.
+CUDA_ALLOCATOR_FN void* new_block(Region region, size_t bytes) {
+  if constexpr (CHECKED) return allocate_guarded(region, UNIT_BYTES, bytes);
+  else return allocate(region, bytes);
+}
+
+CUDA_ALLOCATOR_FN void* new_aligned_block(Region region, size_t alignment, size_t bytes) {
+  if constexpr (CHECKED)
+    return alignment && !(alignment & (alignment - 1)) ? allocate_guarded(region, alignment, bytes) : nullptr;
+  else return allocate_aligned(region, alignment, bytes);
 }
 
 }  // namespace detail

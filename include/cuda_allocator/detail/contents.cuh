@@ -34,7 +34,7 @@ CUDA_ALLOCATOR_FN void* allocate_zeroed(Blocks& blocks, size_t count, size_t ele
   size_t bytes = overflows ? TOO_LARGE : count * element_bytes;
   u32 lanes = active_lanes();
   void* block = blocks.malloc(bytes);
-  fill(lanes, block, nullptr, block ? units_for(bytes) : 0);
+  fill_bytes(lanes, block, nullptr, block ? bytes : 0);
   return block;
 }
 
@@ -43,15 +43,14 @@ CUDA_ALLOCATOR_FN void* reallocate(Blocks& blocks, void* block, size_t bytes) {
   // Lanes whose blocks stay in place remain, to help with the others' copies.
   u32 lanes = active_lanes();
   size_t held = blocks.usable_size(block);
-  bool is_misused = CHECKED && block && !held;
-  bool stays = is_misused || (block && blocks.resize_in_place(block, held, bytes));
+  bool stays = block && blocks.resize_in_place(block, held, bytes);
   converge(lanes);
   void* moved = stays ? nullptr : blocks.allocate_uncounted(bytes);
-  fill(lanes, moved, block, moved ? units_for(smaller(held, bytes)) : 0);
+  fill_bytes(lanes, moved, block, moved ? smaller(held, bytes) : 0);
   if (moved) blocks.free(block);
   // Lanes that left one by one would make their next copy alone, several times as slowly.
   converge(lanes);
-  if (moved || is_misused) return moved;
+  if (moved) return moved;
   return stays || (block && bytes <= held) ? block : blocks.counted(nullptr);
 }
 

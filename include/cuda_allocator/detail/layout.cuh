@@ -99,6 +99,7 @@ struct alignas(32) Page {
   u64 state;
   u32 taken[PAGE_UNITS / WORD_SLOTS];  // a bit for each live block; a large block is slot 0
   u64 offered;                         // in a page of chunks, a bit for each that is worth taking
+  u64 salt;                            // that of `Checks`, once a slab or a large block here has had a guarded block
 };
 
 // The metadata of GROUP_PAGES pages. Group i also houses row i of the hints, word i of each level of each
@@ -117,11 +118,34 @@ struct alignas(128) Counter {
   u64 value;
 };
 
+// A stray write that the checked mode has found. `offset` is that of the first changed byte from the start of the block.
+struct Stray {
+  enum Kind : u64 { none, overrun, after_free };
+
+  u64 address, size, offset, kind;
+};
+
+// What only the checked mode writes. guards.cuh explains it.
+struct alignas(128) Checks {
+  u64 double_frees, foreign_pointers;
+  u64 salt;         // zero until the first guarded block
+  u64 calls;        // that change a guard: those under way in the low half, and those finished in the high
+  u64 balance;      // the hashed addresses of the slots that checked code has taken, less those that it has released
+  u64 freed_bytes;  // of all the slots that have entered the quarantine: its clock
+  u64 quarantined;  // blocks
+  u64 starved;      // threads that are emptying the quarantine for a request
+  u64 next_page;    // for them to search
+  u64 strays;       // how many have been found
+  Stray first_stray;
+  u64 unguarded, unguarded_bytes;  // the first slot that was freed with no trailer
+  u64 unused[16];
+};
+
 struct Control {
   Counter cursors[2];  // by End
   Counter failures;
   Counter holders;  // threads that hold chunks in the low half, and those that wait for them in the high
-  Counter double_frees, foreign_pointers;
+  Checks checks;
   Counter damaged_page;  // one more than a page in which a thread waited in vain for a slot, or 0
   u32 opening[CLASSES];  // threads that may hold pages for a slab that no set lists yet
   Counter evictions;     // of kept slabs: those under way in the low half, and those finished in the high

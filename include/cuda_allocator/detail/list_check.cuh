@@ -5,8 +5,8 @@
 #pragma once
 
 #include "cuda_allocator/detail/chunk_layout.cuh"
+#include "cuda_allocator/detail/guards.cuh"
 #include "cuda_allocator/detail/list_layout.cuh"
-#include "cuda_allocator/detail/size_class.cuh"
 
 namespace cuda_allocator {
 namespace detail {
@@ -15,17 +15,13 @@ namespace detail {
 enum class ListKind : u32 { vector, list };
 enum class ListFault : u32 { none, not_a_block, too_long, broken_chain, changed };
 
-template <class Word>
-CUDA_ALLOCATOR_FN Word read_once(const Word* word) {
-  return *static_cast<const volatile Word*>(word);
-}
-
 // The usable size of the live block that starts at `block`, or 0. The crate's `records.rs` has the same rules.
 CUDA_ALLOCATOR_FN u64 live_block_bytes(Region region, const void* block) {
   u64 offset = region.offset(block), heap_bytes = u64(region.pages) * PAGE_BYTES;
   if (offset >= heap_bytes || offset % UNIT_BYTES) return 0;
   u32 page = offset / PAGE_BYTES;
   State state = {read_once(&region.page(page)->state)};
+  const u64 salt = read_once(&region.page(page)->salt);
   if (state.is_chunks()) {
     Chunk chunk = Chunk::at(ChunkClass::of_kind(state.kind()), offset);
     u64 taken = read_once(chunk.taken(region)) | u64(read_once(chunk.taken(region) + 1)) << 32;
@@ -48,7 +44,10 @@ CUDA_ALLOCATOR_FN u64 live_block_bytes(Region region, const void* block) {
     return 0;
   }
   bool is_live = read_once(&region.page(page)->taken[slot / WORD_SLOTS]) >> slot % WORD_SLOTS & 1;
-  return is_live && bytes <= heap_bytes - offset ? bytes : 0;
+  if (!is_live || !bytes || bytes > heap_bytes - offset) return 0;
+  const Slot place = {region.base + offset, bytes};
+  const Trailer trailer = salt ? place.read_trailer() : Trailer{};
+  return trailer.is_freed() && place.is_guarded_by(trailer, salt) ? 0 : bytes;
 }
 
 // What a list or a vector says of itself. With a fault it has no elements.

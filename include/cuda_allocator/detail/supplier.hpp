@@ -46,6 +46,12 @@ constexpr size_t growth_step(size_t groups) {
   return groups < quarter_gib ? 3 * groups : (std::max)(quarter_gib, groups / 5);
 }
 
+// Whether the debug mode is on, and a tool such as compute-sanitizer runs the process.
+inline bool is_debugged_by_sanitizer() {
+  const char* mode = std::getenv("CUDA_ALLOCATOR_DEBUG");
+  return mode && *mode && std::string(mode) != "0" && std::getenv("NVTX_INJECTION64_PATH");
+}
+
 class Supplier {
  public:
   // It has one group, which still needs `format`. `device` is the current one. Only `wait_and_delete` may end it.
@@ -60,8 +66,13 @@ class Supplier {
     if (const Refusal refusal = groups_.extend(1)) {
       throw Error(refusal.code, std::string("a growing kernel heap cannot have its first 6 MiB: ") + refusal.cause);
     }
+    // The sanitizer rejects memory that is mapped during a launch. After a refusal, the heap grows as usual.
+    if (is_debugged_by_sanitizer()) {
+      groups_.extend(limit == WITHOUT_LIMIT ? groups_.obtainable() / 8 : groups_.obtainable());
+    }
     turn.unlock();
-    const size_t pages = (std::min)(1 + groups_.obtainable(), MOST_NOMINAL_BYTES / BYTES_IN_A_GROUP) * GROUP_PAGES;
+    const size_t pages =
+        (std::min)(groups_.count() + groups_.obtainable(), MOST_NOMINAL_BYTES / BYTES_IN_A_GROUP) * GROUP_PAGES;
     region_ = {groups_.base(), u32(pages), true, u32(multiprocessors), precision_for(pages)};
 
     require(cudaHostRegister(doorbell_.get(), HostDoorbell::REGISTERED_BYTES, cudaHostRegisterMapped),
@@ -89,6 +100,7 @@ class Supplier {
   // The handle, with its nominal size.
   Region region() const { return region_; }
   size_t bytes() const { return groups_.bytes(); }
+  size_t pages() const { return groups_.count() * GROUP_PAGES; }
 
   // Makes an empty heap of all the groups, and forgets every ask. No kernel may be using the heap.
   cudaError_t format(cudaStream_t stream) {

@@ -17,12 +17,13 @@ use crate::{
 };
 
 impl Source {
-    /// The best source of device memory that the device has.
-    pub(crate) fn arena(context: &Context, capabilities: Capabilities) -> Self {
+    /// The best source of device memory that the device has. The sanitizer takes no blocks in mapped memory, so an
+    /// arena that `is_for_sanitizer` maps only what lies apart from its blocks.
+    pub(crate) fn arena(context: &Context, capabilities: Capabilities, is_for_sanitizer: bool) -> Self {
         let can_map = capabilities.virtual_memory
             && vmm::granularity(context).is_ok_and(|granularity| GRANULE.is_multiple_of(granularity));
-        let peers = can_map.then(|| Arc::new(Peers::new(context)));
-        let addressing = if let Some(peers) = peers.clone() {
+        let peers = can_map.then(|| Arc::new(Peers::new(context).beside_segments(is_for_sanitizer)));
+        let addressing = if let Some(peers) = peers.clone().filter(|_| !is_for_sanitizer) {
             Addressing::Ranges(Box::new(move |len| Ok(Arc::new(Mapped::reserve(&peers, len)?))))
         } else {
             Addressing::Segments(Arc::new(DeviceSegments(context.clone())))
@@ -31,9 +32,10 @@ impl Source {
             backing: Backing::Device,
             is_pageable: true,
             is_lazy: false,
-            release_waits: !can_map,
+            release_waits: matches!(addressing, Addressing::Segments(_)),
             addressing,
             peers,
+            sanitized: None,
         }
     }
 }

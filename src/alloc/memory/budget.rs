@@ -6,7 +6,8 @@ use std::{
 };
 
 use crate::{
-    error::{Error, Result},
+    alloc::holdings::Holdings,
+    error::{Error, Holders, Result},
     sys::{driver::Context, lock, os, os::PerProcess},
 };
 
@@ -45,6 +46,9 @@ pub(crate) trait Tenant: Send + Sync {
 
     /// Gives back idle memory until that makes up `bytes`, and says how much went. It may wait for kernels.
     fn give_back(&self, bytes: usize) -> usize;
+
+    /// Adds who holds its memory, if it is in debug mode.
+    fn list_holders(&self, holdings: &mut Holdings);
 }
 
 #[derive(Default)]
@@ -181,7 +185,7 @@ impl Budget {
     }
 
     pub(crate) fn shortage(&self, requested: usize, free: usize) -> Error {
-        Error::NotEnoughMemory { requested, free, memory: self.description }
+        Error::NotEnoughMemory { requested, free, memory: self.description, holders: Holders::NONE }
     }
 
     #[cfg(any(all(test, not(pool_loom)), fuzzing))]

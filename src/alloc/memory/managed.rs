@@ -18,6 +18,7 @@ impl Source {
             release_waits: true,
             addressing,
             peers: None,
+            sanitized: None,
         }
     }
 }

@@ -9,6 +9,7 @@ mod peers;
 mod physical;
 mod pinned;
 mod refusing;
+mod sanitized;
 mod stale;
 mod window;
 
@@ -19,6 +20,7 @@ pub(crate) use mappings::Mappings;
 pub(crate) use peers::Peers;
 pub(crate) use physical::Physical;
 pub(crate) use pinned::drivers_view;
+pub(crate) use sanitized::Sanitized;
 pub(crate) use stale::{Listing, MIN_STALE_BYTES, StaleWindows};
 pub(crate) use window::Window;
 
@@ -67,8 +69,10 @@ pub(crate) struct Source {
     /// Giving a region back waits for the kernels that are running.
     pub(crate) release_waits: bool,
     pub(crate) addressing: Addressing,
-    /// Only an arena that maps its memory can be opened to other GPUs.
+    /// Only an arena that can map memory has buffers that never move, and can be opened to other GPUs.
     pub(crate) peers: Option<Arc<Peers>>,
+    /// Set if compute-sanitizer knows its regions.
+    pub(crate) sanitized: Option<Arc<Sanitized>>,
 }
 
 /// Reserves an address range of some whole granules. The addresses go back when the supplier is dropped.

@@ -13,7 +13,7 @@ use crate::{
     error::{Error, Result},
     sys::{
         driver,
-        driver::{Context, vmm, vmm::Abilities},
+        driver::{Context, memory, vmm, vmm::Abilities},
         lock,
     },
 };
@@ -21,6 +21,8 @@ use crate::{
 #[derive(Debug)]
 pub(crate) struct Peers {
     owner: Context,
+    /// Whether the arena's blocks lie in segments, which are opened to one context at a time.
+    has_segments: bool,
     /// Nothing but the driver is called under it, so it may be taken under any other lock.
     state: Mutex<State>,
 }
@@ -37,7 +39,11 @@ struct State {
 
 impl Peers {
     pub(super) fn new(owner: &Context) -> Self {
-        Self { owner: owner.clone(), state: Mutex::default() }
+        Self { owner: owner.clone(), has_segments: false, state: Mutex::default() }
+    }
+
+    pub(super) fn beside_segments(self, has_segments: bool) -> Self {
+        Self { has_segments, ..self }
     }
 
     pub(super) fn owner(&self) -> &Context {
@@ -58,7 +64,8 @@ impl Peers {
 
     /// Whether the GPU of `guest` has been granted access. That is never taken back.
     pub(crate) fn admit(&self, guest: &Context) -> Result<bool> {
-        Ok(self.state()?.granted.iter().any(|peer| peer.is_on_gpu_of(guest)))
+        let is_granted = self.state()?.granted.iter().any(|peer| peer.is_on_gpu_of(guest));
+        if is_granted { self.open_segments(guest).map(|()| true) } else { Ok(false) }
     }
 
     /// After a failure `peer` is not admitted, although it may reach some of the mappings.
@@ -72,6 +79,7 @@ impl Peers {
             return Err(Error::CannotShare { device, reason: "it has no peer access to the arena's GPU" });
         }
         state.mappings.iter().try_for_each(|(&address, &len)| self.open(address, len, peer))?;
+        self.open_segments(peer)?;
         state.granted.push(peer.clone());
         Ok(())
     }
@@ -101,6 +109,11 @@ impl Peers {
         unsafe { vmm::unmap(&self.owner, address, len) }?;
         state.mappings.remove(&address);
         Ok(())
+    }
+
+    fn open_segments(&self, guest: &Context) -> Result<()> {
+        let is_needed = self.has_segments && !guest.is_on_gpu_of(&self.owner);
+        if is_needed { memory::open_to(guest, &self.owner) } else { Ok(()) }
     }
 
     /// Access belongs to a GPU and not to a context, so the owner's other contexts have it already.

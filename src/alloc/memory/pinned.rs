@@ -13,7 +13,7 @@ use std::{
 
 use super::{Addressing, Backing, Region, Source, Supplier, allocate_aligned, window::WindowSegments};
 use crate::{
-    error::{Error, Result},
+    error::{Error, Holders, Result},
     sys::{
         device::Capabilities,
         driver::{Context, memory},
@@ -37,6 +37,7 @@ impl Source {
             release_waits: true,
             addressing,
             peers: None,
+            sanitized: None,
         }
     }
 }
@@ -101,7 +102,11 @@ unsafe impl Supplier for Registered {
                 true => WindowSegments.acquire(offset, len),
                 false => os::map_twice(len).map(in_views),
             };
-            let region = mapped.map_err(|cause| Error::PinRefused { bytes: len, cause: Box::new(cause) })?;
+            let region = mapped.map_err(|cause| Error::PinRefused {
+                bytes: len,
+                cause: Box::new(cause),
+                holders: Holders::NONE,
+            })?;
             let drivers = region.allocation as usize;
             [region.host, drivers].into_iter().for_each(|view| os::keep_from_children(view, len));
             fault_in(drivers, len);

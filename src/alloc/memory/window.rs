@@ -24,6 +24,7 @@ impl Source {
             release_waits: false,
             addressing,
             peers: None,
+            sanitized: None,
         }
     }
 }

@@ -4,21 +4,25 @@ use std::{alloc::Layout, cell::Cell, ptr::NonNull, sync::Arc};
 
 use super::{
     Fence, Pool,
-    cache::{Own, local},
+    cache::{Own, local, local::PoolId},
+    debug::{Freeing, UNWRITTEN},
     deferred::{Bundle, Effort, Lenders},
     growth::{Taker, out_of_numbers},
     never_unwinding,
     placement::{Class, MAX_ALIGN, MAX_SPAN, Shape},
     pointer,
 };
-use crate::error::{Error, Result};
+use crate::{
+    alloc::memory::Backing,
+    error::{Error, Result},
+};
 
 impl Pool {
     /// An empty layout gets a dangling pointer, and holds nothing. No allocation waits for the GPU unless it would
     /// otherwise be refused.
     #[inline(always)]
     pub(crate) fn allocate(&self, layout: Layout) -> Result<NonNull<u8>> {
-        self.allocate_unrecorded(layout).inspect_err(|error| self.record(error.clone()))
+        self.allocate_unrecorded(layout).map_err(|error| self.growth.refuse(error))
     }
 
     /// [`Self::allocate`] for callers that leave the cause to [`Self::last_error`].
@@ -27,7 +31,8 @@ impl Pool {
         #[cold]
         fn slowly(pool: &Pool, layout: Layout) -> Option<NonNull<u8>> {
             never_unwinding(|| {
-                pool.allocate_slowly(layout, Taker::Unordered).map_err(|error| pool.record(error)).ok()
+                let block = pool.allocate_unordered(layout).map_err(|error| pool.growth.refuse(error));
+                block.inspect_err(|error| pool.announce(error)).ok()
             })
         }
         self.take_cached(layout).or_else(|| slowly(self, layout))
@@ -37,28 +42,49 @@ impl Pool {
     /// it, so the CPU must not touch it, nor free it without a fence, until the stream has caught up.
     pub(crate) fn allocate_on(&self, layout: Layout, stream: u64) -> Result<(NonNull<u8>, Lenders)> {
         self.thin_out();
+        let lenders = Cell::default();
+        let block = match &self.growth.tracker {
+            None => self.take_for_stream(layout, stream, &lenders),
+            Some(_) => self.allocate_tracked(layout, |placed| self.take_for_stream(placed, stream, &lenders)),
+        };
+        Ok((block.map_err(|error| self.growth.refuse(error))?, lenders.take()))
+    }
+
+    #[inline(always)]
+    fn take_for_stream(&self, layout: Layout, stream: u64, lenders: &Cell<Lenders>) -> Result<NonNull<u8>> {
         let may_reuse = layout.size() != 0 && self.check(layout).is_ok();
         let reused = may_reuse.then(|| self.growth.deferred.reuse(stream, Shape::of(layout))).flatten();
         let reused = reused.inspect(|_| self.count(layout.size() as isize)).map(pointer);
-        if let Some(block) = reused.or_else(|| self.take_cached(layout)) {
-            return Ok((block, Lenders::new()));
-        }
-        let lenders = Cell::default();
-        let block = self.allocate_slowly(layout, Taker::Stream(stream, &lenders));
-        Ok((block.inspect_err(|error| self.record(error.clone()))?, lenders.take()))
+        let block = reused.or_else(|| self.take_cached(layout));
+        block.map_or_else(|| self.allocate_slowly(layout, Taker::Stream(stream, lenders)), Ok)
     }
 
     #[inline(always)]
     pub(super) fn allocate_unrecorded(&self, layout: Layout) -> Result<NonNull<u8>> {
-        self.take_cached(layout).map_or_else(|| self.allocate_slowly(layout, Taker::Unordered), Ok)
+        self.take_cached(layout).map_or_else(|| self.allocate_unordered(layout), Ok)
+    }
+
+    #[cold]
+    fn allocate_unordered(&self, layout: Layout) -> Result<NonNull<u8>> {
+        if self.growth.tracker.is_none() {
+            return self.allocate_slowly(layout, Taker::Unordered);
+        }
+        let block = self.allocate_tracked(layout, |placed| self.allocate_slowly(placed, Taker::Unordered))?;
+        if matches!(self.backing(), Backing::Pinned | Backing::Managed) {
+            // SAFETY: the block is new, and no stream has any work on one that is taken in no order.
+            unsafe { block.write_bytes(UNWRITTEN, layout.size()) };
+        }
+        Ok(block)
     }
 
     /// The fast path: no lock, and no atomic read-modify-write.
     #[inline(always)]
     pub(super) fn take_cached(&self, layout: Layout) -> Option<NonNull<u8>> {
         let class = Class::of(layout)?;
-        self.in_cache(|own| own.tally.allocating(layout.size(), || own.bins.pop(class, layout.align())))
-            .map(pointer)
+        self.in_cache(self.fast_id, |own| {
+            own.tally.allocating(layout.size(), || own.bins.pop(class, layout.align()))
+        })
+        .map(pointer)
     }
 
     #[cold]
@@ -105,7 +131,9 @@ impl Pool {
     pub(crate) unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
         let address = block.addr().get();
         let cached = Class::of(layout).and_then(|class| {
-            self.in_cache(|own| own.tally.freeing(layout.size(), || own.bins.push(class, address)))
+            self.in_cache(self.fast_id, |own| {
+                own.tally.freeing(layout.size(), || own.bins.push(class, address))
+            })
         });
         if cached.is_none() {
             self.deallocate_slowly(address, layout);
@@ -118,6 +146,9 @@ impl Pool {
             return;
         }
         never_unwinding(|| {
+            if self.end_tracking(address, None) == Freeing::Done {
+                return;
+            }
             self.with_cache(|own| {
                 self.caches.usage.count(own.as_ref().map(|own| own.tally), -(layout.size() as isize));
                 match Class::of(layout).zip(own) {
@@ -133,9 +164,13 @@ impl Pool {
     /// # Safety
     /// As [`Self::deallocate`], except that work before the fence may still use the block.
     pub(crate) unsafe fn deallocate_after(&self, block: NonNull<u8>, layout: Layout, fence: Arc<dyn Fence>) {
-        if layout.size() != 0 && !self.is_inherited() {
+        let address = block.addr().get();
+        if layout.size() != 0
+            && !self.is_inherited()
+            && self.end_tracking(address, Some(&fence)) == Freeing::AsUsual
+        {
             self.count(-(layout.size() as isize));
-            self.growth.deferred.push(block.addr().get(), fence);
+            self.growth.deferred.push(address, fence);
         }
     }
 
@@ -144,7 +179,13 @@ impl Pool {
     /// # Safety
     /// The same, for each.
     pub(crate) unsafe fn deallocate_bundle_after(&self, bundle: Bundle, fence: Arc<dyn Fence>) {
-        if bundle.requested() != 0 && !self.is_inherited() {
+        if bundle.requested() == 0 || self.is_inherited() {
+            return;
+        }
+        if self.growth.tracker.is_some() {
+            bundle.starts().for_each(|address| _ = self.end_tracking(address, Some(&fence)));
+        }
+        if !self.is_sanitized() {
             self.count(-(bundle.requested() as isize));
             self.growth.deferred.push_bundle(bundle, fence);
         }
@@ -188,10 +229,10 @@ impl Pool {
 
     /// Runs `action` on this thread's cache, if that is at hand and no reclaimer has it.
     #[inline(always)]
-    fn in_cache<R>(&self, action: impl FnOnce(Own<'_>) -> Option<R>) -> Option<R> {
+    fn in_cache<R>(&self, id: PoolId, action: impl FnOnce(Own<'_>) -> Option<R>) -> Option<R> {
         // SAFETY: it is this thread's own cache. The actions in this file call only the caches, which neither
         // enters a cache nor recalls one.
-        unsafe { local::with_recent(self.id, |cache| cache.enter(action)) }
+        unsafe { local::with_recent(id, |cache| cache.enter(action)) }
     }
 
     /// Runs `action` once, with this thread's cache if that can be had.
@@ -200,6 +241,8 @@ impl Pool {
         local::recall(self.id, &self.caches);
         let mut action = Some(action);
         let mut run = |own: Option<Own<'_>>| action.take().map(|action| action(own));
-        self.in_cache(|own| run(Some(own))).or_else(|| run(None)).expect("one of the two calls runs it")
+        self.in_cache(self.id, |own| run(Some(own)))
+            .or_else(|| run(None))
+            .expect("one of the two calls runs it")
     }
 }

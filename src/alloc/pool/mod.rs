@@ -19,18 +19,21 @@
 //! | `caches` | the locks and the caches round that |
 //! | `deferred` | blocks that wait for a GPU |
 //! | `growth` | every call to the driver |
-//! | `allocate`, `resize`, `report` | the pool's operations |
+//! | `debug` | who allocated each block, and what compute-sanitizer is told |
+//! | `allocate`, `resize`, `report`, `snapshot` | the pool's operations |
 //!
 //! Blocks are plain addresses here, and the pool never touches them except to move one.
 
 mod allocate;
 pub(crate) mod buddy;
 mod cache;
+mod debug;
 mod deferred;
 mod growth;
 mod placement;
 mod report;
 mod resize;
+mod snapshot;
 mod sync;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod testing;
@@ -38,6 +41,7 @@ pub(crate) mod testing;
 use std::{fmt, mem, ops::Range, ptr::NonNull, sync::Arc};
 
 use cache::{Caches, local::PoolId};
+pub(crate) use debug::{Premapped, PremappedPart, UNWRITTEN};
 pub(crate) use deferred::{Bundle, Fence, Patience, PrivateBlocks};
 use growth::Growth;
 #[cfg(target_os = "linux")]
@@ -45,7 +49,9 @@ pub(crate) use growth::Listed;
 pub use growth::without_waiting;
 pub(crate) use growth::{Account, Charge, Fenced, PendingRelease, Refund, Stationary, release_pending};
 pub(crate) use placement::{MAX_SPAN, PAGE};
-pub use report::{MemoryRange, RangeState, Snapshot, Stats};
+pub use report::Stats;
+pub(crate) use snapshot::Blocks;
+pub use snapshot::{LiveBlock, MemoryRange, RangeState, Snapshot};
 
 use super::memory::{
     Backing, Peers, Source,
@@ -66,11 +72,15 @@ pub(crate) struct Config {
     pub(crate) restraint: Restraint,
     /// Whether thread caches may rely on the system to fence them, if it can.
     pub(crate) system_fence: bool,
+    pub(crate) is_debug: bool,
 }
 
 /// Memory from one source, shared out under a limit. It is `pub` only to appear in a sealed trait.
 pub struct Pool {
-    /// `growth` has these two as well. The copies here spare the fast path a load.
+    /// The number by which the fast paths look for a thread's cache. In debug mode no cache has it, so that every call
+    /// takes the slow path, and the fast ones need no test for the mode.
+    fast_id: PoolId,
+    /// `growth` has these two as well. The copies here spare a load.
     id: PoolId,
     caches: Arc<Caches>,
     growth: Arc<Growth>,
@@ -87,7 +97,8 @@ fn pointer(address: usize) -> NonNull<u8> {
 impl Pool {
     pub(crate) fn new(config: Config) -> Self {
         let growth = Growth::new(config);
-        Self { id: growth.id, caches: growth.caches.clone(), growth }
+        let fast_id = if growth.tracker.is_some() { PoolId::new() } else { growth.id };
+        Self { fast_id, id: growth.id, caches: growth.caches.clone(), growth }
     }
 
     pub(crate) fn device(&self) -> &Device {

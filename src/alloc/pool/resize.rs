@@ -36,12 +36,9 @@ impl Pool {
                 if self.caches.slot_around(address).is_none() {
                     self.caches.central().resize(address, to.size);
                 }
-                Ok(self.stay(address, old, new))
+                Ok(self.stay(address, old, new, new))
             }
-            Err(error) => {
-                self.record(error.clone());
-                Err(error)
-            }
+            Err(error) => Err(self.growth.refuse(error)),
         }
     }
 
@@ -55,12 +52,12 @@ impl Pool {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<u8>> {
-        let address = block.addr().get();
+        let (address, placed) = (block.addr().get(), self.with_red_zone(new));
         let fits = || {
-            let (from, to) = (Shape::of(old), Shape::of(new));
+            let (from, to) = (Shape::of(self.as_placed(address, old)), Shape::of(placed));
             from.size == to.size || self.resize_run(address, from, to).is_some()
         };
-        (self.may_stay(address, old, new) && fits()).then(|| self.stay(address, old, new))
+        (self.may_stay(address, old, new) && fits()).then(|| self.stay(address, old, new, placed))
     }
 
     fn may_stay(&self, address: usize, old: Layout, new: Layout) -> bool {
@@ -68,8 +65,9 @@ impl Pool {
         address.is_multiple_of(new.align()) && old.size() != 0 && new.size() != 0 && self.check(new).is_ok()
     }
 
-    fn stay(&self, address: usize, old: Layout, new: Layout) -> NonNull<u8> {
+    fn stay(&self, address: usize, old: Layout, new: Layout, placed: Layout) -> NonNull<u8> {
         self.count(new.size() as isize - old.size() as isize);
+        self.growth.tracker.iter().for_each(|tracker| tracker.resize(address, new.size(), placed));
         // The caller's pointer may reach no further than the old size.
         super::pointer(address)
     }

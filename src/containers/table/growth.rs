@@ -9,7 +9,7 @@ use super::{
 use crate::{
     alloc::{
         memory::{Mappings, Peers},
-        pool::{Account, Charge, Pool, Refund},
+        pool::{Account, Charge, Pool, Premapped, PremappedPart, Refund},
     },
     error::{Error, Result},
     sys::{
@@ -41,9 +41,14 @@ fn least_after(bytes: usize) -> usize {
     bytes / 8
 }
 
+enum Addresses {
+    Own(Mappings),
+    Premapped(PremappedPart),
+}
+
 /// An added level's memory. No kernel may be using it when it is dropped.
 struct Memory {
-    mappings: Mappings,
+    addresses: Addresses,
     charge: Charge,
     buckets: u32,
     /// The table has it while the CPU has the table.
@@ -52,15 +57,21 @@ struct Memory {
 
 impl Memory {
     fn level(&self, index: usize) -> Level {
-        Level::at(self.mappings.base(), self.buckets, index as u32 + 1)
+        let address = match &self.addresses {
+            Addresses::Own(mappings) => mappings.base(),
+            Addresses::Premapped(part) => part.address(),
+        };
+        Level::at(address, self.buckets, index as u32 + 1)
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: it goes only while the CPU has the table, or after the fence of a dropped one. A failure means that
-        // the context is lost, and the memory with it.
-        let _ = unsafe { self.mappings.unmap_all() };
+        if let Addresses::Own(mappings) = &mut self.addresses {
+            // SAFETY: it goes only while the CPU has the table, or after the fence of a dropped one. A failure means
+            // that the context is lost, and the memory with it.
+            let _ = unsafe { mappings.unmap_all() };
+        }
     }
 }
 
@@ -69,6 +80,8 @@ struct Supply {
     first_bytes: usize,
     account: Account,
     peers: Arc<Peers>,
+    /// Only under the sanitizer.
+    premapped: Option<Arc<Premapped>>,
     /// Those in the table's list, oldest first, and then the spare ones that a `clear` has taken out of it.
     levels: Vec<Memory>,
     /// Their bytes, for the pool to count on once the table is dropped.
@@ -103,9 +116,13 @@ impl Supply {
         let charge = self.account.charge(bytes)?;
         let buckets = self.shape.buckets_in(bytes);
         let window = Some(LevelWindow::new(self.shape.lines(buckets))?);
+        if let Some(part) = self.premapped.as_ref().and_then(|premapped| premapped.take(bytes)) {
+            return Ok(Memory { addresses: Addresses::Premapped(part), charge, buckets, window });
+        }
         let mut mappings = Mappings::reserve_for(&self.peers, bytes, GRANULE)?;
         mappings.map(0..bytes)?;
-        Ok(Memory { mappings, charge, buckets, window })
+        self.account.note_mapping_for_kernel("`reserve` room in the table");
+        Ok(Memory { addresses: Addresses::Own(mappings), charge, buckets, window })
     }
 }
 
@@ -148,6 +165,7 @@ impl Growth {
             first_bytes,
             account,
             peers,
+            premapped: pool.premapped()?,
             levels: Vec::new(),
             refund: Refund::default(),
             grants: 0,
@@ -216,7 +234,7 @@ impl Drop for Growth {
     /// The polling thread may have a share in the supply just now, and the memory must not wait for that.
     fn drop(&mut self) {
         if let Ok(mut supply) = self.0.lock() {
-            (supply.levels, supply.is_closed) = (Vec::new(), true);
+            (supply.levels, supply.premapped, supply.is_closed) = (Vec::new(), None, true);
         }
     }
 }

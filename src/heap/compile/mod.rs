@@ -20,6 +20,9 @@ use crate::{
 /// The header needs independent thread scheduling and scoped atomics.
 const OLDEST_ARCHITECTURE: u32 = 70;
 
+/// The most registers with which a block can have 1,024 threads.
+pub(super) const REGISTERS_FOR_ANY_BLOCK: usize = 64;
+
 /// Choices for [`compile_with`].
 ///
 /// ```no_run
@@ -37,6 +40,7 @@ const OLDEST_ARCHITECTURE: u32 = 70;
 pub struct CompileOptions {
     flags: Vec<String>,
     headers: Vec<(String, String)>,
+    is_checked: bool,
 }
 
 impl CompileOptions {
@@ -45,10 +49,29 @@ impl CompileOptions {
         Self::default()
     }
 
-    /// Makes the heap count and ignore double frees and foreign pointers. With nvcc, define
+    /// Builds the *checked heap*, as the [debug mode](crate::Builder::debug) does. With nvcc, define
     /// `CUDA_ALLOCATOR_CHECKED`.
+    ///
+    /// It counts and ignores double frees and foreign pointers. Each block gets a guard, and a freed one is poisoned, so
+    /// that the heap's `check` and `stats` give [`Error::BlockOverrun`] or [`Error::WriteAfterFree`]. A kernel with no
+    /// limit of its own is kept to 64 registers, so that any block still launches.
     pub fn checked(self) -> Self {
-        self.flag("-DCUDA_ALLOCATOR_CHECKED")
+        Self { is_checked: true, ..self }
+    }
+
+    /// What the debug mode adds, for a module of `source`.
+    fn debugging(&self, source: &str) -> Self {
+        let mut texts = self.headers.iter().map(|(_, text)| text.as_str()).chain([source]);
+        // A header in a folder of the program's may include the heap.
+        let may_have_heap =
+            texts.any(|text| text.contains("cuda_allocator")) || self.has_flag(&["-I", "--include-path"]);
+        let options = Self { is_checked: self.is_checked || may_have_heap, ..self.clone() };
+        let has_lines = self.has_flag(&["-G", "--device-debug", "-lineinfo", "--generate-line-info"]);
+        if has_lines { options } else { options.flag("-lineinfo") }
+    }
+
+    fn has_flag(&self, names: &[&str]) -> bool {
+        self.flags.iter().any(|flag| names.iter().any(|name| flag.starts_with(name)))
     }
 
     /// Passes one option to NVRTC, such as `-DN=4` or `--use_fast_math`. One that gives neither a cubin
@@ -79,12 +102,17 @@ impl CompileOptions {
     /// for a capability below 7.0 or below the installed NVRTC's oldest.
     pub fn image(&self, source: &str, compute_capability: (u32, u32)) -> Result<Vec<u8>> {
         let mut flags = vec!["--std=c++17".to_owned()];
-        if !self.flags.iter().any(|flag| flag.starts_with("-arch") || flag.starts_with("--gpu-architecture"))
-        {
+        if !self.has_flag(&["-arch", "--gpu-architecture"]) {
             flags.push(architecture_flag(compute_capability, &nvrtc::architectures()?)?);
         }
         if self.flags.iter().any(|flag| flag.trim_start_matches('-').starts_with("std")) {
             flags.remove(0);
+        }
+        if self.is_checked {
+            flags.push("-DCUDA_ALLOCATOR_CHECKED".into());
+            if !self.has_flag(&["-maxrregcount", "--maxrregcount"]) {
+                flags.push(format!("-maxrregcount={REGISTERS_FOR_ANY_BLOCK}"));
+            }
         }
         flags.extend_from_slice(&self.flags);
         let own = self.headers.iter().map(|(name, text)| (name.as_str(), text.as_str()));
@@ -121,7 +149,8 @@ fn architecture_flag((major, minor): (u32, u32), known: &[u32]) -> Result<String
     }
 }
 
-/// Compiles CUDA C++ for `device` and loads it. The source may `#include <cuda_allocator.cuh>`.
+/// Compiles CUDA C++ for `device` and loads it. The source may `#include <cuda_allocator.cuh>`. In
+/// [debug mode](crate::Builder::debug) it gets line tables and the [checked heap](CompileOptions::checked).
 ///
 /// It may also include the toolkit's headers, such as `<cuda_bf16.h>` and `<cuda/atomic>`, where a toolkit
 /// or its wheels are installed. They are looked for beside NVRTC, in `CUDA_HOME`, `CUDA_PATH` or
@@ -151,7 +180,9 @@ pub fn compile(device: &Device, source: &str) -> Result<Arc<CudaModule>> {
 pub fn compile_with(device: &Device, source: &str, options: &CompileOptions) -> Result<Arc<CudaModule>> {
     let context = device.gpu("compiling a kernel")?;
     driver::refuse_inherited()?;
-    let image = options.image(source, device.capabilities().compute_capability)?;
+    let debugging = device.checks_heaps().then(|| options.debugging(source));
+    let image =
+        debugging.as_ref().unwrap_or(options).image(source, device.capabilities().compute_capability)?;
     // Loading can wait for running kernels. This call does so anyway, which spares `KernelHeap::new` the
     // wait. That call reports a failure.
     let _ = Kernels::load(context);

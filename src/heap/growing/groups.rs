@@ -71,6 +71,10 @@ impl Groups {
         self.mappings.base() + self.base as u64
     }
 
+    pub(super) fn account(&self) -> &Account {
+        &self.account
+    }
+
     pub(in crate::heap) fn len(&self) -> usize {
         self.len
     }

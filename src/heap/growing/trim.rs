@@ -9,7 +9,7 @@ use crate::{
         KernelHeap,
         layout::{Control, GROUP_PAGES},
     },
-    sys::driver::{doorbell::Doorbell, linear, stream::StreamRef},
+    sys::driver::{doorbell::Doorbell, linear, module::EmbeddedPtx, stream::StreamRef},
 };
 
 impl KernelHeap {
@@ -34,16 +34,42 @@ impl KernelHeap {
     /// both the copies and the memory that it had just unmapped.
     pub fn trim(&mut self) -> Result<usize> {
         let Some(doorbell) = self.memory.doorbell() else { return Ok(0) };
-        self.memory.wait()?;
+        // The sanitizer would reject the memory that kernels then took again.
+        if self.memory.pool().is_sanitized() {
+            return self.memory.wait().map(|()| 0);
+        }
+        self.empty_quarantine()?;
         let before = self.size();
         self.change(doorbell, |supplier| self.trim_locked(doorbell, supplier))?;
         Ok(before.saturating_sub(self.size()))
     }
 
+    /// Waits for the context, and frees the blocks that the checked mode has kept, which would hold their groups.
+    fn empty_quarantine(&self) -> Result<()> {
+        const THREADS: u32 = 64;
+        static PTX: EmbeddedPtx =
+            EmbeddedPtx::new(concat!(include_str!("../../../ptx/quarantine.ptx"), "\0"));
+        let checks = self.inspect_control()?.checks;
+        if checks.quarantined == 0 {
+            return Ok(());
+        }
+        let (inspector, stream) = (self.inspect()?, StreamRef::default_of(self.memory.context()));
+        // The kernel checks only the start of a long block's poison.
+        inspector.audit(&checks)?;
+        let (pages, [base, size, rest]) =
+            (inspector.region().pages, bytemuck::cast::<_, [u64; 3]>(self.region));
+        let kernel = PTX.load(self.memory.context())?.kernel(c"empty_quarantine")?;
+        // SAFETY: those are the kernel's parameters, and it makes only calls that any checked kernel may.
+        unsafe { kernel.launch(stream, pages.div_ceil(THREADS), THREADS, [base, size, rest, pages.into()]) }?;
+        stream.synchronize()
+    }
+
     fn trim_locked(&self, doorbell: &Doorbell<HeapSupplier>, supplier: &mut Locked<'_>) -> Result<()> {
         let (context, region) = (self.memory.context(), self.region.with_groups(supplier.groups.len()));
         // SAFETY: the stream is of the heap's context, and the supplier has those groups.
-        let census = unsafe { self.inspector(region, StreamRef::default_of(context)) }.census()?;
+        let mut census = unsafe { self.inspector(region, StreamRef::default_of(context)) }.census()?;
+        // A slot that is still in quarantine must keep its memory.
+        census.quarantined.clear();
         let mut is_used = vec![false; supplier.groups.len()];
         census.check(|span| {
             if span.live > 0 {

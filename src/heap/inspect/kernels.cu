@@ -1,8 +1,9 @@
 // The kernels with which the host looks into a heap. `inspect.rs` launches them, from the PTX that `.ci/ptx`
-// makes of this file. They only condense and copy: every rule about a sound heap is in `census/`.
+// makes of this file. They only condense and copy: every rule about a sound heap is in `census/` and `guards.rs`.
 //
 // They take nothing of the protocol from the header, so that edits to it leave the PTX alone.
 #include <cuda_allocator/detail/chunk_layout.cuh>
+#include <cuda_allocator/detail/guards.cuh>
 
 #include "../../containers/list/gather.cuh"
 
@@ -23,6 +24,13 @@ struct Digest {
 struct Piece {
   const u8* address;
   u64 start;
+};
+
+// What `audit` finds. Each address is the highest complement, so that all zeros is a start, and the lowest slot wins.
+struct Audit {
+  u64 weight;                                   // of all taken slots
+  u64 changed_slot, changed_end, changed_byte;  // of a guarded block whose guard or poison is not whole
+  u64 unguarded_slot, unguarded_end;
 };
 
 static_assert(sizeof(Digest) == 968 && sizeof(Piece) == 16);
@@ -101,4 +109,45 @@ extern "C" __global__ void gather(u64 count, u64 bytes) {
     else high = middle;
   }
   reinterpret_cast<u8*>(pieces + count)[byte] = pieces[low].address[byte - pieces[low].start];
+}
+
+static __device__ void note_lowest(u64* complement, const char* address) { atomicMax(complement, ~u64(address)); }
+
+// Block i checks the slots that start on page `first + i`. Its warps share them out, or all check a large block. Nothing
+// that it reads can lead it outside the heap. The scratch gets an `Audit`, and then each page's blocks in quarantine.
+extern "C" __global__ void audit(char* base, u64 pages, u64 first, u64 salt) {
+  const Region region = {base, u32(pages)};
+  const u32 page = u32(first) + blockIdx.x;
+  const Slots slots = Slots::on(region, page);
+  Audit& out = *reinterpret_cast<Audit*>(scratch);
+  const u32 team = slots.count == 1 ? blockDim.x : 32, member = threadIdx.x % team;
+
+  __shared__ u32 quarantined;
+  if (threadIdx.x == 0) quarantined = 0;
+  __syncthreads();
+  u64 weight = 0;
+  // A page of chunks has only unchecked code's blocks, so any weight will do.
+  if (threadIdx.x == 0 && State{read_once(&region.page(page)->state)}.is_chunks()) weight = hashing::mix(~u64(page));
+#pragma unroll 1
+  for (u32 index = threadIdx.x / team; slots.page == page && index < slots.count; index += blockDim.x / team) {
+    if (!slots.is_taken(region, index)) continue;
+    const Slot slot = slots.at(region, index);
+    const Trailer trailer = slot.read_trailer();
+    if (member == 0) weight += slot.weight();
+    if (!slot.is_guarded_by(trailer, salt)) {
+      if (member == 0)
+        note_lowest(&out.unguarded_slot, slot.start), note_lowest(&out.unguarded_end, slot.start + slot.bytes);
+      continue;
+    }
+    if (member == 0 && trailer.is_freed()) atomicAdd(&quarantined, 1);
+    const u64 poisoned = trailer.is_freed() ? trailer.size() : 0, end = slot.trailer_offset();
+    u64 offset = slot.first_change(0, poisoned, POISON_BYTE, member, team);
+    if (offset == poisoned) offset = slot.first_change(trailer.size(), end, GUARD_BYTE, member, team);
+    if (offset == end) continue;
+    note_lowest(&out.changed_slot, slot.start), note_lowest(&out.changed_end, slot.start + slot.bytes);
+    note_lowest(&out.changed_byte, slot.start + offset);
+  }
+  if (weight) atomicAdd(&out.weight, weight);
+  __syncthreads();
+  if (threadIdx.x == 0) reinterpret_cast<unsigned short*>(&out + 1)[blockIdx.x] = quarantined;
 }

@@ -2,8 +2,10 @@
 
 pub(super) mod census;
 pub(super) mod digest;
+pub(super) mod guards;
 pub(super) mod records;
 pub(super) mod results;
+mod snapshot;
 pub(super) mod stats;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -11,7 +13,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use bytemuck::AnyBitPattern;
 
 use super::{
-    inspect::{census::Census, digest::Digest},
+    inspect::{
+        census::{Census, check_reports},
+        digest::Digest,
+    },
     layout::{Control, GROUP_PAGES, Joined, Page, Region},
 };
 use crate::{
@@ -39,6 +44,7 @@ type PackedPiece = [u64; 2];
 #[derive(Debug)]
 pub(crate) struct Kernels {
     digest: Kernel,
+    audit: Kernel,
     gather: Kernel,
     pub(super) lists: ListKernels,
     scratch: u64,
@@ -61,6 +67,7 @@ impl Kernels {
         let (scratch, scratch_bytes) = module.variable(c"scratch")?;
         Ok(Self {
             digest: module.kernel(c"digest")?,
+            audit: module.kernel(c"audit")?,
             gather: module.kernel(c"gather")?,
             lists: ListKernels {
                 measure: module.kernel(c"measure_lists")?,
@@ -147,7 +154,9 @@ impl<'a> Inspector<'a> {
     }
 
     pub(super) fn census(&self) -> Result<Census> {
-        Ok(Census { region: self.region, control: self.control()?, digests: self.digests()? })
+        let control = self.control()?;
+        let quarantined = check_reports(&control).and_then(|()| self.audit(&control.checks))?;
+        Ok(Census { region: self.region, control, digests: self.digests()?, quarantined })
     }
 
     /// A digest of every group.

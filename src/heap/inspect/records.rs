@@ -4,6 +4,7 @@
 
 use hashbrown::HashMap;
 
+use super::guards::Slot;
 use crate::{
     error::{Error, Result},
     heap::layout::{CHUNK_CELLS, Joined, PAGE_BYTES, Page, Region, Role, State},
@@ -20,7 +21,7 @@ pub(in crate::heap) struct Records<'a> {
 }
 
 impl<'a> Records<'a> {
-    /// The records that [`Self::live_block_size`] needs for `addresses`. `fetch` gives those of a list
+    /// The records that [`Self::slot`] needs for `addresses`. `fetch` gives those of a list
     /// of pages, and is asked only for pages that the heap has, each once. `fetch_joined` is its like.
     pub(in crate::heap) fn for_addresses(
         region: &'a Region,
@@ -60,7 +61,19 @@ impl<'a> Records<'a> {
         self.records.get(*self.places.get(&page)?)
     }
 
-    /// The usable size of the live block that starts at `address`. All of it is within the heap's pages.
+    /// Whether any of the pages has had a guarded block.
+    pub(in crate::heap) fn may_have_guards(&self) -> bool {
+        self.records.iter().any(|record| record.salt != 0)
+    }
+
+    /// The taken slot that starts at `address`. Its block may be in quarantine.
+    pub(in crate::heap) fn slot(&self, address: u64) -> Result<Slot> {
+        let len = self.live_block_size(address)?;
+        let record = self.region.offset_of(address).and_then(|offset| self.record(offset / PAGE_BYTES));
+        Ok(Slot { address, len, salt: record.map_or(0, |record| record.salt) })
+    }
+
+    /// The size of that slot. All of it is within the heap's pages.
     pub(in crate::heap) fn live_block_size(&self, address: u64) -> Result<usize> {
         let size = || {
             let offset = self.region.offset_of(address)?;

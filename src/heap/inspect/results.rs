@@ -107,17 +107,20 @@ fn start_of_block<T>(records: &Records<'_>, address: u64, count: usize) -> Resul
 }
 
 impl Inspector<'_> {
-    fn records_for(&self, addresses: impl IntoIterator<Item = u64>) -> Result<Records<'_>> {
-        Records::for_addresses(
-            self.region(),
-            addresses,
-            |pages| self.records(pages),
-            |pages| self.joined(pages),
-        )
+    /// It refuses a block that is in quarantine, which the records take for a live one.
+    fn records_for(&self, addresses: impl Iterator<Item = u64> + Clone) -> Result<Records<'_>> {
+        let (records, joined) = (|pages: &_| self.records(pages), |pages: &_| self.joined(pages));
+        let records = Records::for_addresses(self.region(), addresses.clone(), records, joined)?;
+        if records.may_have_guards() {
+            let slots: Vec<_> = addresses.map_while(|address| records.slot(address).ok()).collect();
+            let freed = self.guarded(&slots)?.iter().position(|block| block.is_some_and(|it| it.is_freed));
+            freed.map_or(Ok(()), |index| Err(Error::NotABlock { address: slots[index].address }))?;
+        }
+        Ok(records)
     }
 
     pub(in crate::heap) fn read<T: AnyBitPattern>(&self, address: u64, len: usize) -> Result<Vec<T>> {
-        let records = self.records_for([address])?;
+        let records = self.records_for([address].into_iter())?;
         let piece = start_of_block::<T>(&records, address, len)?;
         // SAFETY: the piece is within the heap's pages, and is all of the result.
         unsafe { self.gather(&[piece], len) }

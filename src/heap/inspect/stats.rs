@@ -2,13 +2,12 @@
 
 #![forbid(unsafe_code)]
 
-use std::{cell::Cell, fmt};
+use std::fmt;
 
 use super::census::Census;
 use crate::{
-    alloc::pool::{MemoryRange, RangeState, Snapshot},
     error::Result,
-    heap::layout::{CLASSES, PAGE_BYTES, Page, class_bytes},
+    heap::layout::{CLASSES, PAGE_BYTES, class_bytes},
 };
 
 /// What a [`KernelHeap`](crate::KernelHeap) holds. Sizes are in bytes. It prints as a summary.
@@ -19,7 +18,7 @@ pub struct HeapStats {
     pub size: u64,
     /// The greatest `size` since the heap was made or reset.
     pub peak: u64,
-    /// In live blocks, each at its usable size.
+    /// In live blocks, each at the size of its slot.
     pub in_use: u64,
     /// In free pages, which serve any size, in free slots, which serve only their class, and in free cells of
     /// chunks, which serve only Rust's `GlobalHeap`. A slab that stayed open when it emptied counts as free pages.
@@ -45,7 +44,7 @@ pub struct HeapStats {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ClassStats {
-    /// The usable size of each block.
+    /// The size of each slot. In checked mode a block's guard takes 32 bytes or more of it.
     pub block_size: u64,
     /// The number of live blocks.
     pub blocks: u64,
@@ -72,8 +71,8 @@ impl Census {
     pub(in crate::heap) fn stats(&self) -> Result<HeapStats> {
         let mut stats = HeapStats {
             failures: self.control.failures.value,
-            double_frees: self.control.double_frees.value,
-            foreign_pointers: self.control.foreign_pointers.value,
+            double_frees: self.control.checks.double_frees,
+            foreign_pointers: self.control.checks.foreign_pointers,
             ..HeapStats::default()
         };
         let mut add_free = |size: usize, count: usize| {
@@ -103,48 +102,5 @@ impl Census {
         add_free((self.region.pages as usize - next_page) * PAGE_BYTES, 1);
         classes.retain(|class| class.blocks > 0);
         Ok(HeapStats { classes, free: stats.free + free_cells as u64, ..stats })
-    }
-
-    /// `fetch` gives the records of a list of the heap's pages. Only slabs with free slots need theirs.
-    pub(in crate::heap) fn snapshot(
-        &self,
-        fetch: impl FnOnce(&[usize]) -> Result<Vec<Page>>,
-    ) -> Result<Snapshot> {
-        let mut spans = Vec::new();
-        self.check(|span| spans.push(span))?;
-        let partial = spans.iter().filter(|span| span.live < span.slots).map(|span| span.page);
-        let records = fetch(&partial.collect::<Vec<_>>())?;
-        let mut records = records.iter();
-
-        let mut ranges: Vec<MemoryRange> = Vec::new();
-        let reached = Cell::new(self.region.base);
-        let mut extend_to = |end: u64, state: RangeState| {
-            let (address, len) = (reached.get(), (end - reached.replace(end)) as usize);
-            match ranges.last_mut() {
-                Some(last) if last.state == state && last.address + last.len as u64 == address => {
-                    last.len += len
-                }
-                _ if len > 0 => ranges.push(MemoryRange { address, len, state }),
-                _ => {}
-            }
-        };
-        for span in spans {
-            let start = self.region.page_address(span.page);
-            let slot_end = |slot: usize| start + ((slot + 1) * span.block_bytes) as u64;
-            extend_to(start, RangeState::Free);
-            if span.slots == 0 {
-                reached.set(self.region.page_address(span.page + span.pages));
-            } else if span.live == span.slots {
-                extend_to(slot_end(span.slots - 1), RangeState::Used);
-            } else if let Some(record) = records.next() {
-                for slot in 0..span.slots {
-                    let state = if record.is_taken(slot) { RangeState::Used } else { RangeState::Cached };
-                    extend_to(slot_end(slot), state);
-                }
-            }
-            extend_to(self.region.page_address(span.page + span.pages), RangeState::Cached);
-        }
-        extend_to(self.region.page_address(self.region.pages as usize), RangeState::Free);
-        Ok(Snapshot::new(ranges))
     }
 }

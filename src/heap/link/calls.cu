@@ -75,7 +75,7 @@ CALL void __cuda_allocator_count_null(u64 base, size_t bytes) {
 CALL void* __cuda_allocator_allocate_in(u64 a, u64 b, u64 c, size_t bytes, size_t alignment, u32 counts) {
   // The size waits in local memory. In registers it would cost every kernel four to six more, and so some warps.
   volatile size_t parked_bytes = bytes;
-  void* block = allocate_aligned(region_of(a, b, c), alignment, bytes);
+  void* block = new_aligned_block(region_of(a, b, c), alignment, bytes);
   if (!block && counts) __cuda_allocator_count_null(a, parked_bytes);
   return block;
 }
@@ -86,6 +86,11 @@ struct UncountedHeap : Heap {
 };
 
 CALL void* __cuda_allocator_realloc_in(u64 a, u64 b, u64 c, void* block, size_t bytes, u32 counts) {
+  if constexpr (CHECKED) {
+    // Rust counts on a block that moves being as aligned as its size is. A guard would spoil that.
+    u64 bits = bytes | u64(block) | PAGE_BYTES;
+    return reallocate_checked(region_of(a, b, c), block, bytes, bits & -bits, counts);
+  }
   volatile u32 parked_counts = counts;
   UncountedHeap heap = {heap_of(a, b, c)};
   void* resized = reallocate(heap, block, bytes);
@@ -96,7 +101,7 @@ CALL void* __cuda_allocator_realloc_in(u64 a, u64 b, u64 c, void* block, size_t 
 CALL void __cuda_allocator_free_in(u64 a, u64 b, u64 c, void* block) { heap_of(a, b, c).free(block); }
 
 CALL u32 __cuda_allocator_promise_region_in(u64 a, u64 b, u64 c, size_t estimate) {
-  return promise_region(region_of(a, b, c), estimate);
+  return CHECKED ? 0 : promise_region(region_of(a, b, c), estimate);
 }
 
 CALL u32 __cuda_allocator_is_time_for_regions(u32 request_fits) { return is_time_for_regions(request_fits); }
@@ -129,6 +134,7 @@ CALL void __cuda_allocator_free_ignoring_1(void* block, u64) { __cuda_allocator_
 CALL void __cuda_allocator_free_ignoring_2(void* block, u64, u64) { __cuda_allocator_free(block); }
 
 // Rust's `GlobalHeap`. The last parameter is the address of the thread's chunks in local memory, which `threads` adds.
+// In the checked mode a thread has none, since each block needs its guard.
 
 struct LinkedCalls {
   static CUDA_ALLOCATOR_FN Region region() { return region_of(linked(0), linked(1), linked(2)); }
@@ -147,21 +153,28 @@ static CUDA_ALLOCATOR_FN ThreadHeap<LinkedCalls> heap_of_thread(u32 chunks) {
 }
 
 CALL void* __cuda_allocator_thread_allocate(size_t bytes, size_t alignment, u32 counts, u32 chunks) {
-  return heap_of_thread(chunks).allocate(bytes, alignment, counts);
+  if constexpr (CHECKED) return __cuda_allocator_allocate_in(linked(0), linked(1), linked(2), bytes, alignment, counts);
+  else return heap_of_thread(chunks).allocate(bytes, alignment, counts);
 }
 
 CALL void* __cuda_allocator_thread_try_resize(void* block, size_t bytes, size_t alignment, u32 chunks) {
-  return heap_of_thread(chunks).try_resize(block, bytes, alignment);
+  if constexpr (CHECKED) return reallocate_checked(LinkedCalls::region(), block, bytes, alignment, false);
+  else return heap_of_thread(chunks).try_resize(block, bytes, alignment);
 }
 
-CALL void __cuda_allocator_thread_free(void* block, u32 chunks) { heap_of_thread(chunks).free(block); }
+CALL void __cuda_allocator_thread_free(void* block, u32 chunks) {
+  if constexpr (CHECKED) LinkedCalls::free(block);
+  else heap_of_thread(chunks).free(block);
+}
 
-CALL void __cuda_allocator_thread_end(u32 chunks) { heap_of_thread(chunks).release(); }
+CALL void __cuda_allocator_thread_end(u32 chunks) {
+  if constexpr (!CHECKED) heap_of_thread(chunks).release();
+}
 
 // What Rust's collections need besides.
 
 CALL void __cuda_allocator_fill(void* to, const void* from, size_t bytes) {
-  fill(active_lanes(), to, from, units_for(bytes));
+  fill_bytes(active_lanes(), to, from, bytes);
 }
 
 // rustc expects a C library to measure and compare strings, and a GPU has none.

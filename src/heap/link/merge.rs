@@ -21,19 +21,28 @@ pub(super) struct Calls {
     inlined_ptx: &'static str,
     /// Where the module's link to the heap lies, as a state space.
     space: &'static str,
+    /// What they take of the stack together, where the driver does not count it.
+    pub(super) stack_bytes: usize,
 }
 
 impl Calls {
     /// Its common paths are always inlined.
     pub(super) const PORTABLE: Self = {
         let ptx = include_str!("../../../ptx/calls_sm70.ptx");
-        Self { ptx, inlined_ptx: ptx, space: ".const" }
+        Self { ptx, inlined_ptx: ptx, space: ".const", stack_bytes: 704 }
     };
     /// With one-way fences and warp reductions, which make a kernel full of calls about a tenth faster.
     pub(super) const FROM_HOPPER: Self = Self {
         ptx: include_str!("../../../ptx/calls_sm90.ptx"),
         inlined_ptx: include_str!("../../../ptx/inlined_calls_sm90.ptx"),
         space: ".const",
+        stack_bytes: Self::PORTABLE.stack_bytes,
+    };
+
+    /// With `CUDA_ALLOCATOR_CHECKED`, for any GPU.
+    pub(super) const CHECKED: Self = {
+        let ptx = include_str!("../../../ptx/checked_calls_sm70.ptx");
+        Self { ptx, inlined_ptx: ptx, space: ".const", stack_bytes: 896 }
     };
 
     /// The faster build for a module that may recurse. `yield.cuh` says why.

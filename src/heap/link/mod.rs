@@ -101,7 +101,11 @@ impl Links {
         let context = device.gpu("linking a kernel")?;
         driver::refuse_inherited()?;
         let capability = device.capabilities().compute_capability;
-        let calls = Calls::best_for(capability, driver::version()?);
+        let calls = if device.checks_heaps() {
+            Calls::CHECKED
+        } else {
+            Calls::best_for(capability, driver::version()?)
+        };
         let text = text::text_of(ptx)?;
         // The corrections add fences, which would count as reliance.
         let reliance = runs_in_lockstep(&text).then(|| lockstep::reliance(&text)).flatten();
@@ -163,7 +167,7 @@ impl Links {
 fn compile(context: &Context, text: &str, calls: Calls) -> Result<Arc<CudaModule>> {
     // If a module is dropped here, cudarc makes the context current.
     let _entered = context.enter()?;
-    let threaded = thread(text, most_stack_for_recursion(context)?);
+    let threaded = thread(text, calls, most_stack_for_recursion(context)?);
     let calls = threaded.suited(calls);
     let Threaded { ptx, reserves, with_chunks, .. } = threaded;
     let load_merged =
@@ -174,9 +178,11 @@ fn compile(context: &Context, text: &str, calls: Calls) -> Result<Arc<CudaModule
         }
         loaded => loaded,
     };
-    let module = registers::load_with_caps(&ptx, &with_chunks, load, |module, name| {
-        jit::usage(context, module, name)
-    })?;
+    let module = if calls == Calls::CHECKED {
+        load(&registers::for_any_block(ptx))
+    } else {
+        registers::load_with_caps(&ptx, &with_chunks, load, |module, name| jit::usage(context, module, name))
+    }?;
     jit::reserve_stack(context, &module, &reserves, stack::LEAST_RESERVE)?;
     Ok(module)
 }

@@ -4,10 +4,10 @@
 //! around those rare calls instead. Other kernels get none: with more threads at once, they would need a larger heap.
 
 use super::{rewrite::Rewrite, syntax::functions};
-use crate::{error::Result, sys::driver::jit::Usage};
+use crate::{error::Result, heap::compile::REGISTERS_FOR_ANY_BLOCK, sys::driver::jit::Usage};
 
 /// The most registers with which a block can have 1,024 and 512 threads.
-const CAPS: [usize; 2] = [64, 128];
+const CAPS: [usize; 2] = [REGISTERS_FOR_ANY_BLOCK, 128];
 /// A kernel that spills more under its cap needs the registers for its own work.
 const MOST_SPILLED_BYTES: usize = 256;
 /// With one of these, a kernel has made its own choice.
@@ -52,6 +52,13 @@ pub(super) fn load_with_caps<Module>(
         }
     }
     if cheap == caps { Ok(capped) } else { with_caps(ptx, &cheap).map_or(Ok(plain), |text| load(&text)) }
+}
+
+/// Caps every kernel, so that no launch fails for the registers that the checked heap adds.
+pub(super) fn for_any_block(ptx: String) -> String {
+    let kernels = functions(&ptx).into_iter().filter(|function| function.heading.is_kernel);
+    let caps: Vec<_> = kernels.map(|kernel| (kernel.heading.name, REGISTERS_FOR_ANY_BLOCK, 0)).collect();
+    with_caps(&ptx, &caps).unwrap_or(ptx)
 }
 
 /// `None` if that changes nothing. A kernel's name comes with its cap, and then its frame without one.

@@ -7,7 +7,7 @@
 //! Nearly every Rust kernel can panic, and formatting the message takes uncounted calls. A kernel that makes no others
 //! should not raise the limit. It gets *room* in its own frame instead, to which a thread moves its stack as it panics.
 
-use super::{call_graph::CallGraph, digraph::Digraph, syntax::Function};
+use super::{call_graph::CallGraph, digraph::Digraph, merge::Calls, syntax::Function};
 
 /// How deep a recursion is provided for, if the memory allows. Sorting takes about a level for each doubling.
 const LEVELS: usize = 32;
@@ -16,8 +16,6 @@ const LEVELS_BY_POINTER: usize = 16;
 /// A path round a cycle is taken to hold this many of its largest frames once, and to repeat smaller ones.
 const LARGE_FRAMES: usize = 8;
 
-/// What the heap's calls take together where they are uncounted.
-pub(super) const HEAP_CALL_BYTES: usize = 704;
 const REPORT_BYTES: usize = 64;
 /// What a function saves of its caller's registers is known only to the driver. It grows with the code, up to about this.
 const MOST_SAVED_BYTES: usize = 320;
@@ -50,7 +48,7 @@ pub(super) struct Stacks {
 }
 
 impl Stacks {
-    pub(super) fn of(functions: &[Function<'_>], graph: &CallGraph<'_>) -> Self {
+    pub(super) fn of(functions: &[Function<'_>], graph: &CallGraph<'_>, calls: Calls) -> Self {
         let recurses = graph.edges.on_cycles();
         let is_fatal = fatal(functions, graph);
         // The driver may count a panic's functions, but the room must hold them if it does not.
@@ -66,7 +64,7 @@ impl Stacks {
             .map(|node| match functions.get(node) {
                 _ if !is_uncounted[node] || graph.is_pointer(node) => 0,
                 Some(function) => frame_bytes(function, calls_itself[node]),
-                None if allocates(node) => HEAP_CALL_BYTES,
+                None if allocates(node) => calls.stack_bytes,
                 None => REPORT_BYTES,
             })
             .collect();

@@ -11,7 +11,6 @@ use super::{
     call_graph::CallGraph,
     lockstep::reliance,
     merge::{Calls, merge},
-    stack::HEAP_CALL_BYTES,
     syntax::Module,
     threads::thread,
 };
@@ -88,7 +87,7 @@ fn output_of(command: &str, input: &str) -> Result<Vec<u8>, String> {
 
 /// The calls for either kind of GPU assemble with it, and nothing is left that leads to CUDA's own heap.
 fn assert_links(ptx: &str) {
-    let threaded = thread(ptx, 16 << 10);
+    let threaded = thread(ptx, Calls::PORTABLE, 16 << 10);
     for (calls, ptxas) in [(Calls::PORTABLE, "ptxas -arch=sm_80"), (Calls::FROM_HOPPER, "ptxas -arch=sm_90")]
     {
         let cubin = output_of(ptxas, &merge(&threaded.ptx, threaded.suited(calls)))
@@ -117,7 +116,7 @@ fn ptx_that_includes_the_header_links() {
         __global__ void both(cuda_allocator::Heap heap, void** blocks, size_t bytes) {
           heap.free(blocks[0]), blocks[1] = heap.realloc(blocks[1], bytes), blocks[2] = malloc(bytes);
         }";
-    for (arch, calls) in [(80, Calls::PORTABLE), (90, Calls::FROM_HOPPER)] {
+    for (arch, calls) in [(80, Calls::PORTABLE), (90, Calls::FROM_HOPPER), (90, Calls::CHECKED)] {
         let ptx =
             output_of(&format!("nvcc -x cu -std=c++17 -Iinclude -arch=compute_{arch} -ptx"), SOURCE).unwrap();
         let merged = merge(str::from_utf8(&ptx).unwrap(), calls);
@@ -126,8 +125,8 @@ fn ptx_that_includes_the_header_links() {
 }
 
 /// The most stack that any of the calls takes, where the driver does not count it.
-fn deepest_call(arch: u32) -> usize {
-    let ptx = merge(TOP, Calls::PORTABLE);
+fn deepest_call(arch: u32, calls: Calls) -> usize {
+    let ptx = merge(TOP, calls);
     let Module { functions, declarations } = Module::read(&ptx);
     // Only in a recursion through a pointer does each function get a frame of its own.
     let names = functions.iter().map(|function| function.heading.name).chain(["again"]);
@@ -160,9 +159,12 @@ fn deepest_call(arch: u32) -> usize {
 fn the_calls_fit_the_stack_that_is_reserved_for_them() {
     // For later GPUs, whose frames are about as large, the cubin does not state them.
     const FOR_OTHER_COMPILERS: usize = 64;
-    for arch in [75, 80] {
-        let bytes = deepest_call(arch);
-        assert!((1..=HEAP_CALL_BYTES - FOR_OTHER_COMPILERS).contains(&bytes), "{bytes} bytes for sm_{arch}");
+    for (arch, calls) in [(75, Calls::PORTABLE), (80, Calls::PORTABLE), (80, Calls::CHECKED)] {
+        let bytes = deepest_call(arch, calls);
+        assert!(
+            (1..=calls.stack_bytes - FOR_OTHER_COMPILERS).contains(&bytes),
+            "{bytes} bytes for sm_{arch}"
+        );
     }
 }
 
@@ -239,7 +241,7 @@ fn rusts_ptx_links() {
         let ptx = super::rustc::corrected(&ptx);
         if name.starts_with("differential") {
             // Assembling these takes minutes, so ptxas only checks their text. It then writes nothing but complaints.
-            let merged = merge(&thread(&ptx, 16 << 10).ptx, Calls::PORTABLE);
+            let merged = merge(&thread(&ptx, Calls::PORTABLE, 16 << 10).ptx, Calls::PORTABLE);
             assert!(!merged.contains(".extern .func"), "{name} has an undefined function");
             assert_eq!(output_of("ptxas -arch=compute_80", &merged).err().unwrap_or_default(), "", "{name}");
         } else {

@@ -5,7 +5,7 @@ use std::{ffi::c_void, ptr};
 use cudarc::driver::{CudaStream, sys};
 
 use super::{Context, call, describe, library};
-use crate::error::{Error, Result};
+use crate::error::{Error, Holders, Result};
 
 /// Where managed pages lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,9 +102,19 @@ fn refusal(bytes: usize, cause: Error) -> Error {
     let refusals = [CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_OPERATING_SYSTEM];
     match cause {
         Error::Driver { code, .. } if refusals.iter().any(|&refusal| refusal as u32 == code) => {
-            Error::PinRefused { bytes, cause: Box::new(cause) }
+            Error::PinRefused { bytes, cause: Box::new(cause), holders: Holders::NONE }
         }
         other => other,
+    }
+}
+
+/// Lets `user`'s kernels reach what [`allocate_device`] has given `owner`, and what it gives later.
+pub(crate) fn open_to(user: &Context, owner: &Context) -> Result<()> {
+    let _entered = user.enter()?;
+    // SAFETY: both contexts are alive.
+    match unsafe { sys::cuCtxEnablePeerAccess(owner.cudarc().cu_ctx(), 0) } {
+        sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+        status => super::check("cuCtxEnablePeerAccess", status),
     }
 }
 

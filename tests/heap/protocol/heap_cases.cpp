@@ -135,26 +135,6 @@ static void a_vector_reports_failure_and_keeps_its_elements() {
   REQUIRE(vector.empty() && test.validate() == 0);
 }
 
-static void the_checked_mode_counts_misuse() {
-  TestHeap test(64, FULL_PRECISION);
-  Heap heap = test.heap();
-  Control* control = test.region.control();
-  u64 doubles = 0, foreigners = 0;
-  for (size_t bytes : {48, 20000, 1 << 20}) {
-    char *kept = static_cast<char*>(heap.malloc(bytes)), *block = static_cast<char*>(heap.malloc(bytes));
-    char* end = test.region.base + test.bytes();
-    for (char* wrong : {block + 1, block + 16, block + bytes / 32 * 16, end, test.region.base - 16}) heap.free(wrong);
-    REQUIRE(!heap.realloc(&doubles, 1) && heap.usable_size(&doubles) == 0);
-    heap.free(block);
-    heap.free(block);
-    REQUIRE(test.validate() == 1);
-    heap.free(kept);
-    heap.free(kept);
-    REQUIRE(control->foreign_pointers.value == (foreigners += 7) && control->double_frees.value == (doubles += 2));
-    REQUIRE(test.validate() == 0);
-  }
-}
-
 int main() {
   classes_cover_every_size_with_little_waste();
   edge_cases_follow_the_contract();
@@ -165,5 +145,4 @@ int main() {
   a_copy_from_before_growth_stays_correct();
   a_copy_from_before_growth_resizes_a_block_longer_than_itself();
   a_vector_reports_failure_and_keeps_its_elements();
-  if (CHECKED) the_checked_mode_counts_misuse();
 }

@@ -81,8 +81,8 @@ static u32 chunk_pages(const TestHeap& test) {
 
 static void require_like_new(TestHeap& test) {
   REQUIRE(test.validate() == 0 && chunk_pages(test) == 0);
-  REQUIRE(test.region.control()->double_frees.value + test.region.control()->foreign_pointers.value == 0);
-  void* everything = test.heap().malloc(test.bytes());
+  REQUIRE(test.checks().double_frees + test.checks().foreign_pointers + test.checks().strays == 0);
+  void* everything = test.heap().malloc(test.room());
   REQUIRE(everything);
   test.heap().free(everything);
 }
@@ -138,7 +138,7 @@ static void churn(u32 seed) {
     REQUIRE(test.validate() == live.size() + (hoard != nullptr));
     for (void* block : live) {
       size_t usable = test.heap().usable_size(block);
-      REQUIRE(usable >= verify(block) && live_block_bytes(test.region, block) == usable);
+      REQUIRE(usable >= verify(block) && live_block_bytes(test.region, block) == test.slot_bytes(block));
       REQUIRE(usable == UNIT_BYTES || !live_block_bytes(test.region, static_cast<char*>(block) + UNIT_BYTES));
     }
   }
@@ -251,7 +251,7 @@ static void two_frees_at_once_are_counted(u32 seed) {
   void* blocks[] = {Thread().heap.allocate(200, 1, true), Thread().heap.allocate(200, 1, true)};
   REQUIRE(test.state_of(blocks[0]).is_chunks());
   simulation::run(seed, 2, 1, [&](u32) { test.heap().free(blocks[0]); });
-  REQUIRE(test.validate() == 1 && test.region.control()->double_frees.value == 1);
+  REQUIRE(test.validate() == 1 && test.checks().double_frees == 1);
 }
 
 // Chunks take a quarter of the heap at most, and blocks of one size fill it nearly as well as without them.
@@ -294,7 +294,7 @@ static void misuse_is_counted() {
   char* page = test.region.address(test.page_of(first), 0);
   for (char* wrong : {first + 16, first + 64, page}) test.heap().free(wrong);
   test.heap().free(first), test.heap().free(first);
-  REQUIRE(test.region.control()->foreign_pointers.value == 3 && test.region.control()->double_frees.value == 1);
+  REQUIRE(test.checks().foreign_pointers == 3 && test.checks().double_frees == 1);
   REQUIRE(test.validate() == 1 && test.heap().usable_size(second) == 320 && !test.heap().usable_size(first));
 }
 

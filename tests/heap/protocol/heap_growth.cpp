@@ -217,6 +217,9 @@ static void the_end_of_the_heap_is_not_asked_for_in_vain() {
 
 int main(int argc, char** argv) {
   Seeds seeds(argc, argv);
+  // The other cases count groups and pages, which guards would add to.
+  if (CHECKED)
+    return seeds.each([](u32 seed) { churn(seed), a_limit(seed), a_hopeless_request_hinders_no_other(seed); }), 0;
   the_end_of_the_heap_is_used();
   kept_slabs_stay_while_memory_is_plentiful();
   if (PATIENT) nulls_at_the_limit_are_prompt();

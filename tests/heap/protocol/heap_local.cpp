@@ -173,17 +173,6 @@ static void a_vector_outgrows_its_region() {
   REQUIRE(heap.validate() == 0);
 }
 
-static void misuse_is_counted_and_ignored() {
-  TestHeap heap(2048, 4);
-  Local local(heap.heap(), 1024);
-  char *first = static_cast<char*>(local.malloc(48)), *second = static_cast<char*>(local.malloc(16));
-  local.free(first + 16), local.free(first + 1);
-  local.free(second), local.free(second);
-  REQUIRE(!local.realloc(second, 32) && local.usable_size(first) == 48 && local.malloc(16) == second);
-  const Control* control = heap.region.control();
-  REQUIRE(control->foreign_pointers.value == 2 && control->double_frees.value == 2 && heap.failures() == 0);
-}
-
 int main() {
   u32 seed = 0;
   for (size_t estimate : {0ull, 1ull, 100ull, 1024ull, 1025ull, 4096ull, 5000ull, 30000ull, ~0ull}) {
@@ -197,5 +186,4 @@ int main() {
   a_region_that_holds_nothing_is_not_in_a_requests_way();
   kept_slabs_count_as_free_only_while_they_are();
   a_vector_outgrows_its_region();
-  if (CHECKED) misuse_is_counted_and_ignored();
 }

@@ -124,6 +124,8 @@ static bool a_lane_finds_the_slot_that_it_freed(u32 seed) {
 
 int main(int argc, char** argv) {
   Seeds seeds(argc, argv);
+  // The other cases fit a heap exactly, which leaves no room for guards.
+  if (CHECKED) return seeds.each(churn), 0;
   // A thread that runs out of patience may rightly fail.
   constexpr bool PATIENT = PATIENCE > 1000;
   for (u32 stalled_atomic = 0; stalled_atomic < 50; stalled_atomic++) {
@@ -135,8 +137,7 @@ int main(int argc, char** argv) {
   }
   u32 joint_frees = 0;
   for (u32 seed = 0; PATIENT && seed < 40; seed++) joint_frees += a_lane_finds_the_slot_that_it_freed(seed);
-  // In the checked mode each lane frees alone.
-  REQUIRE(joint_frees || !PATIENT || CHECKED);
+  REQUIRE(joint_frees || !PATIENT);
   seeds.each([](u32 seed) {
     churn(seed);
     if (PATIENT) exact_fit(seed);

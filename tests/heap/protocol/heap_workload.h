@@ -131,7 +131,7 @@ void require_accounted(const TestHeap& test, const std::vector<Worker<Random>>& 
 // With no other thread about, there is no excuse for a null.
 inline void require_longest_run_served(const TestHeap& test) {
   if (u32 pages = test.longest_free_run()) {
-    void* block = test.heap().malloc(size_t(pages) * PAGE_BYTES);
+    void* block = test.heap().malloc(size_t(pages) * PAGE_BYTES - (test.bytes() - test.room()));
     REQUIRE(block);
     test.heap().free(block);
   }
@@ -141,8 +141,8 @@ inline void require_longest_run_served(const TestHeap& test) {
 inline void require_drained(TestHeap& test, std::vector<std::atomic<void*>>& mailboxes) {
   for (std::atomic<void*>& mailbox : mailboxes) test.heap().free(mailbox.exchange(nullptr));
   REQUIRE(test.validate() == 0);
-  REQUIRE(test.region.control()->double_frees.value + test.region.control()->foreign_pointers.value == 0);
-  void* everything = test.heap().malloc(test.bytes());
+  REQUIRE(test.checks().double_frees + test.checks().foreign_pointers + test.checks().strays == 0);
+  void* everything = test.heap().malloc(test.room());
   REQUIRE(everything);
   test.heap().free(everything);
 }

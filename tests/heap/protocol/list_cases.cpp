@@ -93,7 +93,7 @@ static void only_the_start_of_a_live_block_is_a_block() {
   std::map<u64, size_t> live;
   for (u32 step = 0; step < 400; step++) {
     void* block = test.heap().malloc(random() % (16 << random() % 15));
-    if (block && random() % 3) live[test.region.offset(block)] = test.heap().usable_size(block);
+    if (block && random() % 3) live[test.region.offset(block)] = test.slot_bytes(block);
     else test.heap().free(block);
   }
   for (u64 offset = 0; offset < test.bytes(); offset += 8) {

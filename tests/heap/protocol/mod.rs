@@ -13,6 +13,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "coroutine.h",
     "growing_heap.h",
     "heap_cases.cpp",
+    "heap_checked.cpp",
     "heap_chunks.cpp",
     "heap_copies.cpp",
     "heap_crowded.cpp",
@@ -86,9 +87,8 @@ macro_rules! tests {
 
 tests! {
     one_thread: "heap_cases.cpp", [SANITIZED], [];
-    one_thread_in_checked_mode: "heap_cases.cpp", [SANITIZED, CHECKED], [];
+    guards_and_quarantine: "heap_checked.cpp", [SANITIZED, CHECKED], ["0", "150"];
     local_regions: "heap_local.cpp", [SANITIZED], [];
-    local_regions_in_checked_mode: "heap_local.cpp", [CHECKED], [];
     local_regions_under_a_seeded_scheduler: "heap_local_warps.cpp", [], ["0", "200"];
     chunks_under_a_seeded_scheduler: "heap_chunks.cpp", [], ["0", "150"];
     chunks_in_checked_mode: "heap_chunks.cpp", [CHECKED], ["150", "40"];

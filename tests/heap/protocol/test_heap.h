@@ -4,6 +4,7 @@
 #include <sanitizer/asan_interface.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -32,6 +33,9 @@ class TestHeap {
     ASAN_POISON_MEMORY_REGION(end, memory_ + total - end);
     region = {base, 0, 0, multiprocessors, precision};
     grow(pages);
+    // The simulated clock may stand still between two heaps in the same memory.
+    static std::atomic<u64> salts{1};
+    if (CHECKED) checks().salt = salts++;
   }
   TestHeap(const TestHeap&) = delete;
   ~TestHeap() { std::free(memory_); }
@@ -54,6 +58,11 @@ class TestHeap {
   }
 
   size_t bytes() const { return size_t(region.pages) * PAGE_BYTES; }
+  // The largest request that an empty heap serves.
+  size_t room() const { return bytes() - (CHECKED ? GUARDED_OVERHEAD : 0); }
+  Checks& checks() const { return region.control()->checks; }
+  // A live block's usable size, with its guard if it has one.
+  size_t slot_bytes(const void* block) const { return usable_bytes(region, block); }
   u64 failures() const { return region.control()->failures.value; }
   u64 promised() const { return region.control()->promised.value; }
 
@@ -136,7 +145,8 @@ class TestHeap {
     }
     REQUIRE(region.control()->holders.value == 0);
     REQUIRE(u32(region.control()->evictions.value) == 0 && region.control()->damaged_page.value == 0);
-    return live;
+    REQUIRE(u32(checks().calls) == 0 && checks().starved == 0 && checks().quarantined <= live);
+    return live - checks().quarantined;
   }
 
   Region region;

@@ -59,8 +59,16 @@ pub(super) struct Caches {
     pub(super) usage: Usage,
 }
 
-/// What is not in use, by address, at one moment.
+/// Pages that are handed out: a block, or a slab of them.
+pub(super) struct Run {
+    pub(super) addresses: Range<usize>,
+    pub(super) device_address: u64,
+    pub(super) block_size: usize,
+}
+
+/// What the memory is doing, by address, at one moment.
 pub(super) struct Inventory {
+    pub(super) runs: Vec<Run>,
     pub(super) held: Vec<Range<usize>>,
     pub(super) cached: Vec<Range<usize>>,
     pub(super) free: Vec<Range<usize>>,
@@ -252,7 +260,13 @@ impl Caches {
         paused.each(|own| cached.extend(own.bins.blocks()));
         let around = |address| self.slots.slot_around(address).or_else(|| central.run_around(address));
         let free_pages = central.free_runs().map(|pages| central.addresses(pages));
+        let run = |addresses: Range<usize>| {
+            let block_size =
+                self.slots.slot_around(addresses.start).map_or(addresses.len(), |slot| slot.len());
+            Some(Run { device_address: central.device_address(addresses.start)?, addresses, block_size })
+        };
         Inventory {
+            runs: central.runs().filter_map(run).collect(),
             held: central.regions().map(|region| region.host..region.host + region.len).collect(),
             cached: cached
                 .into_iter()

@@ -45,6 +45,10 @@ impl Bundle {
         self.requested
     }
 
+    pub(in crate::alloc::pool) fn starts(&self) -> impl Iterator<Item = usize> {
+        self.blocks.iter().map(|block| block.start)
+    }
+
     fn pop(&mut self) -> Option<Range<usize>> {
         self.blocks.pop().inspect(|block| self.bytes -= block.len())
     }

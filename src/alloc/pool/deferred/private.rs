@@ -18,6 +18,9 @@ use crate::{
 pub(crate) struct PrivateBlocks {
     pieces: Pieces,
     aliases: Option<Aliases>,
+    /// Under the sanitizer the blocks are here instead, each with the stream that may take it again. It checks a whole
+    /// launch against one set of blocks, so they stay as they are, and serve only their own layout.
+    whole: Vec<(usize, Layout, Option<u64>)>,
 }
 
 /// The batch of the blocks that this stream may take again, or of those that none may.
@@ -35,10 +38,17 @@ impl Pool {
         if layout.size() == 0 || self.check(layout).is_err() {
             return None;
         }
+        if let Some(index) =
+            blocks.whole.iter().rposition(|&(_, its, reuser)| (its, reuser) == (layout, Some(stream)))
+        {
+            return Some(pointer(blocks.whole.swap_remove(index).0));
+        }
         let (shape, own) = (Shape::of(layout), batch_of(Some(stream)));
         let found = blocks.pieces.find(own.queue, shape, |batch| batch == own)?;
         self.count(layout.size() as isize - shape.size as isize);
-        Some(pointer(blocks.pieces.take(&found, shape.size, &self.caches)))
+        let address = blocks.pieces.take(&found, shape.size, &self.caches);
+        self.forget_blocks_in(address..address + shape.size);
+        Some(self.tracked(pointer(address), layout, layout))
     }
 
     /// # Safety
@@ -50,7 +60,12 @@ impl Pool {
         layout: Layout,
         reuser: Option<u64>,
     ) {
-        if let Some(block) = Located::at(block.addr().get(), &self.caches).filter(|_| layout.size() != 0) {
+        if layout.size() == 0 {
+            return;
+        }
+        if self.is_sanitized() {
+            blocks.whole.push((block.addr().get(), layout, reuser));
+        } else if let Some(block) = Located::at(block.addr().get(), &self.caches) {
             self.count(block.len() as isize - layout.size() as isize);
             blocks.pieces.add(block, batch_of(reuser), &self.caches);
         }
@@ -62,7 +77,7 @@ impl Pool {
     /// # Safety
     /// No work uses the blocks yet. Only work on `stream` will, and it expects nothing of their contents.
     pub(crate) unsafe fn share_private(&self, blocks: &mut PrivateBlocks, stream: u64) -> Result<()> {
-        let large = blocks.pieces.all().filter(|piece| piece.len >= GRANULE && self.peers().is_some());
+        let large = blocks.pieces.all().filter(|piece| piece.len >= GRANULE && self.maps_blocks());
         let mut regions = Vec::new();
         for piece in large.copied().collect::<Vec<_>>() {
             blocks.pieces.remove(&piece);
@@ -75,6 +90,7 @@ impl Pool {
             return Ok(());
         }
         self.count(-((regions.len() * GRANULE) as isize));
+        regions.iter().for_each(|it| self.forget_blocks_in(it.region().host..it.region().host + GRANULE));
         // SAFETY: the regions held only these blocks.
         let (aliases, outcome) = unsafe { Aliases::new(&self.growth, regions, stream) };
         blocks.aliases = Some(aliases);
@@ -85,7 +101,14 @@ impl Pool {
     /// The blocks are this pool's, and only work before the fence uses them.
     pub(crate) unsafe fn free_private_after(&self, blocks: PrivateBlocks, fence: Arc<dyn Fence>) {
         self.count(-(blocks.pieces.bytes() as isize));
-        blocks.pieces.all().for_each(|piece| self.growth.deferred.push(piece.address, fence.clone()));
+        for piece in blocks.pieces.all() {
+            self.forget_blocks_in(piece.addresses());
+            self.growth.deferred.push(piece.address, fence.clone());
+        }
+        for (address, layout, _) in blocks.whole {
+            // SAFETY: it has stayed a live block with that layout, and the caller vouches for the fence.
+            unsafe { self.deallocate_after(pointer(address), layout, fence.clone()) };
+        }
         if let Some(aliases) = blocks.aliases {
             let refund = aliases.abandon();
             self.release_later(Fenced(fence, aliases), refund);

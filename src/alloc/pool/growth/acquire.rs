@@ -11,7 +11,7 @@ use crate::{
             sync::{MutexGuard, lock},
         },
     },
-    error::{Error, Result},
+    error::{Error, Holders, Result},
     sys::os::GRANULE,
 };
 
@@ -192,5 +192,5 @@ impl Growth {
 
 /// The error for a request beyond the pages that a pool can number.
 pub(in crate::alloc::pool) fn out_of_numbers(requested: usize, free: usize) -> Error {
-    Error::NotEnoughMemory { requested, free, memory: "a pool's address range" }
+    Error::NotEnoughMemory { requested, free, memory: "a pool's address range", holders: Holders::NONE }
 }

@@ -96,7 +96,7 @@ impl Account {
         if self.0.id.is_inherited() {
             return Err(Error::Forked);
         }
-        Charge::new(&self.0, bytes).inspect_err(|error| self.0.record(error.clone()))
+        Charge::new(&self.0, bytes).map_err(|error| self.0.refuse(error))
     }
 
     /// Gives the buffers that were dropped so far their events. One that came after a kernel could not serve that kernel.
@@ -146,6 +146,7 @@ impl Listed {
         if bytes != self.bytes && !self.growth.id.is_inherited() {
             self.growth.caches.central().list(self.address, bytes);
             self.growth.caches.usage.count(None, bytes as isize - self.bytes as isize);
+            self.growth.tracker.iter().for_each(|tracker| tracker.list(self.address, bytes));
             self.bytes = bytes;
         }
     }

@@ -28,6 +28,7 @@ pub(crate) use stationary::Stationary;
 use super::{
     Config,
     cache::{Caches, local::PoolId},
+    debug::Tracker,
     deferred::{Deferred, Effort, Patience},
     placement::Central,
     sync::{BriefLock, Mutex},
@@ -37,7 +38,7 @@ use crate::{
         Addressing, Source,
         budget::{Budget, Restraint},
     },
-    error::{Error, Result},
+    error::{Error, Holders, Result},
     sys::{device::Device, os},
 };
 
@@ -49,7 +50,7 @@ pub(super) struct Growth {
     pub(super) device: Device,
     pub(super) source: Source,
     pub(super) limit: usize,
-    budget: Budget,
+    pub(super) budget: Budget,
     restraint: Restraint,
     /// Held while memory is added, so that two threads do not both grow the pool.
     growing: Mutex<()>,
@@ -60,16 +61,19 @@ pub(super) struct Growth {
     pub(super) spans: Spans,
     shared_granules: SharedGranules,
     last_error: BriefLock<Option<Error>>,
+    /// Only in debug mode.
+    pub(super) tracker: Option<Box<Tracker>>,
 }
 
 impl Growth {
     pub(super) fn new(config: Config) -> Arc<Self> {
-        let Config { device, source, limit, budget, restraint, system_fence } = config;
+        let Config { device, source, limit, budget, restraint, system_fence, is_debug } = config;
         let central = Central::new(limit, matches!(source.addressing, Addressing::Segments(_)));
         let caches = Arc::new(Caches::new(central, system_fence && os::can_fence_all_threads()));
         let growth = Arc::new(Self {
             id: PoolId::new(),
             deferred: Deferred::new(caches.clone()),
+            tracker: is_debug.then(|| Box::new(Tracker::new(source.sanitized.clone(), limit))),
             caches,
             device,
             source,
@@ -134,6 +138,13 @@ impl Growth {
     pub(super) fn limit_reached(&self, requested: usize) -> Error {
         let (in_use, central) = (self.live(), self.caches.central());
         let (reserved, largest_free) = (central.held + central.charged, central.largest_free());
-        Error::LimitReached { requested, in_use, reserved, limit: self.limit, largest_free }
+        Error::LimitReached {
+            requested,
+            in_use,
+            reserved,
+            limit: self.limit,
+            largest_free,
+            holders: Holders::NONE,
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::{cell::Cell, mem, ops::Range, sync::Arc, thread, time::Duration};
 use super::{Growth, PendingRelease, release_pending, shortage::may_wait};
 use crate::{
     alloc::{
+        holdings::Holdings,
         memory::{Region, budget::Tenant},
         pool::{
             Patience,
@@ -39,6 +40,7 @@ impl Growth {
         let charged = central.charged;
         drop(central);
         self.release_own_pending(Patience::Wait);
+        self.end_quarantine();
         self.deferred.wait_for_all(|error| self.record(error));
         self.spans.unsettled(Patience::Glance).iter().for_each(|(fence, _)| _ = self.or_record(fence.wait()));
         self.release_spare_chunks(usize::MAX);
@@ -146,6 +148,7 @@ impl Growth {
         let growing = lock(&self.growing);
         self.caches.central().secured = 0;
         drop(growing);
+        self.end_quarantine();
         // SAFETY: the caller is done with the live blocks.
         let is_gone = unsafe { self.try_dissolve(DROP_PATIENCE, false) };
         self.release_own_pending(Patience::Wait);
@@ -285,6 +288,7 @@ impl Tenant for Growth {
     }
 
     fn settle(&self, probing: bool, bytes: usize) -> usize {
+        self.end_quarantine();
         self.catch_up(if probing { Patience::Probe } else { Patience::Glance });
         self.release_spare_chunks(bytes.min(self.idle()))
     }
@@ -297,5 +301,9 @@ impl Tenant for Growth {
         drop(reclaimed);
         self.caches.resume_caching();
         chunks + regions
+    }
+
+    fn list_holders(&self, holdings: &mut Holdings) {
+        self.add_holders(holdings);
     }
 }

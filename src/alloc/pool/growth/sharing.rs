@@ -48,9 +48,13 @@ pub(in crate::alloc::pool) struct Aliases {
 }
 
 impl Pool {
+    pub(in crate::alloc::pool) fn maps_blocks(&self) -> bool {
+        self.peers().is_some() && !self.is_sanitized()
+    }
+
     /// A block for a buffer that is made in a capture.
     pub(crate) fn allocate_for_graph(&self, layout: Layout) -> Result<NonNull<u8>> {
-        if self.peers().is_none() || self.check(layout).is_err() || layout.size() <= GRANULE / 2 {
+        if !self.maps_blocks() || self.check(layout).is_err() || layout.size() <= GRANULE / 2 {
             return self.allocate(layout);
         }
         let (growth, bytes) = (&self.growth, layout.size().next_multiple_of(GRANULE));
@@ -61,7 +65,7 @@ impl Pool {
         match without_waiting(|| growth.with_room(Need::Bytes(bytes), || growth.grow_apart(run))) {
             Ok(address) => {
                 self.count(layout.size() as isize);
-                Ok(pointer(address))
+                Ok(self.tracked(pointer(address), layout, layout))
             }
             // It may still fit between other blocks, where it is not shared.
             Err(_) => self.allocate(layout),

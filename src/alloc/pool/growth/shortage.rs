@@ -184,6 +184,7 @@ impl Growth {
         }
         let ticket = self.deferred.next_ticket();
         attempt().or_else(|_| {
+            let ticket = if self.end_quarantine() { self.deferred.next_ticket() } else { ticket };
             let outcome = match is_answering() {
                 true => self.with_room_for_a_kernel(need, &attempt),
                 false => self.with_room_reclaimed(need, ticket, &attempt),

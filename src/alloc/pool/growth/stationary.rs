@@ -246,7 +246,7 @@ impl Stationary {
             _ => self.extend_with_new(end, Charge::new(&self.growth, missing)?),
         });
         self.set_capacity(if grown.is_ok() { end } else { self.capacity() });
-        grown.inspect_err(|error| self.growth.record(error.clone()))
+        grown.map_err(|error| self.growth.refuse(error))
     }
 
     /// Leaves the arena the chunks that hold none of the first `bytes`.

@@ -185,6 +185,11 @@ impl Central {
         self.space.pages.longest_run() * PAGE
     }
 
+    /// The addresses of the runs that are handed out.
+    pub(in crate::alloc::pool) fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+        self.space.runs().map(|run| self.addresses(run))
+    }
+
     pub(in crate::alloc::pool) fn free_runs(&self) -> impl Iterator<Item = Range<usize>> {
         self.space.pages.free_runs()
     }

@@ -111,6 +111,15 @@ impl Space {
         pages.find_map(|start| self.run_at(start)).filter(|run| run.contains(&page))
     }
 
+    /// The pages of every run.
+    pub(super) fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+        self.granules.iter().zip((0..).step_by(GRANULE_PAGES)).flat_map(|(granule, first)| {
+            let short = granule.short_runs.iter().flat_map(move |lens| (first..).zip(lens.map(usize::from)));
+            let long = granule.long_runs.map(|run| (run.first as usize, run.len as usize));
+            short.chain(long).filter(|&(_, len)| len != 0).map(|(page, len)| page..page + len)
+        })
+    }
+
     /// Adds a region's pages, as free ones.
     pub(super) fn insert(&mut self, granules: Range<usize>, region: &Region) {
         if self.granules.len() < granules.end {

@@ -151,6 +151,7 @@ impl Rig {
             budget: Budget::private(1 << 50),
             restraint: Restraint::Headroom,
             system_fence: !cfg!(pool_loom),
+            is_debug: false,
         };
         change(&mut config);
         Self { pool: Arc::new(Pool::new(config)), script }

@@ -165,6 +165,7 @@ fn a_charge_counts_against_the_limit_and_displaces_idle_memory() {
         reserved: 8 * MIB,
         limit: 8 * MIB,
         largest_free: 0,
+        holders: crate::error::Holders::NONE,
     };
     assert_eq!((rig.pool.charge(1).unwrap_err(), rig.pool.available()), (full, 0));
     drop(charge);

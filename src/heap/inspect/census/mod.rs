@@ -5,7 +5,10 @@
 
 use std::iter::successors;
 
-use super::digest::{Digest, IN_CLASS_SET, IN_KEPT_SET, MARKED_FREE};
+use super::{
+    digest::{Digest, IN_CLASS_SET, IN_KEPT_SET, MARKED_FREE},
+    guards::check_first_stray,
+};
 use crate::{
     error::{Error, Result},
     heap::layout::{
@@ -27,6 +30,7 @@ fn damaged(page: usize, fault: Fault) -> Error {
 
 /// Fails if a kernel has found damage itself. This much holds while kernels run, too.
 pub(in crate::heap) fn check_reports(control: &Control) -> Result<()> {
+    check_first_stray(&control.checks)?;
     match control.damaged_page.value.checked_sub(1) {
         Some(page) => {
             Err(damaged(page as usize, "a kernel waited in vain for one of its slots, and got null"))
@@ -69,11 +73,13 @@ pub(in crate::heap) struct Census {
     pub(in crate::heap) control: Control,
     /// One for each of the region's groups.
     pub(in crate::heap) digests: Vec<Digest>,
+    /// By first page, the slots that are taken by freed blocks in quarantine. It is empty if there can be none.
+    pub(in crate::heap) quarantined: Vec<u16>,
 }
 
 impl Census {
     /// Checks everything, and visits each span that has a live block or is withheld, in address order. The pages between
-    /// them are free, or are kept slabs, which kernels take back before they give null.
+    /// them are free, or are kept slabs or in quarantine, which kernels take back before they give null.
     pub(in crate::heap) fn check(&self, mut visit: impl FnMut(Span)) -> Result<()> {
         check_reports(&self.control)?;
         if self.control.opening.iter().any(|&threads| threads != 0) {
@@ -93,7 +99,11 @@ impl Census {
             }
             let span = self.span_at(page)?;
             page += span.as_ref().map_or(1, |span| span.pages);
-            if let Some(span) = span.filter(|span| span.live > 0 || span.slots == 0) {
+            let live = span.map(|span| {
+                let freed = self.quarantined.get(span.page).map_or(0, |&freed| span.blocks.min(freed.into()));
+                Span { live: span.live - freed, blocks: span.blocks - freed, ..span }
+            });
+            if let Some(span) = live.filter(|span| span.live > 0 || span.slots == 0) {
                 visit(span);
             }
         }

@@ -73,6 +73,7 @@ impl Sample {
 
     fn census(&self) -> Census {
         Census {
+            quarantined: Vec::new(),
             region: Region::new(1 << 40, PAGES, 1),
             control: self.control,
             digests: model(&self.groups, |_| [0; 64]),
@@ -85,7 +86,8 @@ impl Sample {
 
     fn snapshot(&self) -> Result<Snapshot> {
         let record = |page: &usize| self.groups[page / GROUP_PAGES].pages[page % GROUP_PAGES];
-        self.census().snapshot(|pages| Ok(pages.iter().map(record).collect()))
+        let joined = |pages: &[usize]| Ok(vec![[0; 64]; pages.len()]);
+        self.census().snapshot(|pages| Ok(pages.iter().map(record).collect()), joined, |_| Ok(Vec::new()))
     }
 }
 

@@ -46,10 +46,10 @@ impl Threaded<'_> {
 }
 
 /// A kernel gets at most `most_for_recursion` bytes of stack for that.
-pub(super) fn thread<'a>(ptx: &'a str, most_for_recursion: usize) -> Threaded<'a> {
+pub(super) fn thread<'a>(ptx: &'a str, calls: Calls, most_for_recursion: usize) -> Threaded<'a> {
     let Module { functions, declarations } = Module::read(ptx);
     let graph = CallGraph::of(ptx, &functions, &declarations);
-    let stacks = Stacks::of(&functions, &graph);
+    let stacks = Stacks::of(&functions, &graph, calls);
     let may_recurse = graph.may_recurse(&stacks.recurses);
     let gets_chunks = |node: usize| graph.heap_call(node).is_some_and(takes_chunks);
     let uses_chunks = graph.edges.leading_to(gets_chunks);

@@ -18,11 +18,15 @@ const ARRAY: &str = ".local .align 4 .b8 depot[32768];";
 /// Each kernel's reserve, with at most 8 KiB for recursion.
 fn reserves(code: &str) -> Vec<(String, usize)> {
     let ptx = format!("{TOP}{code}");
-    thread(&ptx, 8 << 10).reserves.into_iter().map(|(name, bytes)| (name.into(), bytes)).collect()
+    thread(&ptx, Calls::PORTABLE, 8 << 10)
+        .reserves
+        .into_iter()
+        .map(|(name, bytes)| (name.into(), bytes))
+        .collect()
 }
 
 fn threaded(code: &str) -> String {
-    thread(&format!("{TOP}{code}"), 8 << 10).ptx.split_off(TOP.len())
+    thread(&format!("{TOP}{code}"), Calls::PORTABLE, 8 << 10).ptx.split_off(TOP.len())
 }
 
 #[test]
@@ -35,7 +39,7 @@ fn plain_calls_are_left_to_the_driver() {
 #[test]
 fn the_calls_are_inlined_where_the_driver_sees_recursion_or_threads_have_chunks() {
     let is_inlined = |code: &str| {
-        let calls = thread(&format!("{TOP}{code}"), 8 << 10).suited(Calls::FROM_HOPPER);
+        let calls = thread(&format!("{TOP}{code}"), Calls::PORTABLE, 8 << 10).suited(Calls::FROM_HOPPER);
         calls != Calls::FROM_HOPPER && calls == Calls::FROM_HOPPER.inlined()
     };
     let by_pointer = "P: .callprototype ()_ (.param .b64 _); call %rd1, (p), P; ret;";
@@ -161,6 +165,6 @@ proptest! {
         text in r"((\.func|\.entry|\.extern|\.local|\.b8|\.callprototype|call|ret|exit|f|g|__cuda_allocator_thread_free|9|%p|[\n@:;,(){}\[\]é]) ){0,50}"
     ) {
         let ptx = format!("{TOP} .func f() {{ call f; {text}");
-        prop_assert_eq!(thread(&ptx, 1024).ptx.matches('\n').count(), ptx.matches('\n').count());
+        prop_assert_eq!(thread(&ptx, Calls::PORTABLE, 1024).ptx.matches('\n').count(), ptx.matches('\n').count());
     }
 }

@@ -237,9 +237,16 @@ impl<'a> StreamRef<'a> {
     /// # Safety
     /// The range is valid, and nothing else touches it, until the stream has done this.
     pub(crate) unsafe fn zero(self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.fill(address, bytes, 0) }
+    }
+
+    /// # Safety
+    /// As for [`Self::zero`].
+    pub(crate) unsafe fn fill(self, address: u64, bytes: usize, value: u8) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.raw)) }
+        unsafe { call!(cuMemsetD8Async(address, value, bytes, self.raw)) }
     }
 
     /// The value travels in the call, so a graph can capture it.

@@ -1,0 +1,121 @@
+// What the checked mode puts round a block, and how to read it without trusting it. The crate's `guards.rs` mirrors it.
+//
+//   +-------------------+-----------------------+---------+
+//   |       block       |  guard, 16 B or more  | trailer |   one slot
+//   +-------------------+-----------------------+---------+
+//
+// The block starts where the slot does, so unchecked code can free it and the host can read it. A freed block is filled
+// with poison and keeps its slot for a while, in quarantine. Its guard and its poison are checked when it leaves, and
+// whenever the host asks.
+//
+// A slot with no valid trailer is either unchecked code's, or has been overrun beyond its guard. The host tells which
+// by `Checks::balance`: if that matches the live slots, unchecked code has taken and released none of them.
+#pragma once
+
+#include "cuda_allocator/detail/hash.cuh"
+#include "cuda_allocator/detail/size_class.cuh"
+
+namespace cuda_allocator {
+namespace detail {
+
+constexpr u8 UNWRITTEN_BYTE = 0xff, GUARD_BYTE = 0xab, POISON_BYTE = 0xdd;
+constexpr u32 TRAILER_BYTES = 16, GUARDED_OVERHEAD = 16 + TRAILER_BYTES;
+
+// For a word that others may be writing, whose value is checked before it is trusted.
+template <class Word>
+#if !defined(__CUDACC__)
+__attribute__((no_sanitize("thread")))
+#endif
+CUDA_ALLOCATOR_FN Word read_once(const Word* word) {
+  return *static_cast<const volatile Word*>(word);
+}
+
+// Its two words carry 64 bits of a hash of the heap's salt, the slot's bounds and the block's size. So neither a
+// program's data nor a trailer from before a reset passes for one.
+//
+//    63    40 39      0     63    24 23       0
+//   +--------+---------+   +--------+----------+
+//   |  hash  |  size   |   |  hash  |  status  |
+//   +--------+---------+   +--------+----------+
+struct Trailer {
+  static constexpr u32 SIZE_BITS = 40, STATUS_BITS = 24;
+  // A block in quarantine has the time of its free below IS_FREED. A changing one belongs to the thread that made it so.
+  static constexpr u32 IS_LIVE = 0, IS_CHANGING = 1, IS_FREED = 1 << (STATUS_BITS - 1);
+
+  u64 sized, tagged;
+
+  CUDA_ALLOCATOR_FN u64 size() const { return sized & low_bits<u64>(SIZE_BITS); }
+  CUDA_ALLOCATOR_FN u32 status() const { return u32(tagged) & low_bits<u32>(STATUS_BITS); }
+  CUDA_ALLOCATOR_FN bool is_freed() const { return tagged & IS_FREED; }
+  CUDA_ALLOCATOR_FN u64 tagged_as(u32 new_status) const { return tagged - status() + new_status; }
+};
+
+struct Slot {
+  char* start;
+  u64 bytes;
+
+  CUDA_ALLOCATOR_FN u64 trailer_offset() const { return bytes - TRAILER_BYTES; }
+  CUDA_ALLOCATOR_FN Trailer* trailer() const { return reinterpret_cast<Trailer*>(start + trailer_offset()); }
+  CUDA_ALLOCATOR_FN Trailer read_trailer() const {
+    return {read_once(&trailer()->sized), read_once(&trailer()->tagged)};
+  }
+  CUDA_ALLOCATOR_FN u64 weight() const { return hashing::mix(u64(start)); }
+
+  CUDA_ALLOCATOR_FN Trailer live_trailer(u64 salt, u64 size) const {
+    u64 hash = hashing::mix(hashing::mix(hashing::mix(salt ^ u64(start)) ^ bytes) ^ size);
+    return {hash << Trailer::SIZE_BITS | size, hash >> Trailer::STATUS_BITS << Trailer::STATUS_BITS};
+  }
+
+  CUDA_ALLOCATOR_FN bool is_guarded_by(Trailer found, u64 salt) const {
+    Trailer live = live_trailer(salt, found.size());
+    return salt && found.size() + GUARDED_OVERHEAD <= bytes && found.sized == live.sized &&
+           found.tagged_as(Trailer::IS_LIVE) == live.tagged;
+  }
+
+  // The offset of the first byte from `from` to `to` that is not `expected`, or else `to`. Each of `threads` callers
+  // looks at its own share.
+  CUDA_ALLOCATOR_FN u64 first_change(u64 from, u64 to, u8 expected, u32 thread = 0, u32 threads = 1) const {
+    const u64 pattern = 0x0101010101010101ull * expected;
+#pragma unroll 1
+    for (u64 at = from / 8 * 8 + 8 * thread; at < to; at += 8 * threads) {
+      u64 word;
+      __builtin_memcpy(&word, __builtin_assume_aligned(start + at, 8), 8);
+      u64 changes = (word ^ pattern) & ~0ull << 8 * (from > at ? from - at : 0);
+      if (changes) return smaller<u64>(at + lowest(changes) / 8, to);
+    }
+    return to;
+  }
+};
+
+// The slots of the slab or the large block that a page is part of. There are none if the metadata says otherwise, and
+// whatever it says, they lie within the heap.
+struct Slots {
+  u32 page, count;
+  u64 slot_bytes;
+
+  static CUDA_ALLOCATOR_FN Slots on(Region region, u32 page) {
+    State state = {read_once(&region.page(page)->state)};
+    if (state.kind() == FOLLOWER && state.pages() <= page) {
+      page -= state.pages();
+      state = {read_once(&region.page(page)->state)};
+    }
+    Slots slots = {page, state.kind() == LARGE && state.pages(), u64(state.pages()) * PAGE_BYTES};
+    if (state.is_slab()) {
+      SizeClass size = SizeClass::of_kind(state.kind());
+      slots = {page, state.slots() == size.slab_slots() ? state.slots() : 0, size.bytes()};
+    }
+    if (slots.count * slots.slot_bytes > u64(region.pages - page) * PAGE_BYTES) slots.count = 0;
+    return slots;
+  }
+
+  CUDA_ALLOCATOR_FN bool is_taken(Region region, u32 index) const {
+    return read_once(&region.page(page)->taken[index / WORD_SLOTS]) >> index % WORD_SLOTS & 1;
+  }
+
+  CUDA_ALLOCATOR_FN Slot at(Region region, u32 index) const {
+    return {region.address(page, 0) + index * slot_bytes, slot_bytes};
+  }
+};
+
+}  // namespace detail
+}  // namespace cuda_allocator

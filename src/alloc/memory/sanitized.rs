@@ -1,0 +1,68 @@
+//! Segments that compute-sanitizer knows as heaps, so that kernels may touch only the blocks that it is told of.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use super::{Addressing, Region, Source, Supplier};
+use crate::{
+    error::Result,
+    sys::{
+        lock,
+        sanitizer::{HeapHandle, Sanitizer},
+    },
+};
+
+impl Source {
+    /// A source of address ranges stays as it is.
+    pub(crate) fn under(self, sanitizer: &'static Sanitizer) -> Self {
+        let Addressing::Segments(segments) = &self.addressing else { return self };
+        let sanitized =
+            Arc::new(Sanitized { sanitizer, segments: segments.clone(), heaps: Mutex::default() });
+        Self { addressing: Addressing::Segments(sanitized.clone()), sanitized: Some(sanitized), ..self }
+    }
+}
+
+pub(crate) struct Sanitized {
+    sanitizer: &'static Sanitizer,
+    segments: Arc<dyn Supplier>,
+    /// By device address.
+    heaps: Mutex<BTreeMap<u64, HeapHandle>>,
+}
+
+impl Sanitized {
+    /// The block lies in one of the segments.
+    pub(crate) fn add_block(&self, address: u64, len: usize) {
+        let heap = lock(&self.heaps).range(..=address).next_back().map(|(_, heap)| *heap);
+        heap.inspect(|&heap| self.sanitizer.add_block(heap, address, len));
+    }
+
+    pub(crate) fn resize_block(&self, address: u64, len: usize) {
+        self.sanitizer.resize_block(address, len);
+    }
+
+    pub(crate) fn remove_block(&self, address: u64) {
+        self.sanitizer.remove_block(address);
+    }
+
+    fn add_heap(&self, region: &Region) {
+        let heap = self.sanitizer.add_heap(region.device, region.len);
+        lock(&self.heaps).insert(region.device, heap);
+    }
+}
+
+// SAFETY: the regions are those of `segments`.
+unsafe impl Supplier for Sanitized {
+    unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
+        // SAFETY: the caller's conditions are the same.
+        unsafe { self.segments.acquire(offset, len) }.inspect(|region| self.add_heap(region))
+    }
+
+    unsafe fn release(&self, region: &Region) -> Result<()> {
+        let heap = lock(&self.heaps).remove(&region.device);
+        heap.inspect(|&heap| self.sanitizer.remove_heap(heap));
+        // SAFETY: the caller's conditions are the same.
+        unsafe { self.segments.release(region) }.inspect_err(|_| self.add_heap(region))
+    }
+}

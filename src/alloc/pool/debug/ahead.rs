@@ -1,0 +1,103 @@
+//! Memory that is mapped before kernels ask for it, since the sanitizer rejects what is mapped during their launch.
+
+use std::{
+    io::{self, Write},
+    ops::Range,
+    sync::{Arc, Mutex, Once},
+};
+
+use crate::{
+    alloc::{
+        memory::Mappings,
+        pool::{Account, Pool, buddy::Buddy},
+    },
+    error::Result,
+    sys::{driver, lock, os::GRANULE},
+};
+
+/// The share of the card's free memory that is mapped ahead, for each growing heap and for all of an arena's tables.
+const AHEAD_SHARE: usize = 8;
+
+/// Mapped memory that an arena's tables take their levels from. Only those count against the limit.
+pub(crate) struct Premapped {
+    mappings: Mappings,
+    /// In granules.
+    free: Mutex<Buddy>,
+}
+
+/// A part of a [`Premapped`]. No kernel may be using it when it is dropped.
+pub(crate) struct PremappedPart {
+    whole: Arc<Premapped>,
+    granules: Range<usize>,
+}
+
+impl Premapped {
+    /// `bytes` are whole granules.
+    pub(crate) fn take(self: &Arc<Self>, bytes: usize) -> Option<PremappedPart> {
+        let first = lock(&self.free).allocate(bytes / GRANULE, 1)?;
+        Some(PremappedPart { whole: self.clone(), granules: first..first + bytes / GRANULE })
+    }
+}
+
+impl PremappedPart {
+    pub(crate) fn address(&self) -> u64 {
+        self.whole.mappings.base() + (self.granules.start * GRANULE) as u64
+    }
+}
+
+impl Drop for PremappedPart {
+    fn drop(&mut self) {
+        if !driver::is_inherited() {
+            lock(&self.whole.free).free(self.granules.clone());
+        }
+    }
+}
+
+impl Drop for Premapped {
+    fn drop(&mut self) {
+        // SAFETY: every part has been dropped. A failure means that the context is lost, and the memory with it.
+        let _ = unsafe { self.mappings.unmap_all() };
+    }
+}
+
+impl Pool {
+    /// How many bytes to map ahead under the sanitizer. They are whole granules, and at least one.
+    pub(crate) fn ahead_for_sanitizer(&self) -> Result<usize> {
+        let (free, _) = self.device().gpu("mapping memory")?.memory()?;
+        Ok(((free / AHEAD_SHARE).min(self.limit()) / GRANULE).max(1) * GRANULE)
+    }
+
+    /// `None` except under the sanitizer. The memory lasts for as long as someone has it.
+    pub(crate) fn premapped(&self) -> Result<Option<Arc<Premapped>>> {
+        let parts = self.growth.tracker.as_ref().zip(self.peers());
+        let Some((tracker, peers)) = parts.filter(|_| self.is_sanitized()) else { return Ok(None) };
+        let mut shared = lock(&tracker.premapped);
+        if let Some(premapped) = shared.upgrade() {
+            return Ok(Some(premapped));
+        }
+        let (bytes, mut free) = (self.ahead_for_sanitizer()?, Buddy::new());
+        let mut mappings = Mappings::reserve_for(peers, bytes, GRANULE)?;
+        mappings.map(0..bytes)?;
+        free.cover(bytes / GRANULE);
+        free.free(0..bytes / GRANULE);
+        let premapped = Arc::new(Premapped { mappings, free: Mutex::new(free) });
+        *shared = Arc::downgrade(&premapped);
+        Ok(Some(premapped))
+    }
+}
+
+impl Account {
+    /// Says once that a running kernel has outgrown what was mapped ahead, if the sanitizer will blame it for that.
+    pub(crate) fn note_mapping_for_kernel(&self, remedy: &str) {
+        static SAID: Once = Once::new();
+        if self.0.source.sanitized.is_some() {
+            SAID.call_once(|| {
+                let _ = writeln!(
+                    io::stderr(),
+                    "cuda-allocator mapped memory for a running kernel, and compute-sanitizer may wrongly report its \
+                     use; {remedy} before the launch"
+                );
+            });
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! The live blocks of a pool in debug mode, each with the place that allocated it.
+
+use std::{
+    alloc::Layout,
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, Mutex, Weak},
+    time::{Duration, Instant},
+};
+
+use hashbrown::HashMap;
+
+use super::{Premapped, quarantine::Quarantine};
+use crate::{
+    alloc::{
+        holdings::{Holder, Total},
+        memory::Sanitized,
+        place::{Place, call_stack},
+        pool::{Blocks, LiveBlock},
+    },
+    sys::lock,
+};
+
+/// A program that handles its refusals may have thousands a second.
+const ANNOUNCEMENT_INTERVAL: Duration = Duration::from_secs(1);
+
+struct Entry {
+    device_address: u64,
+    size: usize,
+    /// What the pool was asked for. A buffer that lies outside the regions has none.
+    placed: Option<Layout>,
+    place: Place,
+}
+
+#[derive(Default)]
+struct Live {
+    /// By the CPU's address, or for a buffer outside the regions by the device's. The two never coincide.
+    blocks: BTreeMap<usize, Entry>,
+    /// Each place that has a block. Equal ones share their stack.
+    totals: HashMap<Place, Total>,
+}
+
+impl Live {
+    fn insert(&mut self, address: usize, entry: Entry) {
+        *self.totals.entry(entry.place.clone()).or_default() += Total { bytes: entry.size, blocks: 1 };
+        self.blocks.insert(address, entry);
+    }
+
+    fn remove(&mut self, address: usize) -> Option<Entry> {
+        let entry = self.blocks.remove(&address)?;
+        let total = self.totals.get_mut(&entry.place).expect("a block's place has a total");
+        (total.bytes, total.blocks) = (total.bytes - entry.size, total.blocks - 1);
+        if total.blocks == 0 {
+            self.totals.remove(&entry.place);
+        }
+        Some(entry)
+    }
+
+    fn place(&self, call_stack: &[usize]) -> Place {
+        self.totals
+            .get_key_value(call_stack)
+            .map_or_else(|| Place::new(call_stack), |(place, _)| place.clone())
+    }
+}
+
+/// No other lock is taken under `live`.
+pub(in crate::alloc::pool) struct Tracker {
+    live: Mutex<Live>,
+    sanitized: Option<Arc<Sanitized>>,
+    pub(super) quarantine: Mutex<Quarantine>,
+    pub(super) premapped: Mutex<Weak<Premapped>>,
+    announced: Mutex<Option<Instant>>,
+}
+
+impl Tracker {
+    pub(in crate::alloc::pool) fn new(sanitized: Option<Arc<Sanitized>>, limit: usize) -> Self {
+        let quarantine = Mutex::new(Quarantine::new(limit));
+        Self {
+            live: Mutex::default(),
+            sanitized,
+            quarantine,
+            premapped: Mutex::default(),
+            announced: Mutex::default(),
+        }
+    }
+
+    pub(super) fn add(&self, address: usize, device_address: u64, size: usize, placed: Layout) {
+        self.sanitized.iter().for_each(|sanitized| sanitized.add_block(device_address, size));
+        let (stack, mut live) = (call_stack(), lock(&self.live));
+        let place = live.place(&stack);
+        live.insert(address, Entry { device_address, size, placed: Some(placed), place });
+    }
+
+    /// Gives the block's size.
+    pub(super) fn remove(&self, address: usize) -> Option<usize> {
+        let entry = lock(&self.live).remove(address)?;
+        self.sanitized.iter().for_each(|sanitized| sanitized.remove_block(entry.device_address));
+        Some(entry.size)
+    }
+
+    pub(super) fn remove_all_in(&self, addresses: Range<usize>) {
+        let within: Vec<_> = lock(&self.live).blocks.range(addresses).map(|(&address, _)| address).collect();
+        within.into_iter().for_each(|address| _ = self.remove(address));
+    }
+
+    /// A block that grows belongs to whoever grew it, whether it moves or not.
+    pub(in crate::alloc::pool) fn resize(&self, address: usize, size: usize, placed: Layout) {
+        let (stack, mut live) = (call_stack(), lock(&self.live));
+        let Some(Entry { device_address, size: before, place, .. }) = live.remove(address) else { return };
+        let place = if size > before { live.place(&stack) } else { place };
+        live.insert(address, Entry { device_address, size, placed: Some(placed), place });
+        drop(live);
+        self.sanitized.iter().for_each(|sanitized| sanitized.resize_block(device_address, size));
+    }
+
+    /// Gives a buffer outside the regions its size, which may be none. It belongs to whoever first gave it memory.
+    pub(in crate::alloc::pool) fn list(&self, device_address: u64, size: usize) {
+        let (stack, mut live) = (call_stack(), lock(&self.live));
+        let before = live.remove(device_address as usize);
+        if size != 0 {
+            let place = before.map_or_else(|| live.place(&stack), |entry| entry.place);
+            live.insert(device_address as usize, Entry { device_address, size, placed: None, place });
+        }
+    }
+
+    pub(super) fn placed(&self, address: usize) -> Option<Layout> {
+        lock(&self.live).blocks.get(&address)?.placed
+    }
+
+    pub(in crate::alloc::pool) fn blocks(&self) -> Vec<Blocks> {
+        let block = |&Entry { device_address, size, ref place, .. }: &Entry| Blocks {
+            first: LiveBlock { device_address, size, place: Some(place.clone()) },
+            count: 1,
+        };
+        lock(&self.live).blocks.values().map(block).collect()
+    }
+
+    pub(super) fn totals(&self) -> Vec<(Holder, Total)> {
+        lock(&self.live).totals.iter().map(|(place, total)| (Holder::Place(place.clone()), *total)).collect()
+    }
+
+    pub(super) fn may_announce(&self) -> bool {
+        let mut announced = lock(&self.announced);
+        let is_due = announced.is_none_or(|last| last.elapsed() >= ANNOUNCEMENT_INTERVAL);
+        if is_due {
+            *announced = Some(Instant::now());
+        }
+        is_due
+    }
+}

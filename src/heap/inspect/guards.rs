@@ -1,0 +1,155 @@
+//! Reads what the checked mode has put round a heap's blocks. The header's `guards.cuh` draws that.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Inspector, Kernels, Piece, try_vec};
+use crate::{
+    alloc::hasher::mix,
+    error::{Error, Result},
+    heap::layout::{Checks, Stray},
+};
+
+/// What a slot needs beyond its block.
+const GUARDED_OVERHEAD: usize = 32;
+const AUDIT_THREADS: u32 = 256;
+
+/// A slot of a slab, or a large block's pages.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::heap) struct Slot {
+    pub(in crate::heap) address: u64,
+    pub(in crate::heap) len: usize,
+    /// Zero if no block near it has had a guard.
+    pub(in crate::heap) salt: u64,
+}
+
+/// What a slot's trailer says of its block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::heap) struct Guarded {
+    pub(in crate::heap) size: usize,
+    pub(in crate::heap) is_freed: bool,
+}
+
+type Trailer = [u64; 2];
+
+impl Slot {
+    /// `None` unless it is a valid trailer for this slot.
+    fn decode(&self, [sized, tagged]: Trailer) -> Option<Guarded> {
+        const SIZE_BITS: u32 = 40;
+        const STATUS_BITS: u32 = 24;
+        let size = sized % (1 << SIZE_BITS);
+        let hash = mix(mix(mix(self.salt ^ self.address) ^ self.len as u64) ^ size);
+        let is_valid = sized == hash << SIZE_BITS | size
+            && tagged >> STATUS_BITS == hash >> STATUS_BITS
+            && size as usize + GUARDED_OVERHEAD <= self.len;
+        is_valid.then_some(Guarded { size: size as usize, is_freed: tagged >> (STATUS_BITS - 1) & 1 == 1 })
+    }
+}
+
+/// What the kernel `audit` finds. It has each address as its complement, or zero.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Audit {
+    weight: u64,
+    changed: [u64; 2],
+    changed_byte: u64,
+    unguarded: [u64; 2],
+}
+
+/// The slot that an [`Audit`] has by its start and its end.
+fn noted([start, end]: [u64; 2], salt: u64) -> Option<Slot> {
+    (start != 0).then(|| Slot { address: !start, len: start.wrapping_sub(end) as usize, salt })
+}
+
+fn stray_write(address: u64, size: u64, offset: u64, was_freed: bool) -> Error {
+    match was_freed {
+        true => Error::WriteAfterFree { address, size, offset },
+        false => Error::BlockOverrun { address, size, offset: Some(offset) },
+    }
+}
+
+/// Fails if a kernel has found a stray write itself.
+pub(super) fn check_first_stray(checks: &Checks) -> Result<()> {
+    const AFTER_FREE: u64 = 2;
+    let Stray { address, size, offset, kind } = checks.first_stray;
+    if kind == 0 { Ok(()) } else { Err(stray_write(address, size, offset, kind == AFTER_FREE)) }
+}
+
+impl Inspector<'_> {
+    /// Checks every guard and all poison, and gives the number of blocks in quarantine by first page. That is empty
+    /// for a heap that no checked kernel has allocated from. `checks` was read before this call.
+    ///
+    /// A checked call that runs meanwhile could look like a stray write, so none is reported then.
+    pub(in crate::heap) fn audit(&self, checks: &Checks) -> Result<Vec<u16>> {
+        if checks.salt == 0 {
+            return Ok(Vec::new());
+        }
+        let (audit, quarantined) = self.launch_audit(checks.salt)?;
+        // A long overrun reaches the next block too, which is not the one to name.
+        let long_overrun = overrun_trailer(&audit, checks).filter(|_| audit.weight == checks.balance);
+        let stray = long_overrun.or(self.changed_block(&audit, checks.salt)?);
+        match stray {
+            Some(stray) if checks.calls as u32 == 0 && self.control()?.checks.calls == checks.calls => {
+                Err(stray)
+            }
+            _ => Ok(quarantined),
+        }
+    }
+
+    /// What each slot's trailer says.
+    ///
+    /// # Panics
+    /// If a slot lies outside the heap's pages, or is shorter than a trailer.
+    pub(in crate::heap) fn guarded(&self, slots: &[Slot]) -> Result<Vec<Option<Guarded>>> {
+        let (len, mut pieces) = (size_of::<Trailer>(), try_vec(slots.len())?);
+        for slot in slots.iter().filter(|slot| slot.salt != 0) {
+            let address = slot.address + (slot.len - len) as u64;
+            assert!(
+                [address, address + len as u64 - 1].iter().all(|&it| self.region.offset_of(it).is_some())
+            );
+            pieces.push(Piece { address, len });
+        }
+        // SAFETY: each piece is one trailer, and was checked to lie in the heap.
+        let mut trailers = unsafe { self.gather::<Trailer>(&pieces, pieces.len()) }?.into_iter();
+        Ok(slots.iter().map(|slot| slot.decode((slot.salt != 0).then(|| trailers.next())??)).collect())
+    }
+
+    fn changed_block(&self, audit: &Audit, salt: u64) -> Result<Option<Error>> {
+        let Some(slot) = noted(audit.changed, salt).filter(|slot| slot.len >= GUARDED_OVERHEAD) else {
+            return Ok(None);
+        };
+        let offset = (!audit.changed_byte).wrapping_sub(slot.address);
+        let stray = |Guarded { size, is_freed }| stray_write(slot.address, size as u64, offset, is_freed);
+        Ok(self.guarded(&[slot])?[0].map(stray))
+    }
+
+    fn launch_audit(&self, salt: u64) -> Result<(Audit, Vec<u16>)> {
+        let Kernels { audit: kernel, scratch, scratch_bytes, .. } = self.kernels;
+        let (mut audit, head) = (Audit::default(), size_of::<Audit>());
+        let (mut quarantined, batch) = (vec![0u16; self.region.pages as usize], (scratch_bytes - head) / 2);
+        let _scratch = self.lock_scratch();
+        // SAFETY: the heap has these pages, the scratch has room for an audit and a batch, and each copy has the length
+        // of its target, which outlives the wait.
+        self.finish(unsafe {
+            self.stream.zero(*scratch, head).and_then(|()| {
+                for (counts, first) in quarantined.chunks_mut(batch).zip((0..).step_by(batch)) {
+                    let arguments = [self.region.base, self.region.pages.into(), first, salt];
+                    kernel.launch(self.stream, counts.len() as u32, AUDIT_THREADS, arguments)?;
+                    self.stream.download(
+                        counts.as_mut_ptr().cast(),
+                        scratch + head as u64,
+                        size_of_val(counts),
+                    )?;
+                }
+                self.stream.download((&raw mut audit).cast(), *scratch, head)
+            })
+        })?;
+        Ok((audit, quarantined))
+    }
+}
+
+/// For a heap that only checked code uses, where each slot has had a trailer.
+fn overrun_trailer(audit: &Audit, checks: &Checks) -> Option<Error> {
+    let freed = (checks.unguarded != 0).then_some((checks.unguarded, checks.unguarded_bytes));
+    let (address, len) = freed.or(noted(audit.unguarded, 0).map(|slot| (slot.address, slot.len as u64)))?;
+    Some(Error::BlockOverrun { address, size: len.saturating_sub(GUARDED_OVERHEAD as u64), offset: None })
+}
