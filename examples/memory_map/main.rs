@@ -1,9 +1,11 @@
 //! Shows how to inspect memory with `stats` and `snapshot`.
 //!
-//! It draws an arena's ranges as an SVG, and a kernel heap's too where there is a GPU.
+//! It finds a planted leak in debug mode, and writes the stacks for a flame graph. Then it draws an arena's ranges as an
+//! SVG, and a kernel heap's too where there is a GPU.
 //!
-//! Usage: `memory_map [FILE]`. The default is `memory_map.svg` in the temporary folder.
+//! Usage: `memory_map [FILE]`. The default is `memory_map.svg` in the temporary folder. The stacks go beside it.
 
+mod leak;
 mod svg;
 
 use std::{env, error::Error, fs, path::PathBuf};
@@ -19,6 +21,7 @@ const LINGER_CYCLES: i64 = 400_000_000;
 fn main() -> Result<(), Box<dyn Error>> {
     let path = env::args_os().nth(1).map_or_else(|| env::temp_dir().join("memory_map.svg"), PathBuf::from);
     let device = Device::auto();
+    leak::find(&path.with_extension("folded"))?;
     let arena = DeviceArenaAlloc::builder(&device).limit(1 << 30).build()?;
 
     // Sizes from 1 KiB to 2 MiB, of which a third are freed again.
@@ -43,7 +46,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         // SAFETY: the kernel takes just a heap.
         unsafe { stream.launch_builder(&scatter).arg(&heap).launch(grid(120, 256)) }?;
         heap.check()?;
-        heap_panel = Some(("KernelHeap", heap.snapshot()?));
+        let snapshot = heap.snapshot()?;
+        assert_eq!(snapshot.blocks().count(), 40 * 256);
+        println!("\nwhat the kernel has not freed, by size:");
+        snapshot.to_string().lines().take(4).for_each(|line| println!("{line}"));
+        heap_panel = Some(("KernelHeap", snapshot));
         drop(heap);
 
         // Buffers that are dropped while their stream is busy wait for it.
@@ -57,7 +64,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     let (snapshot, stats) = (arena.snapshot(), arena.stats());
-    println!("{stats}");
+    println!("\n{stats}");
     assert_eq!(snapshot.ranges().iter().map(|range| range.len).sum::<usize>(), stats.reserved);
     assert!(snapshot.bytes(RangeState::Used) >= blocks.iter().map(|block| block.len()).sum());
     lingering.map(|(stream, _)| stream.synchronize()).transpose()?;

@@ -81,6 +81,21 @@ kernels! {
         drop(unsafe { left.take(heap) });
     }
 
+    // For the debug mode's tests, as their C++ kernels of the same names.
+    take_blocks(_, _, bytes, block: *mut u8) {
+        *block = alloc::vec![0u8; bytes as usize].leak().as_mut_ptr();
+    }
+
+    free_blocks(_, _, bytes, block: *mut u8) {
+        // SAFETY: `take_blocks` left it, with that size.
+        drop(unsafe { alloc::vec::Vec::from_raw_parts(*block, 0, bytes as usize) });
+    }
+
+    write_byte(_, _, offset, block: *mut u8) {
+        // SAFETY: the byte lies in the heap, whose checked mode puts up with the write.
+        unsafe { block.add(offset as usize).write_volatile(1) };
+    }
+
     fail(heap, index, how, result: u64) {
         *result = match how {
             0 => black_box(Vec::<u8, _>::with_capacity_in(1 << 30, heap)).len() as u64,

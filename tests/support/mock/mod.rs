@@ -4,6 +4,7 @@ use std::{
     cell::Cell,
     fs,
     ops::Deref,
+    path::Path,
     process::Command,
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
@@ -173,9 +174,18 @@ pub fn prefetched(mock: &Mock) -> (usize, usize) {
 
 /// Runs the calling test again in a process of its own, and `test` there.
 pub fn with_mock(test: impl FnOnce(&Mock)) {
+    with_mock_and(|_, _| {}, test);
+}
+
+/// The same, where `prepare` gets the process's command and the folder of the mock.
+pub fn with_mock_and(prepare: impl FnOnce(&mut Command, &Path), test: impl FnOnce(&Mock)) {
     // Only the parent makes the folder, and keeps it until the test's process has ended.
     let mut folder = None;
-    if is_alone(|command| _ = command.env("LD_LIBRARY_PATH", folder.insert(build()).path())) {
+    let is_alone = is_alone(|command| {
+        let folder = folder.insert(build()).path();
+        prepare(command.env("LD_LIBRARY_PATH", folder), folder);
+    });
+    if is_alone {
         // SAFETY: the mock has no initialiser.
         test(&Mock(unsafe { Library::new("libcuda.so") }.unwrap()));
     }
