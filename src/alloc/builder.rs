@@ -216,8 +216,8 @@ impl<A> Builder<A> {
             (None, Kind::DeviceArenaAlloc) => Source::host_ranges(),
             (None, _) => Source::host_segments(),
         };
-        match sanitizer {
-            Some(sanitizer) => source.under(sanitizer),
+        match sanitizer.zip(context) {
+            Some((sanitizer, context)) => source.under(sanitizer, context.clone()),
             None => source,
         }
     }

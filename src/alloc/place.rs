@@ -38,10 +38,12 @@ struct Frame {
 #[inline(never)]
 pub(super) fn call_stack() -> Vec<usize> {
     let mut addresses = Vec::with_capacity(MOST_FRAMES);
-    backtrace::trace(|frame| {
+    let mut note = |frame: &backtrace::Frame| {
         addresses.push(frame.ip().expose_provenance());
         addresses.len() < MOST_FRAMES
-    });
+    };
+    // SAFETY: the unwinders of 64-bit Linux and Windows need no lock. The crate's own could be held across a `fork`.
+    unsafe { backtrace::trace_unsynchronized(&mut note) };
     addresses
 }
 
@@ -79,7 +81,11 @@ fn own_frames(mut frames: Vec<Frame>) -> Vec<Frame> {
     let this_crate = this_file.and_then(|file| file.ancestors().nth(2)).map(Path::to_owned);
     let start = frames.iter().position(|frame| frame.function.contains("__rust_begin_short_backtrace"));
     frames.truncate(start.unwrap_or(frames.len()));
-    frames.retain(|frame| !frame.function.is_empty() && !frame.is_of_a_library(this_crate.as_deref()));
+    // A stripped program still has the names of the system's libraries, which would mislead.
+    let has_symbols = frames.iter().any(|frame| frame.function.contains("call_stack"));
+    frames.retain(|frame| {
+        has_symbols && !frame.function.is_empty() && !frame.is_of_a_library(this_crate.as_deref())
+    });
     if frames.is_empty() {
         frames.push(Frame { function: "a place with no symbols".into(), ..Frame::default() });
     }
@@ -196,6 +202,6 @@ mod tests {
             ("exported_to_c", ""),
         ];
         assert_eq!(own(&frames), frames.map(|(function, _)| function)[3..]);
-        assert_eq!(own(&frames[..3]), ["a place with no symbols"]);
+        assert_eq!(own(&[("", ""), ("__libc_start_main", "")]), ["a place with no symbols"]);
     }
 }

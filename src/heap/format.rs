@@ -20,7 +20,7 @@ impl KernelHeap {
         };
         let cursors = region.control_address() + offset_of!(Control, cursors) as u64;
         // SAFETY: all of it is this heap's metadata or its new pages, which the caller has mapped and waited for. A heap
-        // under the sanitizer is never trimmed, and so has no holes.
+        // under the sanitizer has no holes.
         unsafe {
             linear::zero(context, lowest, (kept - lowest) as usize)?;
             linear::zero(context, cursors, size_of::<[Counter; 2]>())?;

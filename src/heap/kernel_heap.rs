@@ -309,12 +309,11 @@ impl KernelHeap {
     pub(super) unsafe fn failures_through(&self, stream: StreamRef<'_>) -> Result<u64> {
         // SAFETY: the caller's condition is the same.
         let control = unsafe { self.control_through(stream) }?;
-        check_reports(&control)?;
         if control.checks.salt != 0 {
             // SAFETY: as above.
             unsafe { self.inspect_through(stream) }?.audit(&control.checks)?;
         }
-        Ok(control.failures.value)
+        check_reports(&control).map(|()| control.failures.value)
     }
 
     pub(super) fn refuse_failures(&self, failures: u64) -> Result<()> {

@@ -305,8 +305,7 @@ pub(super) struct Checks {
     next_page: u64,
     strays: u64,
     pub(super) first_stray: Stray,
-    pub(super) unguarded: u64,
-    pub(super) unguarded_bytes: u64,
+    pub(super) unguarded: [u64; 2],
     unused: [u64; 16],
 }
 

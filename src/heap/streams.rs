@@ -20,7 +20,8 @@ impl KernelHeap {
     /// How many calls gave null since the heap was made or reset, once `stream` has done its work so far.
     /// It costs one small copy. Kernels on other streams may go on, and their nulls so far count too.
     ///
-    /// Once a kernel in checked mode has allocated, it also checks every guard, by a kernel on `stream`.
+    /// Once a kernel in checked mode has allocated, it also checks every guard, by a kernel on `stream`, which
+    /// needs room on the GPU beside any others.
     ///
     /// ```no_run
     /// # use cuda_allocator::{KernelHeap, Result, cudarc::driver::CudaStream};

@@ -2,7 +2,7 @@
 //!
 //! NVTX has no library: a tool names its own in the environment, and that fills in a table of functions. The crate
 //! `nvtx-sys` binds none of these, and would have every user install libclang. The structs are those of
-//! `nvToolsExtMem.h`. The sanitizer takes them from any thread, with no context, also during a capture.
+//! `nvToolsExtMem.h`. The sanitizer takes them from any thread, also during a capture. Only a heap needs a current context.
 
 use std::{
     env,

@@ -152,13 +152,11 @@ fn stray_writes_are_found_in_rust() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn an_overrun_that_destroys_the_trailer_and_the_next_block_names_the_first() -> Result<()> {
     let mut rig = Rig::new(Language::Header, Some(64 * MIB))?;
-    for is_freed in [false, true] {
+    for (bytes, freed) in [(230, &[][..]), (230, &[0]), (230, &[128, 0]), (256, &[128]), (256, &[128, 0])] {
         let blocks = rig.take(1000, 96)?;
         let first = *blocks.iter().min().unwrap();
-        rig.run("write_byte", &Vec::from_iter(first..first + 230), 0)?;
-        if is_freed {
-            rig.run("free_blocks", &[first], 0)?;
-        }
+        rig.run("write_byte", &Vec::from_iter(first..first + bytes), 0)?;
+        freed.iter().try_for_each(|offset| rig.run("free_blocks", &[first + offset], 0).map(drop))?;
         let Error::BlockOverrun { address, size, offset, .. } = rig.stray_write() else { panic!() };
         assert_eq!((address, size, offset), (first, 96, None));
     }

@@ -171,6 +171,11 @@ fn neither_the_quarantine_nor_a_red_zone_refuses_a_block_that_fits() {
             drop(arena.try_zeroed_vec::<u8>(len)?);
             assert_eq!(arena.snapshot().bytes(RangeState::Used), 0);
         }
+        let mut whole = arena.try_zeroed_vec::<u8>(16 * MIB)?;
+        whole.truncate(16 * MIB - 100);
+        whole.shrink_to_fit();
+        assert_eq!(rig.accessible(arena.device_address(whole.as_ptr())?), 16 * MIB - 100);
+        drop(whole);
         drop(KernelHeap::new(&arena, 12 * MIB)?);
         (0..20_000).try_for_each(|len| arena.try_zeroed_vec::<u8>(len).map(drop))?;
         assert!(arena.stats().reserved <= 16 * MIB && arena.stats().in_use == 0);
@@ -187,7 +192,13 @@ fn what_needs_mapped_memory_still_works() {
         let exportable = DeviceVec::<u8>::exportable(arena.clone(), MIB, &rig.stream)?;
         assert!(mock.gpu_reaches(rig.address(&exportable), MIB));
         assert!(mock.gpu_reaches(rig.address(&growing), 3 * MIB) && rig.known() == [0, 0]);
-        assert!(KernelHeap::growing(&arena)?.size() > 100 * MIB);
+        let mut heap = KernelHeap::growing(&arena)?;
+        let base = bytemuck::cast::<_, [u64; 3]>(heap.as_raw())[0];
+        assert!(mock.gpu_reaches(base, 100 * MIB) && heap.size() == 6 * MIB);
+        heap.grow(100 * MIB)?;
+        assert_eq!((heap.size(), arena.stats().reserved), (106 * MIB, 112 * MIB));
+        drop(heap);
+        assert!(!mock.gpu_reaches(base, 1) && arena.stats().reserved == 6 * MIB);
         Ok(())
     });
 }

@@ -10,7 +10,12 @@ use cuda_allocator::{
 
 use crate::{
     KERNELS, grid,
-    support::{MIB, alone::output_alone, graphs::capture, subject::Subject},
+    support::{
+        MIB,
+        alone::output_alone,
+        graphs::{capture, on_another_thread},
+        subject::Subject,
+    },
 };
 
 struct Rig {
@@ -126,7 +131,8 @@ fn stale_buffer<A: Subject>(rig: &Rig) -> Result<DeviceVec<u32, A>> {
 /// Buffers are dropped, grown and captured while their kernels are still queued.
 fn a_right_program<A: Subject>(rig: &Rig) -> Result<()> {
     let (alloc, other) = (rig.pool::<A>(), rig.stream.fork()?);
-    let mut kept = alloc.copied(&[0u32; 1001])?.into_device(&rig.stream)?;
+    // That thread has no context.
+    let mut kept = on_another_thread(|| alloc.copied(&[0u32; 1001]))?.into_device(&rig.stream)?;
     for (round, len) in
         [1, 1000, 65_536, 1000, 1_000_000, 1_000_000, 1000].into_iter().cycle().take(35).enumerate()
     {

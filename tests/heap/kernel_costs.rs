@@ -41,8 +41,12 @@ fn five_call_sites_compile_for_a_debugger_in_ten_seconds() -> Result<()> {
 
 /// What `cuobjdump` says with `option` about the cubin of `source`.
 fn dump(source: &str, option: &str) -> Result<String> {
+    dump_with(CompileOptions::new(), source, option)
+}
+
+fn dump_with(options: CompileOptions, source: &str, option: &str) -> Result<String> {
     let cubin = tempfile::NamedTempFile::new()?.into_temp_path();
-    fs::write(&cubin, with_workloads(CompileOptions::new()).image(source, CAPABILITY)?)?;
+    fs::write(&cubin, with_workloads(options).image(source, CAPABILITY)?)?;
     let output = Command::new("cuobjdump").arg(option).arg(&cubin).output();
     match output.map_err(|error| format!("cuobjdump did not start: {error}"))? {
         output if output.status.success() => Ok(String::from_utf8(output.stdout)?),
@@ -65,6 +69,16 @@ fn scratch_leaves_registers_for_a_block_of_1024_threads() -> Result<()> {
     let usage =
         dump(concat!(include_str!("kernels.cu"), include_str!("features.cu")), "--dump-resource-usage")?;
     assert!(registers(&usage, "scratch")? <= 64, "{usage}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs NVRTC and cuobjdump"]
+fn the_checked_heap_leaves_registers_for_a_block_of_1024_threads() -> Result<()> {
+    let _alone = alone();
+    let source = include_str!("../debug/kernels.cu");
+    let usage = dump_with(CompileOptions::new().checked(), source, "--dump-resource-usage")?;
+    assert!(registers(&usage, "sum_vectors")? <= 64, "{usage}");
     Ok(())
 }
 

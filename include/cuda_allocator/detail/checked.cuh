@@ -85,7 +85,7 @@ CUDA_ALLOCATOR_OUTLINED void* allocate_guarded(Region region, size_t alignment, 
   // With an empty quarantine too, since another thread may have emptied it just now.
   if (!block && size >> Trailer::SIZE_BITS == 0) block = allocate_from_quarantine(region, allocate);
   if (!block) return nullptr;
-  Slot slot = {static_cast<char*>(block), look_up(region, block, false).bytes};
+  Slot slot = Slots::taken_at(Extent::of(region).applied_to(region), block);
   increase(&checks_of(region)->balance, slot.weight());
   if (slot.bytes >= size + GUARDED_OVERHEAD) guard_slot(region, slot, size, 0);
   return block;
@@ -99,12 +99,13 @@ struct Passed {
 
   // It counts a misuse.
   static CUDA_ALLOCATOR_FN Passed of(Region region, const void* block) {
-    Found found = look_up(region, block, false);
-    Slot slot = {static_cast<char*>(const_cast<void*>(block)), found.bytes};
-    if (!found.bytes || found.is_in_chunk) return {slot, {}, false};
-    Trailer trailer = slot.read_trailer();
-    bool is_guarded = slot.is_guarded_by(trailer, load<relaxed>(&checks_of(region)->salt));
-    if (!is_guarded || trailer.status() == Trailer::IS_LIVE) return {slot, trailer, is_guarded};
+    Slot slot = Slots::taken_at(Extent::of(region).applied_to(region), block);
+    Trailer trailer = slot.bytes ? slot.read_trailer() : Trailer{};
+    if (!slot.is_guarded_by(trailer, load<relaxed>(&checks_of(region)->salt))) {
+      // Only now, since a visit makes a slab look fuller than it is, which could cost another thread a null.
+      return {{static_cast<char*>(const_cast<void*>(block)), look_up(region, block, false)}, {}, false};
+    }
+    if (trailer.status() == Trailer::IS_LIVE) return {slot, trailer, true};
     increase(&checks_of(region)->double_frees, u64(1));
     return {};
   }
@@ -129,12 +130,12 @@ CUDA_ALLOCATOR_OUTLINED void free_checked(Region region, void* block) {
   Passed passed = Passed::of(region, block);
   if (passed.is_guarded) {
     if (!passed.seize(region)) return;
-    if (load<relaxed>(&checks->starved)) return release_guarded_slot(region, passed.slot);
     increase(&checks->quarantined, u64(1));
+    if (load<relaxed>(&checks->starved)) return leave_quarantine(region, passed.slot);
     paint(passed.slot.start, 0, passed.trailer.size(), POISON_BYTE);
     enter_quarantine(region, passed.slot, passed.trailer);
   } else if (passed.slot.bytes) {
-    if (replace<relaxed>(&checks->unguarded, u64(0), u64(block))) checks->unguarded_bytes = passed.slot.bytes;
+    raise_to(&checks->unguarded[0], ~u64(block)), raise_to(&checks->unguarded[1], ~(u64(block) + passed.slot.bytes));
     release_slot(region, passed.slot);
   }
 }

@@ -50,6 +50,12 @@ struct Trailer {
   CUDA_ALLOCATOR_FN u64 tagged_as(u32 new_status) const { return tagged - status() + new_status; }
 };
 
+#if defined(__CUDACC__)
+using AnyWord = u64;
+#else
+using AnyWord __attribute__((may_alias)) = u64;
+#endif
+
 struct Slot {
   char* start;
   u64 bytes;
@@ -78,8 +84,7 @@ struct Slot {
     const u64 pattern = 0x0101010101010101ull * expected;
 #pragma unroll 1
     for (u64 at = from / 8 * 8 + 8 * thread; at < to; at += 8 * threads) {
-      u64 word;
-      __builtin_memcpy(&word, __builtin_assume_aligned(start + at, 8), 8);
+      u64 word = *reinterpret_cast<const AnyWord*>(start + at);
       u64 changes = (word ^ pattern) & ~0ull << 8 * (from > at ? from - at : 0);
       if (changes) return smaller<u64>(at + lowest(changes) / 8, to);
     }
@@ -110,6 +115,16 @@ struct Slots {
 
   CUDA_ALLOCATOR_FN bool is_taken(Region region, u32 index) const {
     return read_once(&region.page(page)->taken[index / WORD_SLOTS]) >> index % WORD_SLOTS & 1;
+  }
+
+  // The taken slot that starts at `block`, or one of no bytes. Unlike `look_up`, it writes nothing.
+  static CUDA_ALLOCATOR_FN Slot taken_at(Region region, const void* block) {
+    u64 offset = region.offset(block);
+    if (offset >= u64(region.pages) * PAGE_BYTES) return {};
+    Slots slots = on(region, offset / PAGE_BYTES);
+    u32 within = offset - u64(slots.page) * PAGE_BYTES, index = slots.count > 1 ? within / u32(slots.slot_bytes) : 0;
+    bool is_taken = index < slots.count && index * slots.slot_bytes == within && slots.is_taken(region, index);
+    return is_taken ? slots.at(region, index) : Slot{};
   }
 
   CUDA_ALLOCATOR_FN Slot at(Region region, u32 index) const {

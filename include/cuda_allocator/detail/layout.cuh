@@ -137,7 +137,7 @@ struct alignas(128) Checks {
   u64 next_page;    // for them to search
   u64 strays;       // how many have been found
   Stray first_stray;
-  u64 unguarded, unguarded_bytes;  // the first slot that was freed with no trailer
+  u64 unguarded[2];  // the complements of the start and the end of the lowest slot that was freed with no trailer
   u64 unused[16];
 };
 

@@ -6,19 +6,13 @@
 namespace cuda_allocator {
 namespace detail {
 
-// The size is zero unless the block was live.
-struct Found {
-  u64 bytes;
-  bool is_in_chunk;
-};
-
-// A live block is freed if `frees`. Any other pointer is counted as a misuse.
-CUDA_ALLOCATOR_OUTLINED Found look_up(Region region, const void* block, bool frees) {
+// The size of `block`'s slot if it is live, and then it is freed if `frees`. Otherwise zero, and the misuse is counted.
+CUDA_ALLOCATOR_OUTLINED u64 look_up(Region region, const void* block, bool frees) {
   Checks* checks = &region.control()->checks;
   u64 offset = region.offset(block);
   if (offset >= u64(Extent::of(region).applied_to(region).pages) * PAGE_BYTES || offset % UNIT_BYTES) {
     fetch_add<relaxed>(&checks->foreign_pointers, u64(1));
-    return {};
+    return 0;
   }
   u32 page = first_page(offset / PAGE_BYTES, {load<relaxed>(&region.page(offset / PAGE_BYTES)->state)});
   u32 unit = (offset - u64(page) * PAGE_BYTES) / UNIT_BYTES;
@@ -57,7 +51,7 @@ CUDA_ALLOCATOR_OUTLINED Found look_up(Region region, const void* block, bool fre
   release_fence();
   State after = {fetch_add<fenced_and_deferred>(&region.page(page)->state, -u64(left)) - left};
   if (is_unsettled_by_free(after, left)) settle_page(region, page, after, left);
-  return {live ? bytes : 0, state.is_chunks()};
+  return live ? bytes : 0;
 }
 
 }  // namespace detail

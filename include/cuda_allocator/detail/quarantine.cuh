@@ -41,13 +41,14 @@ CUDA_ALLOCATOR_OUTLINED void verify_slot(Region region, Slot slot, u64 size, boo
 }
 
 CUDA_ALLOCATOR_FN void release_slot(Region region, Slot slot) {
-  if (look_up(region, slot.start, true).bytes) increase(&checks_of(region)->balance, -slot.weight());
+  if (look_up(region, slot.start, true)) increase(&checks_of(region)->balance, -slot.weight());
 }
 
 // This thread has made its block changing.
-CUDA_ALLOCATOR_FN void release_guarded_slot(Region region, Slot slot) {
+CUDA_ALLOCATOR_FN void leave_quarantine(Region region, Slot slot) {
   exchange<relaxed>(&slot.trailer()->tagged, u64(0));
   release_slot(region, slot);
+  fetch_add<release>(&checks_of(region)->quarantined, -u64(1));
 }
 
 // The size of the slot's block, if that has been in quarantine for `age` pages and this thread now has it. The slot may
@@ -65,8 +66,7 @@ CUDA_ALLOCATOR_OUTLINED bool release_if_due(Region region, Slot slot, u32 age) {
   u64 size = seize_if_due(region, slot, age);
   if (!size) return false;
   verify_slot(region, slot, size, true);
-  release_guarded_slot(region, slot);
-  fetch_add<release>(&checks_of(region)->quarantined, -u64(1));
+  leave_quarantine(region, slot);
   return true;
 }
 

@@ -67,8 +67,9 @@ class Supplier {
       throw Error(refusal.code, std::string("a growing kernel heap cannot have its first 6 MiB: ") + refusal.cause);
     }
     // The sanitizer rejects memory that is mapped during a launch. After a refusal, the heap grows as usual.
-    if (is_debugged_by_sanitizer()) {
-      groups_.extend(limit == WITHOUT_LIMIT ? groups_.obtainable() / 8 : groups_.obtainable());
+    size_t free = 0, total = 0;
+    if (is_debugged_by_sanitizer() && cudaMemGetInfo(&free, &total) == cudaSuccess) {
+      groups_.extend((std::min)(groups_.obtainable(), free / 8 / BYTES_IN_A_GROUP));
     }
     turn.unlock();
     const size_t pages =

@@ -9,6 +9,7 @@ use super::{Addressing, Region, Source, Supplier};
 use crate::{
     error::Result,
     sys::{
+        driver::Context,
         lock,
         sanitizer::{HeapHandle, Sanitizer},
     },
@@ -16,16 +17,18 @@ use crate::{
 
 impl Source {
     /// A source of address ranges stays as it is.
-    pub(crate) fn under(self, sanitizer: &'static Sanitizer) -> Self {
+    pub(crate) fn under(self, sanitizer: &'static Sanitizer, context: Context) -> Self {
         let Addressing::Segments(segments) = &self.addressing else { return self };
         let sanitized =
-            Arc::new(Sanitized { sanitizer, segments: segments.clone(), heaps: Mutex::default() });
+            Arc::new(Sanitized { sanitizer, context, segments: segments.clone(), heaps: Mutex::default() });
         Self { addressing: Addressing::Segments(sanitized.clone()), sanitized: Some(sanitized), ..self }
     }
 }
 
 pub(crate) struct Sanitized {
     sanitizer: &'static Sanitizer,
+    /// The sanitizer takes a heap only while this is current.
+    context: Context,
     segments: Arc<dyn Supplier>,
     /// By device address.
     heaps: Mutex<BTreeMap<u64, HeapHandle>>,
@@ -55,11 +58,13 @@ impl Sanitized {
 // SAFETY: the regions are those of `segments`.
 unsafe impl Supplier for Sanitized {
     unsafe fn acquire(&self, offset: usize, len: usize) -> Result<Region> {
+        let _entered = self.context.enter()?;
         // SAFETY: the caller's conditions are the same.
         unsafe { self.segments.acquire(offset, len) }.inspect(|region| self.add_heap(region))
     }
 
     unsafe fn release(&self, region: &Region) -> Result<()> {
+        let _entered = self.context.enter()?;
         let heap = lock(&self.heaps).remove(&region.device);
         heap.inspect(|&heap| self.sanitizer.remove_heap(heap));
         // SAFETY: the caller's conditions are the same.

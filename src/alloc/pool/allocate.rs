@@ -5,7 +5,7 @@ use std::{alloc::Layout, cell::Cell, ptr::NonNull, sync::Arc};
 use super::{
     Fence, Pool,
     cache::{Own, local, local::PoolId},
-    debug::{Freeing, UNWRITTEN},
+    debug::{Freeing, MOST_FILLED, UNWRITTEN},
     deferred::{Bundle, Effort, Lenders},
     growth::{Taker, out_of_numbers},
     never_unwinding,
@@ -72,7 +72,7 @@ impl Pool {
         let block = self.allocate_tracked(layout, |placed| self.allocate_slowly(placed, Taker::Unordered))?;
         if matches!(self.backing(), Backing::Pinned | Backing::Managed) {
             // SAFETY: the block is new, and no stream has any work on one that is taken in no order.
-            unsafe { block.write_bytes(UNWRITTEN, layout.size()) };
+            unsafe { block.write_bytes(UNWRITTEN, layout.size().min(MOST_FILLED)) };
         }
         Ok(block)
     }

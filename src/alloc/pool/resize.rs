@@ -21,7 +21,7 @@ impl Pool {
             return Ok(block);
         }
         let address = block.addr().get();
-        let (from, to) = (Shape::of(old), Shape::of(new));
+        let (from, to) = (Shape::of(self.as_placed(address, old)), Shape::of(new));
         match self.allocate_unrecorded(new) {
             Ok(moved) => {
                 // SAFETY: both blocks are live, so they are disjoint, and each holds that many bytes.
@@ -31,8 +31,8 @@ impl Pool {
                 }
                 Ok(moved)
             }
-            // With nowhere to move to, a larger block can pass for a smaller one.
-            Err(_) if self.may_stay(address, old, new) && to.size < from.size => {
+            // With nowhere to move to, a larger block can pass for a smaller one, and a red zone is given up.
+            Err(_) if self.may_stay(address, old, new) && to.size <= from.size => {
                 if self.caches.slot_around(address).is_none() {
                     self.caches.central().resize(address, to.size);
                 }

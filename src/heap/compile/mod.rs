@@ -101,6 +101,14 @@ impl CompileOptions {
     /// [`Error::NoCompiler`], [`Error::Compile`] with the compiler's log, or [`Error::Unsupported`]
     /// for a capability below 7.0 or below the installed NVRTC's oldest.
     pub fn image(&self, source: &str, compute_capability: (u32, u32)) -> Result<Vec<u8>> {
+        let is_capped = self.is_checked && !self.has_flag(&["-maxrregcount", "--maxrregcount"]);
+        let capped = is_capped.then(|| self.clone().flag(format!("-maxrregcount={REGISTERS_FOR_ANY_BLOCK}")));
+        // One instruction, such as a wide `wgmma`, can need more registers than the cap.
+        let image = capped.and_then(|options| options.compile(source, compute_capability).ok());
+        image.map_or_else(|| self.compile(source, compute_capability), Ok)
+    }
+
+    fn compile(&self, source: &str, compute_capability: (u32, u32)) -> Result<Vec<u8>> {
         let mut flags = vec!["--std=c++17".to_owned()];
         if !self.has_flag(&["-arch", "--gpu-architecture"]) {
             flags.push(architecture_flag(compute_capability, &nvrtc::architectures()?)?);
@@ -108,12 +116,7 @@ impl CompileOptions {
         if self.flags.iter().any(|flag| flag.trim_start_matches('-').starts_with("std")) {
             flags.remove(0);
         }
-        if self.is_checked {
-            flags.push("-DCUDA_ALLOCATOR_CHECKED".into());
-            if !self.has_flag(&["-maxrregcount", "--maxrregcount"]) {
-                flags.push(format!("-maxrregcount={REGISTERS_FOR_ANY_BLOCK}"));
-            }
-        }
+        flags.extend(self.is_checked.then(|| "-DCUDA_ALLOCATOR_CHECKED".into()));
         flags.extend_from_slice(&self.flags);
         let own = self.headers.iter().map(|(name, text)| (name.as_str(), text.as_str()));
         let headers: Vec<_> = HEADERS.iter().copied().chain(own).collect();

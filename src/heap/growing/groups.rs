@@ -13,7 +13,7 @@ use crate::{
         memory::LARGEST_HEAP,
     },
     sys::{
-        driver::{Context, stream::StreamRef, vmm},
+        driver::{Context, doorbell::is_answering, linear, stream::StreamRef, vmm},
         os::GRANULE,
     },
 };
@@ -37,6 +37,8 @@ pub(in crate::heap) struct Groups {
     len: usize,
     /// As many as there are addresses for.
     most: usize,
+    /// Under the sanitizer, the first groups stay mapped whatever `len` is. Only those below it are charged.
+    ahead: usize,
 }
 
 impl Groups {
@@ -63,16 +65,28 @@ impl Groups {
             base,
             len: 0,
             most,
+            ahead: 0,
         })
+    }
+
+    /// Maps the first `bytes` of a heap that has no group yet, because the sanitizer rejects memory that is mapped during
+    /// a launch. Such a heap never has a hole.
+    pub(super) fn map_ahead(&mut self, bytes: usize) -> Result<()> {
+        let ahead = (bytes / GROUP_BYTES).clamp(1, self.most.max(1));
+        let parts = [self.base - self.metadata_bytes(ahead)..self.base, self.offsets(&(0..ahead))];
+        self.mappings.map_all(&parts)?;
+        self.ahead = ahead;
+        // SAFETY: it was mapped just now. initcheck would report the heap's own copies of bytes that nothing has written.
+        unsafe { linear::zero(&self.context, self.base(), ahead * GROUP_BYTES) }
+    }
+
+    pub(super) fn is_mapped_ahead(&self) -> bool {
+        self.ahead != 0
     }
 
     /// The address of the first page.
     pub(in crate::heap) fn base(&self) -> u64 {
         self.mappings.base() + self.base as u64
-    }
-
-    pub(super) fn account(&self) -> &Account {
-        &self.account
     }
 
     pub(in crate::heap) fn len(&self) -> usize {
@@ -115,14 +129,21 @@ impl Groups {
         let len = runs.last().map_or(0, |run| run.end).max(self.len);
         let (mapped, needed) = (self.lowest_offset(), self.metadata_bytes(len));
         let metadata = needed.saturating_sub(self.base - mapped);
+        let bytes = match self.is_mapped_ahead() {
+            true => self.footprint(len) - self.held(),
+            false => metadata + runs.iter().map(Range::len).sum::<usize>() * GROUP_BYTES,
+        };
         // The arena's refusal says more than that of the addresses, so it comes first.
-        let charge =
-            self.account.charge(metadata + runs.iter().map(Range::len).sum::<usize>() * GROUP_BYTES)?;
+        let charge = self.account.charge(bytes)?;
         if len > self.most {
             let [requested, min, max] = [len, self.len, self.most].map(|groups| groups * GROUP_BYTES);
             return Err(Error::HeapSize { requested, min, max });
         }
-        let parts: Vec<_> = runs.iter().map(|run| self.offsets(run)).collect();
+        let missing = runs.iter().map(|run| run.start.max(self.ahead)..run.end).filter(|run| !run.is_empty());
+        let parts: Vec<_> = missing.map(|run| self.offsets(&run)).collect();
+        if !parts.is_empty() && is_answering() {
+            self.account.note_mapping_for_kernel("`grow` the heap");
+        }
         let metadata = Some(mapped - metadata..mapped).filter(|part| !part.is_empty());
         self.mappings.map_all(&Vec::from_iter(metadata.into_iter().chain(parts)))?;
         self.charge.merge(charge);
@@ -162,7 +183,8 @@ impl Groups {
     /// # Safety
     /// No work uses them, and the heap's other metadata leads to none of them.
     pub(in crate::heap) unsafe fn truncate(&mut self, len: usize) -> Result<()> {
-        let kept = self.base - self.metadata_bytes(len)..self.base + len * GROUP_BYTES;
+        let mapped = if self.most == 0 { len } else { len.max(self.ahead) };
+        let kept = self.base - self.metadata_bytes(mapped)..self.base + mapped * GROUP_BYTES;
         let is_spare = |part: &Range<usize>| part.end <= kept.start || part.start >= kept.end;
         self.len = len;
         let mut spare: Vec<_> = self.mappings.parts().filter(is_spare).collect();
@@ -171,7 +193,10 @@ impl Groups {
         for part in spare {
             // SAFETY: the caller's promise.
             unsafe { self.mappings.unmap(part.start) }?;
-            self.charge.refund(part.len());
+            self.charge.refund(if self.is_mapped_ahead() { 0 } else { part.len() });
+        }
+        if self.is_mapped_ahead() {
+            self.charge.refund(self.held() - self.footprint(len));
         }
         Ok(())
     }
@@ -184,6 +209,11 @@ impl Groups {
         self.most = 0;
         // SAFETY: the caller's promise.
         unsafe { self.truncate(0) }
+    }
+
+    /// The bytes of so many groups with no hole.
+    fn footprint(&self, groups: usize) -> usize {
+        self.metadata_bytes(groups) + groups * GROUP_BYTES
     }
 
     fn offsets(&self, groups: &Range<usize>) -> Range<usize> {

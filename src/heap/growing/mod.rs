@@ -59,14 +59,12 @@ impl KernelHeap {
 
         pool.account().record_drops();
         let mut supplier = doorbell.lock()?;
+        if pool.is_sanitized() {
+            supplier.groups.map_ahead(pool.ahead_for_sanitizer()?)?;
+        }
         supplier.extend(1)?;
         supplier.nominal = (1 + supplier.groups.obtainable()?).min(MOST_NOMINAL_BYTES / GROUP_BYTES);
         let nominal = supplier.nominal * GROUP_PAGES;
-        if pool.is_sanitized() {
-            // It rejects memory that is mapped during a launch.
-            let ahead = (supplier.groups.obtainable()? / 2).min(pool.ahead_for_sanitizer()? / GROUP_BYTES);
-            supplier.extend(ahead)?;
-        }
         drop(supplier);
         let region = Region::new(base, nominal, capabilities.multiprocessors).growing();
         let heap = Self { memory, kernels, region, size: 0 };

@@ -98,7 +98,6 @@ impl HeapSupplier {
                 Err(refusal) => return Err(refusal),
             }
         };
-        self.groups.account().note_mapping_for_kernel("`grow` the heap");
         let (first, end) = (runs[0].start, runs[runs.len() - 1].end);
         self.has_plenty = self.is_plenty(obtainable.saturating_sub(runs.iter().map(Range::len).sum()));
         (self.grants, self.last_grant) = (self.grants.wrapping_add(1), Some((runs, len)));

@@ -34,10 +34,6 @@ impl KernelHeap {
     /// both the copies and the memory that it had just unmapped.
     pub fn trim(&mut self) -> Result<usize> {
         let Some(doorbell) = self.memory.doorbell() else { return Ok(0) };
-        // The sanitizer would reject the memory that kernels then took again.
-        if self.memory.pool().is_sanitized() {
-            return self.memory.wait().map(|()| 0);
-        }
         self.empty_quarantine()?;
         let before = self.size();
         self.change(doorbell, |supplier| self.trim_locked(doorbell, supplier))?;
@@ -87,6 +83,9 @@ impl KernelHeap {
             return truncated.and(unsafe {
                 linear::upload(context, &bytemuck::bytes_of(&census.control)[counters], address)
             });
+        }
+        if supplier.groups.is_mapped_ahead() {
+            return Ok(());
         }
         // It holds the hints.
         is_used[0] = true;

@@ -67,18 +67,18 @@ fn stray_write(address: u64, size: u64, offset: u64, was_freed: bool) -> Error {
     }
 }
 
-/// Fails if a kernel has found a stray write itself.
-pub(super) fn check_first_stray(checks: &Checks) -> Result<()> {
+/// The stray write that a kernel has found itself.
+fn first_stray(checks: &Checks) -> Option<Error> {
     const AFTER_FREE: u64 = 2;
     let Stray { address, size, offset, kind } = checks.first_stray;
-    if kind == 0 { Ok(()) } else { Err(stray_write(address, size, offset, kind == AFTER_FREE)) }
+    (kind != 0).then(|| stray_write(address, size, offset, kind == AFTER_FREE))
 }
 
 impl Inspector<'_> {
     /// Checks every guard and all poison, and gives the number of blocks in quarantine by first page. That is empty
     /// for a heap that no checked kernel has allocated from. `checks` was read before this call.
     ///
-    /// A checked call that runs meanwhile could look like a stray write, so none is reported then.
+    /// A checked call that runs meanwhile could look like a stray write, so then only what kernels have found is reported.
     pub(in crate::heap) fn audit(&self, checks: &Checks) -> Result<Vec<u16>> {
         if checks.salt == 0 {
             return Ok(Vec::new());
@@ -86,13 +86,11 @@ impl Inspector<'_> {
         let (audit, quarantined) = self.launch_audit(checks.salt)?;
         // A long overrun reaches the next block too, which is not the one to name.
         let long_overrun = overrun_trailer(&audit, checks).filter(|_| audit.weight == checks.balance);
-        let stray = long_overrun.or(self.changed_block(&audit, checks.salt)?);
-        match stray {
-            Some(stray) if checks.calls as u32 == 0 && self.control()?.checks.calls == checks.calls => {
-                Err(stray)
-            }
-            _ => Ok(quarantined),
+        let mut stray = long_overrun.or(first_stray(checks)).or(self.changed_block(&audit, checks.salt)?);
+        if stray.is_some() && (checks.calls as u32 != 0 || self.control()?.checks.calls != checks.calls) {
+            stray = first_stray(checks);
         }
+        stray.map_or(Ok(quarantined), Err)
     }
 
     /// What each slot's trailer says.
@@ -149,7 +147,7 @@ impl Inspector<'_> {
 
 /// For a heap that only checked code uses, where each slot has had a trailer.
 fn overrun_trailer(audit: &Audit, checks: &Checks) -> Option<Error> {
-    let freed = (checks.unguarded != 0).then_some((checks.unguarded, checks.unguarded_bytes));
-    let (address, len) = freed.or(noted(audit.unguarded, 0).map(|slot| (slot.address, slot.len as u64)))?;
-    Some(Error::BlockOverrun { address, size: len.saturating_sub(GUARDED_OVERHEAD as u64), offset: None })
+    let slot = noted(audit.unguarded.max(checks.unguarded), 0)?;
+    let size = slot.len.saturating_sub(GUARDED_OVERHEAD) as u64;
+    Some(Error::BlockOverrun { address: slot.address, size, offset: None })
 }

@@ -13,10 +13,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use bytemuck::AnyBitPattern;
 
 use super::{
-    inspect::{
-        census::{Census, check_reports},
-        digest::Digest,
-    },
+    inspect::{census::Census, digest::Digest},
     layout::{Control, GROUP_PAGES, Joined, Page, Region},
 };
 use crate::{
@@ -155,7 +152,7 @@ impl<'a> Inspector<'a> {
 
     pub(super) fn census(&self) -> Result<Census> {
         let control = self.control()?;
-        let quarantined = check_reports(&control).and_then(|()| self.audit(&control.checks))?;
+        let quarantined = self.audit(&control.checks)?;
         Ok(Census { region: self.region, control, digests: self.digests()?, quarantined })
     }
 

@@ -179,7 +179,7 @@ fn compile(context: &Context, text: &str, calls: Calls) -> Result<Arc<CudaModule
         loaded => loaded,
     };
     let module = if calls == Calls::CHECKED {
-        load(&registers::for_any_block(ptx))
+        registers::load_for_any_block(&ptx, load)
     } else {
         registers::load_with_caps(&ptx, &with_chunks, load, |module, name| jit::usage(context, module, name))
     }?;

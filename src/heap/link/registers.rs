@@ -54,11 +54,12 @@ pub(super) fn load_with_caps<Module>(
     if cheap == caps { Ok(capped) } else { with_caps(ptx, &cheap).map_or(Ok(plain), |text| load(&text)) }
 }
 
-/// Caps every kernel, so that no launch fails for the registers that the checked heap adds.
-pub(super) fn for_any_block(ptx: String) -> String {
-    let kernels = functions(&ptx).into_iter().filter(|function| function.heading.is_kernel);
+/// Loads `ptx` with a cap on every kernel, so that no launch fails for the registers that the checked heap adds. If one
+/// instruction needs more than the cap, as a wide `wgmma` does, the module has none.
+pub(super) fn load_for_any_block<Module>(ptx: &str, load: impl Fn(&str) -> Result<Module>) -> Result<Module> {
+    let kernels = functions(ptx).into_iter().filter(|function| function.heading.is_kernel);
     let caps: Vec<_> = kernels.map(|kernel| (kernel.heading.name, REGISTERS_FOR_ANY_BLOCK, 0)).collect();
-    with_caps(&ptx, &caps).unwrap_or(ptx)
+    with_caps(ptx, &caps).and_then(|capped| load(&capped).ok()).map_or_else(|| load(ptx), Ok)
 }
 
 /// `None` if that changes nothing. A kernel's name comes with its cap, and then its frame without one.

@@ -60,7 +60,8 @@ static void only_unchecked_calls_upset_the_balance() {
   char* overrun = take(test, 16);
   std::memset(overrun, 0, 48);
   test.heap().free(overrun);
-  REQUIRE(test.checks().unguarded == u64(overrun) && test.checks().unguarded_bytes == 48 && test.checks().balance == 0);
+  REQUIRE(~test.checks().unguarded[0] == u64(overrun) && ~test.checks().unguarded[1] == u64(overrun + 48) &&
+          test.checks().balance == 0);
   test.heap().free(allocate(test.region, 48));
   REQUIRE(test.checks().balance != 0 && test.checks().strays == 0 && test.validate() == 0);
 }
@@ -177,6 +178,14 @@ static void the_quarantine_causes_no_null(u32 seed) {
   REQUIRE(test.validate() == 0 && test.checks().balance == 0 && test.checks().strays == 0);
 }
 
+// No thread's look at its own block makes the slab seem full to another.
+static void threads_that_want_exactly_what_is_free_all_get_it(u32 seed) {
+  constexpr u32 WARPS = 4, WIDTH = 4, BYTES = PAGE_BYTES / (WARPS * WIDTH) - GUARDED_OVERHEAD;
+  TestHeap test(1, FULL_PRECISION);
+  simulation::run(seed, WARPS, WIDTH, [&](u32) { REQUIRE(test.heap().usable_size(take(test, BYTES)) == BYTES); });
+  REQUIRE(test.validate() == WARPS * WIDTH);
+}
+
 static void a_block_that_cannot_leave_the_quarantine_hangs_nothing() {
   TestHeap test(8, FULL_PRECISION);
   char* block = take(test, 16);
@@ -196,5 +205,8 @@ int main(int argc, char** argv) {
   the_quarantine_holds_between_a_sixteenth_and_an_eighth();
   misuse_is_counted_and_ignored();
   a_block_that_cannot_leave_the_quarantine_hangs_nothing();
-  seeds.each([](u32 seed) { of_several_frees_at_once_one_counts(seed), the_quarantine_causes_no_null(seed); });
+  seeds.each([](u32 seed) {
+    of_several_frees_at_once_one_counts(seed), the_quarantine_causes_no_null(seed);
+    threads_that_want_exactly_what_is_free_all_get_it(seed);
+  });
 }

@@ -27,6 +27,8 @@ use crate::{
 /// What new memory is filled with where the sanitizer cannot tell that it is unwritten. It is a NaN in every width.
 pub(crate) const UNWRITTEN: u8 = 0xff;
 
+/// A block for the CPU is filled no further, since a large managed one may be meant to stay mostly untouched.
+pub(super) const MOST_FILLED: usize = 16 << 20;
 const RED_ZONE: usize = 256;
 /// How many holders an error names.
 const LARGEST_HOLDERS: usize = 5;
@@ -79,11 +81,11 @@ impl Pool {
         if padded != layout && !self.is_inherited() {
             // Taken off first, so that the peak never has it.
             self.count(-(RED_ZONE as isize));
-            if let Ok(block) = take(padded) {
+            let again = |refusal| if self.growth.end_quarantine() { take(padded) } else { Err(refusal) };
+            if let Ok(block) = take(padded).or_else(again) {
                 return Ok(self.tracked(block, layout, padded));
             }
             self.count(RED_ZONE as isize);
-            self.growth.end_quarantine();
         }
         take(layout).map(|block| self.tracked(block, layout, layout))
     }

@@ -5,10 +5,7 @@
 
 use std::iter::successors;
 
-use super::{
-    digest::{Digest, IN_CLASS_SET, IN_KEPT_SET, MARKED_FREE},
-    guards::check_first_stray,
-};
+use super::digest::{Digest, IN_CLASS_SET, IN_KEPT_SET, MARKED_FREE};
 use crate::{
     error::{Error, Result},
     heap::layout::{
@@ -30,7 +27,6 @@ fn damaged(page: usize, fault: Fault) -> Error {
 
 /// Fails if a kernel has found damage itself. This much holds while kernels run, too.
 pub(in crate::heap) fn check_reports(control: &Control) -> Result<()> {
-    check_first_stray(&control.checks)?;
     match control.damaged_page.value.checked_sub(1) {
         Some(page) => {
             Err(damaged(page as usize, "a kernel waited in vain for one of its slots, and got null"))
