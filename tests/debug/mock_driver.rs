@@ -13,7 +13,7 @@ use libloading::Library;
 use crate::support::{
     MIB,
     graphs::capture,
-    mock::{Mock, with_mock, with_mock_and},
+    mock::{Mock, gpus, with_mock, with_mock_and},
     subject::{Subject, assert_drains},
 };
 
@@ -178,7 +178,7 @@ fn neither_the_quarantine_nor_a_red_zone_refuses_a_block_that_fits() {
         drop(whole);
         drop(KernelHeap::new(&arena, 12 * MIB)?);
         (0..20_000).try_for_each(|len| arena.try_zeroed_vec::<u8>(len).map(drop))?;
-        assert!(arena.stats().reserved <= 16 * MIB && arena.stats().in_use == 0);
+        assert!(arena.stats().reserved <= 18 * MIB && arena.stats().in_use == 0);
         Ok(())
     });
 }
@@ -199,6 +199,44 @@ fn what_needs_mapped_memory_still_works() {
         assert_eq!((heap.size(), arena.stats().reserved), (106 * MIB, 112 * MIB));
         drop(heap);
         assert!(!mock.gpu_reaches(base, 1) && arena.stats().reserved == 6 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn blocks_that_fill_the_limit_exactly_all_fit_with_their_red_zones() {
+    with_sanitizer(|rig, _| {
+        for size in [64 << 10, MIB, 2 * MIB, 8 * MIB] {
+            let arena: DeviceArenaAlloc = rig.pool(16 * MIB);
+            let buffer = || DeviceVec::<u8>::zeroed(arena.clone(), size, &rig.stream);
+            let buffers = (0..16 * MIB / size).map(|_| buffer()).collect::<Result<std::vec::Vec<_>>>()?;
+            assert!(buffers.iter().all(|it| rig.accessible(rig.address(it) + size as u64) == 0));
+            assert!(
+                (0..100).map_while(|_| buffer().ok()).collect::<std::vec::Vec<_>>().len() * size < 2 * MIB
+            );
+            assert!(arena.stats().reserved <= 32 * MIB);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_heap_that_is_refused_keeps_nothing_mapped_ahead() {
+    with_sanitizer(|rig, mock| {
+        assert!(KernelHeap::growing(&rig.pool(4 * MIB)).unwrap_err().is_out_of_memory());
+        assert_eq!(mock.held.get(), 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_peer_is_given_the_segments_too() {
+    with_sanitizer(|rig, mock| {
+        let ([_, peer, unconnected, _], arena) = (gpus(mock), rig.pool::<DeviceArenaAlloc>(16 * MIB));
+        assert!(arena.grant_peer_access(&unconnected).is_err());
+        arena.grant_peer_access(&peer)?;
+        DeviceVec::<u8>::zeroed(arena.clone(), 100, &rig.stream)?.move_to(&peer.default_stream()?)?;
+        assert_eq!(mock.plain_peers(), 0b10);
         Ok(())
     });
 }

@@ -59,10 +59,11 @@ impl KernelHeap {
 
         pool.account().record_drops();
         let mut supplier = doorbell.lock()?;
-        if pool.is_sanitized() {
-            supplier.groups.map_ahead(pool.ahead_for_sanitizer()?)?;
+        let ahead = pool.is_sanitized().then(|| supplier.groups.map_ahead(pool.ahead_for_sanitizer()?));
+        if let Err(error) = ahead.transpose().and_then(|_| supplier.extend(1)) {
+            // SAFETY: no kernel has had the heap.
+            return unsafe { supplier.groups.close() }.and(Err(error));
         }
-        supplier.extend(1)?;
         supplier.nominal = (1 + supplier.groups.obtainable()?).min(MOST_NOMINAL_BYTES / GROUP_BYTES);
         let nominal = supplier.nominal * GROUP_PAGES;
         drop(supplier);

@@ -142,6 +142,16 @@ int cuDeviceCanAccessPeer(int* can, int user, int owner) {
   ANSWER(can, owner == 0 && user != owner && user != 2);
 }
 
+// The GPUs whose contexts have been given the first one's plain allocations, a bit each.
+size_t plain_peers;
+
+int cuCtxEnablePeerAccess(void* owner, unsigned flags) {
+  enum { ALREADY_ENABLED = 704 };
+  size_t before = plain_peers;
+  plain_peers |= 1 << ((char*)contexts[depth] - (char*)&controls);
+  return plain_peers == before ? ALREADY_ENABLED : SUCCESS;
+}
+
 int cuDeviceGetAttribute(int* has, int which, int device) {
   ANSWER(has, which == INTEGRATED ? controls.integrated : which != controls.denied_attribute);
 }

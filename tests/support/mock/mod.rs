@@ -107,6 +107,12 @@ impl Mock {
         unsafe { &**self.0.get::<*const Refusal>("refusal").unwrap() }
     }
 
+    /// A bit for each GPU that `cuCtxEnablePeerAccess` has let in.
+    pub fn plain_peers(&self) -> usize {
+        // SAFETY: that is the variable's type, and only this thread calls the mock.
+        unsafe { **self.0.get::<*const usize>("plain_peers").unwrap() }
+    }
+
     pub fn work(&self) -> &Work {
         // SAFETY: that is the variable's type, and its fields are atomic on both sides.
         unsafe { &**self.0.get::<*const Work>("work").unwrap() }

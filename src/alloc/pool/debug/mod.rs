@@ -18,10 +18,11 @@ use std::{
 pub(crate) use ahead::{Premapped, PremappedPart};
 pub(super) use tracker::Tracker;
 
-use super::{Fence, Pool, growth::Growth};
+use super::{Fence, PAGE, Pool, growth::Growth};
 use crate::{
     alloc::holdings::{Holder, Holdings, Total},
     error::{Error, Holders, Result},
+    sys::os::GRANULE,
 };
 
 /// What new memory is filled with where the sanitizer cannot tell that it is unwritten. It is a NaN in every width.
@@ -81,8 +82,7 @@ impl Pool {
         if padded != layout && !self.is_inherited() {
             // Taken off first, so that the peak never has it.
             self.count(-(RED_ZONE as isize));
-            let again = |refusal| if self.growth.end_quarantine() { take(padded) } else { Err(refusal) };
-            if let Ok(block) = take(padded).or_else(again) {
+            if let Ok(block) = take(padded) {
                 return Ok(self.tracked(block, layout, padded));
             }
             self.count(RED_ZONE as isize);
@@ -152,6 +152,20 @@ impl Growth {
         }
         self.record(error.clone());
         error
+    }
+
+    /// Raises the limit on what the pool holds, if it is under the sanitizer and only that can be why `bytes` were refused.
+    /// Red zones take room, and segments leave more gaps than mapped memory. It at most doubles the limit.
+    pub(super) fn overdraw(&self, bytes: usize, refusal: &Error) -> bool {
+        let is_at_limit = self.source.sanitized.is_some() && matches!(refusal, Error::LimitReached { .. });
+        // A red zone adds at most a page to a block that fits exactly.
+        if !is_at_limit || self.live() + bytes > self.limit.saturating_add(PAGE) {
+            return false;
+        }
+        let mut central = self.caches.central();
+        let raised = central.held + central.charged + bytes.next_multiple_of(GRANULE);
+        central.limit = central.limit.max(raised.min(self.limit.saturating_mul(2)));
+        true
     }
 
     pub(super) fn add_holders(&self, holdings: &mut Holdings) {

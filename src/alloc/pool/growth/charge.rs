@@ -19,7 +19,7 @@ impl Charge {
         let attempt = || {
             let _growing = lock(&growth.growing);
             let central = growth.caches.central();
-            let fits = bytes <= growth.limit - central.held - central.charged;
+            let fits = bytes <= central.limit - central.held - central.charged;
             drop(central);
             if !fits {
                 return Err(growth.limit_reached(bytes));

@@ -114,7 +114,7 @@ impl Growth {
         taker: Taker<'_>,
     ) -> Result<usize> {
         let (caches, shape) = (&self.caches, Shape::of(layout));
-        if let Some(reclaimed) = caches.keep_reclaimed() {
+        if let Some(reclaimed) = caches.keep_reclaimed().filter(|_| self.source.sanitized.is_none()) {
             // A pool that stays full refuses often, and knows without trying that no step would help.
             let is_full = self.deferred.is_empty() && caches.central().is_full(shape.run());
             match caches.take_from_anyone(shape, shard) {
@@ -177,8 +177,8 @@ impl Growth {
     /// Repeats `attempt` after each of the steps from 4 on.
     pub(super) fn with_room<T>(&self, need: Need, attempt: impl Fn() -> Result<T>) -> Result<T> {
         let charged = self.caches.central().charged.saturating_sub(self.spans.spare());
-        if need.size() > self.limit - charged
-            && need.size() > self.limit - charged.saturating_sub(self.own_refunds())
+        if need.size() > self.limit.saturating_sub(charged)
+            && need.size() > self.limit.saturating_sub(charged.saturating_sub(self.own_refunds()))
         {
             return Err(self.limit_reached(need.size()));
         }
@@ -189,6 +189,10 @@ impl Growth {
                 true => self.with_room_for_a_kernel(need, &attempt),
                 false => self.with_room_reclaimed(need, ticket, &attempt),
             };
+            let outcome =
+                outcome.or_else(
+                    |refusal| if self.overdraw(need.size(), &refusal) { attempt() } else { Err(refusal) },
+                );
             // What was given back to make room may have been more than was needed.
             if self.source.peers.is_some() {
                 self.restore_reserve();

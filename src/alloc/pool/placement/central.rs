@@ -22,7 +22,7 @@ pub(in crate::alloc::pool) struct Central {
     pub(super) are_segments: bool,
     pub(super) demand: Demand,
     pub(in crate::alloc::pool) limit: usize,
-    /// The bytes of the regions. With `charged`, they are never above the limit.
+    /// The bytes of the regions. With `charged`, they are never above `limit`.
     pub(in crate::alloc::pool) held: usize,
     /// Memory that others took from the same device under this limit.
     pub(in crate::alloc::pool) charged: usize,
