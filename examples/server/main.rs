@@ -3,6 +3,8 @@
 //!
 //! Read `page_table.rs`, and compare it with the same engine in `cuda_slice.rs`. Both run under `scheduler.rs`, and are
 //! timed, and checked against the CPU.
+//!
+//! Usage: `server [REQUESTS]`
 
 mod cuda_slice;
 mod model;
@@ -25,12 +27,12 @@ use scheduler::{Engine, PAGES_PER_REQUEST, Request};
 type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
 
 const THREADS: usize = 4;
-const REQUESTS: usize = 512;
 /// About two thirds of what full batches would take on average.
 const MAX_PAGES: usize = 256;
 const ROUNDS: usize = 5;
 
 fn main() -> Result<()> {
+    let count: usize = std::env::args().nth(1).map_or(Ok(512), |text| text.parse())?;
     let device = Device::cuda(0)?;
     let (kernels, context) = (Kernels::load(&device)?, device.context().ok_or("no context")?);
     let theirs = cuda_slice::Memory::new(context, MAX_PAGES)?;
@@ -44,7 +46,7 @@ fn main() -> Result<()> {
     let mut random = fastrand::Rng::with_seed(1);
     let max_len = PAGES_PER_REQUEST * ROWS_PER_PAGE;
     let request = |id| Request { id, prompt: random.u32(..VOCABULARY), len: random.usize(1..=max_len) };
-    let requests: Vec<_> = (0..REQUESTS).map(request).collect();
+    let requests: Vec<_> = (0..count).map(request).collect();
     let expected: Vec<_> = requests.iter().map(|it| model::decode_on_the_cpu(it.prompt, it.len)).collect();
 
     let (mut on_ours, mut on_theirs) = (Vec::new(), Vec::new());
@@ -58,7 +60,7 @@ fn main() -> Result<()> {
         let (seconds, evictions) = rounds[ROUNDS / 2];
         println!("{name}: {:.0} tokens a second, with {evictions} evictions", tokens as f64 / seconds);
     }
-    println!("All {tokens} tokens of {REQUESTS} requests agree with the CPU.");
+    println!("All {tokens} tokens of {count} requests agree with the CPU.");
     Ok(())
 }
 

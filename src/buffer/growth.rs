@@ -9,6 +9,7 @@ use cudarc::driver::CudaStream;
 use super::{
     OnDevice, admission,
     order::{Access, Timeline},
+    raw::RawBuffer,
     storage::{Storage, layout_of, peers_of, require_arena},
 };
 use crate::{
@@ -234,7 +235,7 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
     /// # Safety
     /// `len` is within the capacity, and any new elements are written before their first use.
     unsafe fn set_len(&mut self, len: usize) {
-        let bytes = len * size_of::<T>();
+        let (bytes, is_changed) = (len * size_of::<T>(), len != self.len());
         let raw = &mut self.raw;
         (raw.extent.len, raw.extent.sent, raw.extent.returned) = (len, bytes, bytes);
         raw.parts[0].bytes = 0..bytes;
@@ -243,15 +244,22 @@ impl<T: AnyBitPattern, A: CudaAlloc> OnDevice<Vec<T, A>> {
             // SAFETY: the caller's promise.
             unsafe { raw.collection_mut().0.set_len(len) };
         }
-        self.confine_kernels();
+        if is_changed {
+            self.confine_kernels();
+        }
     }
 
-    /// Keeps kernels to the length, unless a graph may have a greater one.
+    /// Has the sanitizer keep kernels to the length, unless a graph may have a greater one.
     fn confine_kernels(&self) {
-        if self.raw.pool.is_sanitized() {
-            let (timeline, extent) = (self.timeline(), self.raw.extent);
-            let is_in_graph = timeline.is_held() || timeline.home().get().is_capturing() != Ok(false);
-            self.raw.confine_kernels(if is_in_graph { extent.layout.size() } else { extent.sent });
+        let (RawBuffer { pool, extent, address, .. }, timeline) = (&self.raw, self.timeline());
+        // A buffer gets no longer during a capture.
+        if pool.is_sanitized()
+            && extent.layout.size() != 0
+            && timeline.home().get().is_capturing() == Ok(false)
+        {
+            let bytes = if timeline.is_held() { extent.layout.size() } else { extent.sent };
+            self.raw.confine_kernels(bytes);
+            pool.mark_written(*address, bytes, timeline.home().get());
         }
     }
 }

@@ -93,14 +93,17 @@ impl<C: Collection> RawBuffer<C> {
             apart: None,
             stale: None,
         };
+        raw.confine_kernels(raw.extent.sent);
         match raw.send() {
             Ok(()) => {
                 // SAFETY: `send` is done with any window that is large enough to be listed.
                 unsafe { raw.give_up_window() };
-                raw.confine_kernels(raw.extent.sent);
                 Ok(raw)
             }
-            Err(error) => Err(Refused { error, collection: raw.release() }),
+            Err(error) => {
+                raw.confine_kernels(raw.extent.layout.size());
+                Err(Refused { error, collection: raw.release() })
+            }
         }
     }
 
@@ -164,7 +167,6 @@ impl<C: Collection> RawBuffer<C> {
             timeline.set_returned();
         }
         self.take_back_window();
-        self.confine_kernels(self.extent.layout.size());
         if let Some(Apart { refill, .. }) = self.apart {
             return self.refill_with(refill).map(|()| self.release());
         } else if self.backing() == Backing::Device {
@@ -177,6 +179,7 @@ impl<C: Collection> RawBuffer<C> {
         }
         let moving: Vec<_> = self.parts.iter().filter(|part| self.prefetch(part, Location::Host)).collect();
         moving.iter().try_for_each(|part| part.timeline.home().get().synchronize())?;
+        self.confine_kernels(self.extent.layout.size());
         // SAFETY: every use has been waited for, and no graph that holds the collection is launched again.
         unsafe { self.collection_mut().0.return_to_host() };
         Ok(self.release())

@@ -299,14 +299,14 @@ pub(super) struct Checks {
     pub(super) salt: u64,
     pub(super) calls: u64,
     pub(super) balance: u64,
-    freed_bytes: u64,
     pub(super) quarantined: u64,
-    starved: u64,
     next_page: u64,
     strays: u64,
     pub(super) first_stray: Stray,
     pub(super) unguarded: [u64; 2],
-    unused: [u64; 16],
+    padding: [u64; 2],
+    /// Its clock, and the threads that wait for it to empty.
+    quarantine: Counter,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -13,6 +13,8 @@ use std::{
 
 use libloading::Library;
 
+use super::driver::stream::StreamRef;
+
 const COMPATIBILITY: u16 = 0x0102;
 /// A type of heap or region, a heap's use as a suballocator, and a reference by address all have this number.
 const PLAIN: u32 = 1;
@@ -104,13 +106,16 @@ pub(crate) struct HeapHandle(usize);
 /// The first parameter of each is a domain, for which null is the default.
 type Function<Result = ()> = unsafe extern "system" fn(usize, *const c_void) -> Result;
 
+/// After the domain it takes a stream, and whether null is the per-thread one.
+type MarkInitialized = unsafe extern "system" fn(usize, *mut c_void, u8, *const c_void);
+
 /// A compute-sanitizer that runs this process.
 pub(crate) struct Sanitizer {
     register_heap: Function<HeapHandle>,
     unregister_heap: Function,
     register_regions: Function,
-    resize_regions: Function,
     unregister_regions: Function,
+    mark_initialized: Option<MarkInitialized>,
 }
 
 impl Sanitizer {
@@ -138,7 +143,7 @@ impl Sanitizer {
             unused: [0; 2],
         };
         // SAFETY: by NVTX's convention that variable names a library with this entry, which fills each slot with null
-        // or with the function of that number. Of these, only the first has a result.
+        // or with the function of that number. Two of them have the types that they are given here.
         unsafe {
             let library = Box::leak(Box::new(Library::new(path).ok()?));
             let initialize = library.get::<unsafe extern "system" fn(*mut ModuleInfo) -> c_int>(
@@ -149,8 +154,8 @@ impl Sanitizer {
                 register_heap: mem::transmute::<Function, Function<HeapHandle>>(slots[0]?),
                 unregister_heap: slots[1]?,
                 register_regions: slots[3]?,
-                resize_regions: slots[4]?,
                 unregister_regions: slots[5]?,
+                mark_initialized: mem::transmute::<Option<Function>, Option<MarkInitialized>>(slots[16]),
             })
         }
     }
@@ -176,7 +181,8 @@ impl Sanitizer {
         unsafe { (self.unregister_heap)(0, ptr::with_exposed_provenance(heap.0)) }
     }
 
-    /// The block counts as not yet written.
+    /// The block counts as not yet written. There is no call to resize one, since after NVTX's initcheck 2025.3 has taken
+    /// written bytes for unwritten ones.
     pub(crate) fn add_block(&self, heap: HeapHandle, address: u64, len: usize) {
         let (head, bytes) = (Head::of::<NewRegions<'_>>(), Bytes { len, address });
         let batch = NewRegions { head, kind: PLAIN, heap, regions: One::of(&bytes), handles_out: 0 };
@@ -184,11 +190,13 @@ impl Sanitizer {
         unsafe { (self.register_regions)(0, ptr::from_ref(&batch).cast()) }
     }
 
-    pub(crate) fn resize_block(&self, address: u64, len: usize) {
+    /// Has initcheck count these bytes of a block as written, from now on in `stream`, which does not capture.
+    pub(crate) fn mark_written(&self, address: u64, len: usize, stream: StreamRef<'_>) {
+        let Some((mark, _entered)) = self.mark_initialized.zip(stream.context().enter().ok()) else { return };
         let (head, bytes) = (Head::of::<KnownRegions<'_, Bytes>>(), Bytes { len, address });
         let batch = KnownRegions { head, kind: PLAIN, regions: One::of(&bytes) };
-        // SAFETY: that is the description which the function takes.
-        unsafe { (self.resize_regions)(0, ptr::from_ref(&batch).cast()) }
+        // SAFETY: the stream is alive, and that is the description which the function takes.
+        unsafe { mark(0, stream.raw().cast(), 0, ptr::from_ref(&batch).cast()) }
     }
 
     /// Kernels that have been launched may still touch it, since each is checked against the blocks at its launch.

@@ -32,21 +32,21 @@ typedef struct {
 static Set heaps, blocks;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static Bytes* overlapping(Set* set, Bytes bytes, const Bytes* other_than) {
+static Bytes* overlapping(Set* set, Bytes bytes) {
   for (Bytes* it = set->all; it < set->all + set->count; it++) {
-    if (it != other_than && it->address < bytes.address + bytes.len && bytes.address < it->address + it->len) return it;
+    if (it->address < bytes.address + bytes.len && bytes.address < it->address + it->len) return it;
   }
   return NULL;
 }
 
 static Bytes* starting_at(Set* set, uint64_t address) {
-  Bytes* found = overlapping(set, (Bytes){1, address}, NULL);
+  Bytes* found = overlapping(set, (Bytes){1, address});
   REQUIRE(found && found->address == address);
   return found;
 }
 
 static const Bytes* heap_around(Bytes block) {
-  const Bytes* heap = overlapping(&heaps, block, NULL);
+  const Bytes* heap = overlapping(&heaps, block);
   REQUIRE(heap && heap->address <= block.address && block.address + block.len <= heap->address + heap->len);
   return heap;
 }
@@ -69,7 +69,7 @@ typedef struct {
 static uint64_t register_heap(void* domain, const NewHeap* heap) {
   pthread_mutex_lock(&lock);
   REQUIRE(heap->head.size == sizeof *heap && heap->usage == 1 && heap->type == 1 && heap->bytes_size == sizeof(Bytes));
-  REQUIRE(!overlapping(&heaps, *heap->bytes, NULL) && heaps.count < MOST);
+  REQUIRE(!overlapping(&heaps, *heap->bytes) && heaps.count < MOST);
   heaps.all[heaps.count++] = *heap->bytes;
   pthread_mutex_unlock(&lock);
   return heap->bytes->address;
@@ -78,7 +78,7 @@ static uint64_t register_heap(void* domain, const NewHeap* heap) {
 static void unregister_heap(void* domain, uint64_t handle) {
   pthread_mutex_lock(&lock);
   Bytes* heap = starting_at(&heaps, handle);
-  for (Bytes* block; (block = overlapping(&blocks, *heap, NULL));) *block = blocks.all[--blocks.count];
+  for (Bytes* block; (block = overlapping(&blocks, *heap));) *block = blocks.all[--blocks.count];
   *heap = heaps.all[--heaps.count];
   pthread_mutex_unlock(&lock);
 }
@@ -94,7 +94,7 @@ static void register_regions(void* domain, const NewRegions* regions) {
   pthread_mutex_lock(&lock);
   const Bytes* block = only_element(regions->head, sizeof *regions, regions->batch, sizeof(Bytes));
   REQUIRE(block->len && heap_around(*block)->address == regions->heap);
-  REQUIRE(!overlapping(&blocks, *block, NULL) && blocks.count < MOST);
+  REQUIRE(!overlapping(&blocks, *block) && blocks.count < MOST);
   blocks.all[blocks.count++] = *block;
   pthread_mutex_unlock(&lock);
 }
@@ -104,12 +104,10 @@ typedef struct {
   Batch batch;
 } KnownRegions;
 
-static void resize_regions(void* domain, const KnownRegions* regions) {
+static void mark_initialized(void* domain, void* stream, uint8_t is_per_thread, const KnownRegions* regions) {
   pthread_mutex_lock(&lock);
-  const Bytes* resized = only_element(regions->head, sizeof *regions, regions->batch, sizeof(Bytes));
-  Bytes* block = starting_at(&blocks, resized->address);
-  REQUIRE(resized->len && heap_around(*resized) && !overlapping(&blocks, *resized, block));
-  *block = *resized;
+  const Bytes* written = only_element(regions->head, sizeof *regions, regions->batch, sizeof(Bytes));
+  REQUIRE(written->len && written->len <= starting_at(&blocks, written->address)->len);
   pthread_mutex_unlock(&lock);
 }
 
@@ -132,16 +130,16 @@ typedef struct {
 } ModuleInfo;
 
 int InitializeInjectionNvtxExtension(ModuleInfo* info) {
-  REQUIRE(info->version == 3 && info->size == sizeof *info && info->module == 1 && info->segments->slot_count > 5);
+  REQUIRE(info->version == 3 && info->size == sizeof *info && info->module == 1 && info->segments->slot_count > 16);
   void** slots = info->segments->slots;
   slots[0] = register_heap, slots[1] = unregister_heap;
-  slots[3] = register_regions, slots[4] = resize_regions, slots[5] = unregister_regions;
+  slots[3] = register_regions, slots[5] = unregister_regions, slots[16] = mark_initialized;
   return 1;
 }
 
 // How many bytes from `address` on a kernel may touch.
 size_t mock_accessible(uint64_t address) {
-  const Bytes* block = overlapping(&blocks, (Bytes){1, address}, NULL);
+  const Bytes* block = overlapping(&blocks, (Bytes){1, address});
   return block ? block->address + block->len - address : 0;
 }
 

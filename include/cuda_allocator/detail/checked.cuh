@@ -1,4 +1,4 @@
-// The heap's calls in the checked mode. Each lane works alone here. guards.cuh draws a block.
+// The heap's calls in the checked mode. guards.cuh draws a block.
 #pragma once
 
 #include "cuda_allocator/detail/allocate.cuh"
@@ -17,20 +17,23 @@ constexpr bool CHECKED = false;
 // Counts a call in `Checks::calls` while it lives, so that the host can tell whether the guards stood still for it.
 class CheckedCall {
  public:
-  CUDA_ALLOCATOR_FN explicit CheckedCall(Region region) : calls_(&checks_of(region)->calls), lanes_(active_lanes()) {
-    increase(calls_, u64(1));
-    release_fence();
+  // Lanes that call one heap together count as one.
+  CUDA_ALLOCATOR_FN explicit CheckedCall(Region region) : lanes_(active_lanes()) {
+    calls_ = rank_in(match_address(lanes_, u64(region.base))) == 0 ? &checks_of(region)->calls : nullptr;
+    if (calls_) increase(calls_, u64(1));
+    rejoin(), release_fence();
   }
   CheckedCall(const CheckedCall&) = delete;
   CUDA_ALLOCATOR_FN ~CheckedCall() {
-    release_fence();
-    increase(calls_, (1ull << 32) - 1);
-    converge(lanes_);
+    rejoin(), release_fence();
+    if (calls_) increase(calls_, (1ull << 32) - 1);
   }
 
+  CUDA_ALLOCATOR_FN void rejoin() const { converge(lanes_); }
+
  private:
-  u64* calls_;
   u32 lanes_;
+  u64* calls_;
 };
 
 // `start` is aligned to a unit.
@@ -61,11 +64,11 @@ CUDA_ALLOCATOR_FN u64 salt_of(Region region) {
 
 // Makes this thread's slot hold a live block of `size`, of which the first `written` bytes stay.
 CUDA_ALLOCATOR_FN void guard_slot(Region region, Slot slot, u64 size, u64 written) {
-  u64 salt = salt_of(region), *mark = &region.page(region.offset(slot.start) / PAGE_BYTES)->salt;
-  if (load<relaxed>(mark) != salt) exchange<relaxed>(mark, salt);
+  if (!slot.salt)
+    exchange<relaxed>(&region.page(region.offset(slot.start) / PAGE_BYTES)->salt, slot.salt = salt_of(region));
   paint(slot.start, written, size, UNWRITTEN_BYTE);
   paint(slot.start, size, slot.trailer_offset(), GUARD_BYTE);
-  Trailer trailer = slot.live_trailer(salt, size);
+  Trailer trailer = slot.live_trailer(size);
   exchange<relaxed>(&slot.trailer()->sized, trailer.sized);
   exchange<release>(&slot.trailer()->tagged, trailer.tagged);
 }
@@ -84,6 +87,7 @@ CUDA_ALLOCATOR_OUTLINED void* allocate_guarded(Region region, size_t alignment, 
   void* block = allocate();
   // With an empty quarantine too, since another thread may have emptied it just now.
   if (!block && size >> Trailer::SIZE_BITS == 0) block = allocate_from_quarantine(region, allocate);
+  call.rejoin();
   if (!block) return nullptr;
   Slot slot = Slots::taken_at(Extent::of(region).applied_to(region), block);
   increase(&checks_of(region)->balance, slot.weight());
@@ -101,9 +105,9 @@ struct Passed {
   static CUDA_ALLOCATOR_FN Passed of(Region region, const void* block) {
     Slot slot = Slots::taken_at(Extent::of(region).applied_to(region), block);
     Trailer trailer = slot.bytes ? slot.read_trailer() : Trailer{};
-    if (!slot.is_guarded_by(trailer, load<relaxed>(&checks_of(region)->salt))) {
+    if (!slot.is_guarded_by(trailer)) {
       // Only now, since a visit makes a slab look fuller than it is, which could cost another thread a null.
-      return {{static_cast<char*>(const_cast<void*>(block)), look_up(region, block, false)}, {}, false};
+      return {{static_cast<char*>(const_cast<void*>(block)), look_up(region, block, false), 0}, {}, false};
     }
     if (trailer.status() == Trailer::IS_LIVE) return {slot, trailer, true};
     increase(&checks_of(region)->double_frees, u64(1));
@@ -124,20 +128,28 @@ CUDA_ALLOCATOR_OUTLINED size_t checked_size(Region region, const void* block) {
   return passed.is_guarded ? passed.trailer.size() : passed.slot.bytes;
 }
 
+// Gives the stretch that is now to be swept.
+CUDA_ALLOCATOR_FN Stretch retire(Region region, Passed passed) {
+  Checks* checks = checks_of(region);
+  const Slot slot = passed.slot;
+  if (passed.is_guarded && passed.seize(region)) {
+    increase(&checks->quarantined, u64(1));
+    if (load<relaxed>(&checks->starved)) return leave_quarantine(region, slot), Stretch{};
+    paint(slot.start, 0, passed.trailer.size(), POISON_BYTE);
+    return enter_quarantine(region, slot, passed.trailer);
+  }
+  if (!passed.is_guarded && slot.bytes) {
+    raise_to(&checks->unguarded[0], ~u64(slot.start)), raise_to(&checks->unguarded[1], ~u64(slot.start + slot.bytes));
+    release_slot(region, slot);
+  }
+  return {};
+}
+
 CUDA_ALLOCATOR_OUTLINED void free_checked(Region region, void* block) {
   CheckedCall call(region);
-  Checks* checks = checks_of(region);
-  Passed passed = Passed::of(region, block);
-  if (passed.is_guarded) {
-    if (!passed.seize(region)) return;
-    increase(&checks->quarantined, u64(1));
-    if (load<relaxed>(&checks->starved)) return leave_quarantine(region, passed.slot);
-    paint(passed.slot.start, 0, passed.trailer.size(), POISON_BYTE);
-    enter_quarantine(region, passed.slot, passed.trailer);
-  } else if (passed.slot.bytes) {
-    raise_to(&checks->unguarded[0], ~u64(block)), raise_to(&checks->unguarded[1], ~(u64(block) + passed.slot.bytes));
-    release_slot(region, passed.slot);
-  }
+  Stretch stretch = retire(region, Passed::of(region, block));
+  call.rejoin();
+  sweep(region, stretch, quarantine_age(region));
 }
 
 // For a heap that has no room for a copy: within the slot, or for a large block by the pages after it.

@@ -59,6 +59,7 @@ using AnyWord __attribute__((may_alias)) = u64;
 struct Slot {
   char* start;
   u64 bytes;
+  u64 salt;  // its page's, which spares the heap's control block a load
 
   CUDA_ALLOCATOR_FN u64 trailer_offset() const { return bytes - TRAILER_BYTES; }
   CUDA_ALLOCATOR_FN Trailer* trailer() const { return reinterpret_cast<Trailer*>(start + trailer_offset()); }
@@ -67,13 +68,13 @@ struct Slot {
   }
   CUDA_ALLOCATOR_FN u64 weight() const { return hashing::mix(u64(start)); }
 
-  CUDA_ALLOCATOR_FN Trailer live_trailer(u64 salt, u64 size) const {
+  CUDA_ALLOCATOR_FN Trailer live_trailer(u64 size) const {
     u64 hash = hashing::mix(hashing::mix(hashing::mix(salt ^ u64(start)) ^ bytes) ^ size);
     return {hash << Trailer::SIZE_BITS | size, hash >> Trailer::STATUS_BITS << Trailer::STATUS_BITS};
   }
 
-  CUDA_ALLOCATOR_FN bool is_guarded_by(Trailer found, u64 salt) const {
-    Trailer live = live_trailer(salt, found.size());
+  CUDA_ALLOCATOR_FN bool is_guarded_by(Trailer found) const {
+    Trailer live = live_trailer(found.size());
     return salt && found.size() + GUARDED_OVERHEAD <= bytes && found.sized == live.sized &&
            found.tagged_as(Trailer::IS_LIVE) == live.tagged;
   }
@@ -82,13 +83,15 @@ struct Slot {
   // looks at its own share.
   CUDA_ALLOCATOR_FN u64 first_change(u64 from, u64 to, u8 expected, u32 thread = 0, u32 threads = 1) const {
     const u64 pattern = 0x0101010101010101ull * expected;
-#pragma unroll 1
+    u64 first = to;
+    // It has no early exit, so that several loads are in flight.
+#pragma unroll 8
     for (u64 at = from / 8 * 8 + 8 * thread; at < to; at += 8 * threads) {
       u64 word = *reinterpret_cast<const AnyWord*>(start + at);
       u64 changes = (word ^ pattern) & ~0ull << 8 * (from > at ? from - at : 0);
-      if (changes) return smaller<u64>(at + lowest(changes) / 8, to);
+      if (changes) first = smaller<u64>(at + lowest(changes) / 8, first);
     }
-    return to;
+    return first;
   }
 };
 
@@ -128,7 +131,8 @@ struct Slots {
   }
 
   CUDA_ALLOCATOR_FN Slot at(Region region, u32 index) const {
-    return {region.address(page, 0) + index * slot_bytes, slot_bytes};
+    char* start = region.address(page, 0) + index * slot_bytes;
+    return {start, slot_bytes, read_once(&region.page(region.offset(start) / PAGE_BYTES)->salt)};
   }
 };
 

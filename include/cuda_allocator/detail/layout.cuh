@@ -131,14 +131,14 @@ struct alignas(128) Checks {
   u64 salt;         // zero until the first guarded block
   u64 calls;        // that change a guard: those under way in the low half, and those finished in the high
   u64 balance;      // the hashed addresses of the slots that checked code has taken, less those that it has released
-  u64 freed_bytes;  // of all the slots that have entered the quarantine: its clock
   u64 quarantined;  // blocks
-  u64 starved;      // threads that are emptying the quarantine for a request
-  u64 next_page;    // for them to search
+  u64 next_page;    // for the starved to search
   u64 strays;       // how many have been found
   Stray first_stray;
   u64 unguarded[2];  // the complements of the start and the end of the lowest slot that was freed with no trailer
-  u64 unused[16];
+  // The next two are as busy as the rest together, and so have a cache line of their own.
+  alignas(128) u64 freed_bytes;  // of all the slots that have entered the quarantine: its clock
+  u64 starved;                   // threads that are emptying the quarantine for a request
 };
 
 struct Control {

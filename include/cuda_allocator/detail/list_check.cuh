@@ -45,9 +45,9 @@ CUDA_ALLOCATOR_FN u64 live_block_bytes(Region region, const void* block) {
   }
   bool is_live = read_once(&region.page(page)->taken[slot / WORD_SLOTS]) >> slot % WORD_SLOTS & 1;
   if (!is_live || !bytes || bytes > heap_bytes - offset) return 0;
-  const Slot place = {region.base + offset, bytes};
+  const Slot place = {region.base + offset, bytes, salt};
   const Trailer trailer = salt ? place.read_trailer() : Trailer{};
-  return trailer.is_freed() && place.is_guarded_by(trailer, salt) ? 0 : bytes;
+  return trailer.is_freed() && place.is_guarded_by(trailer) ? 0 : bytes;
 }
 
 // What a list or a vector says of itself. With a fault it has no elements.

@@ -51,47 +51,70 @@ CUDA_ALLOCATOR_FN void leave_quarantine(Region region, Slot slot) {
   fetch_add<release>(&checks_of(region)->quarantined, -u64(1));
 }
 
-// The size of the slot's block, if that has been in quarantine for `age` pages and this thread now has it. The slot may
-// be anyone's meanwhile. Only a trailer's word passes the swap, and only while its block is in quarantine.
-CUDA_ALLOCATOR_FN u64 seize_if_due(Region region, Slot slot, u32 age) {
-  Checks* checks = checks_of(region);
-  Trailer found = slot.read_trailer();
-  if (!found.is_freed() || !slot.is_guarded_by(found, load<relaxed>(&checks->salt))) return 0;
-  if ((quarantine_time(load<relaxed>(&checks->freed_bytes)) - found.status()) % Trailer::IS_FREED < age) return 0;
-  bool is_seized = replace<acquire>(&slot.trailer()->tagged, found.tagged, found.tagged_as(Trailer::IS_CHANGING));
-  return is_seized ? found.size() : 0;
-}
+// A block in quarantine that this thread has made changing, unless its size is zero.
+struct Seized {
+  Slot slot;
+  u64 size;
 
-CUDA_ALLOCATOR_OUTLINED bool release_if_due(Region region, Slot slot, u32 age) {
-  u64 size = seize_if_due(region, slot, age);
-  if (!size) return false;
-  verify_slot(region, slot, size, true);
-  leave_quarantine(region, slot);
-  return true;
-}
-
-// Releases the due blocks that start within `bytes` of an offset, which wraps. True if there was one.
-CUDA_ALLOCATOR_OUTLINED bool sweep(Region region, u64 offset, u64 bytes, u32 age) {
-  const Region now = Extent::of(region).applied_to(region);
-  const u64 heap_bytes = u64(now.pages) * PAGE_BYTES;
-  bool has_released = false;
-#pragma unroll 1
-  for (bytes = smaller(bytes, heap_bytes); bytes;) {
-    offset %= heap_bytes;
-    Slots slots = Slots::on(now, offset / PAGE_BYTES);
-    u32 from = offset - u64(slots.page) * PAGE_BYTES, stretch = smaller<u64>(bytes, PAGE_BYTES - offset % PAGE_BYTES);
-    u32 index = slots.count ? (from + slots.slot_bytes - 1) / slots.slot_bytes : 0;
-#pragma unroll 1
-    for (; index < slots.count && index * slots.slot_bytes < from + stretch; index++) {
-      if (slots.is_taken(now, index)) has_released |= release_if_due(region, slots.at(now, index), age);
-    }
-    offset += stretch, bytes -= stretch;
+  CUDA_ALLOCATOR_FN void release(Region region) const {
+    verify_slot(region, slot, size, true), leave_quarantine(region, slot);
   }
-  return has_released;
+};
+
+// Seizes the slot's block if that has been in quarantine for `age` pages. The slot may be anyone's meanwhile. Only a
+// trailer's word passes the swap, and only while its block is in quarantine.
+CUDA_ALLOCATOR_FN Seized seize_if_due(Region region, Slot slot, u32 age) {
+  Trailer found = slot.read_trailer();
+  if (!found.is_freed() || !slot.is_guarded_by(found)) return {};
+  u32 now = quarantine_time(load<relaxed>(&checks_of(region)->freed_bytes));
+  if ((now - found.status()) % Trailer::IS_FREED < age) return {};
+  bool is_seized = replace<acquire>(&slot.trailer()->tagged, found.tagged, found.tagged_as(Trailer::IS_CHANGING));
+  return {slot, is_seized ? found.size() : 0};
 }
 
-// Takes in a poisoned block that this thread has made changing.
-CUDA_ALLOCATOR_FN void enter_quarantine(Region region, Slot slot, Trailer trailer) {
+// The bytes from an offset on, which wraps.
+struct Stretch {
+  u64 offset, bytes;
+
+  // Seizes the first due block that starts within it, and moves past that. `region` is a fixed one.
+  CUDA_ALLOCATOR_FN Seized seize_next(Region region, u32 age) {
+#pragma unroll 1
+    while (bytes) {
+      offset %= u64(region.pages) * PAGE_BYTES;
+      Slots slots = Slots::on(region, offset / PAGE_BYTES);
+      u32 from = offset - u64(slots.page) * PAGE_BYTES,
+          to = from + smaller<u64>(bytes, PAGE_BYTES - offset % PAGE_BYTES);
+      u32 index = slots.count > 1 ? (from + u32(slots.slot_bytes) - 1) / u32(slots.slot_bytes) : from > 0;
+      Seized due = {};
+#pragma unroll 1
+      for (; !due.size && index < slots.count && index * slots.slot_bytes < to; index++) {
+        if (slots.is_taken(region, index)) due = seize_if_due(region, slots.at(region, index), age);
+        if (due.size) to = index * slots.slot_bytes + 1;
+      }
+      offset += to - from, bytes -= to - from;
+      if (due.size) return due;
+    }
+    return {};
+  }
+};
+
+// Releases the due blocks that start in a stretch, and says whether there was one. Lanes that call it together release
+// theirs together, which is several times as fast as one after another.
+CUDA_ALLOCATOR_OUTLINED bool sweep(Region region, Stretch stretch, u32 age) {
+  const u32 lanes = active_lanes();
+  const Region now = Extent::of(region).applied_to(region);
+  stretch.bytes = smaller(stretch.bytes, u64(now.pages) * PAGE_BYTES);
+#pragma unroll 1
+  for (bool has_released = false;;) {
+    Seized due = stretch.seize_next(now, age);
+    if (!ballot(lanes, due.size)) return has_released;
+    if (due.size) due.release(region), has_released = true;
+    converge(lanes);
+  }
+}
+
+// Takes in a poisoned block that this thread has made changing, and gives the stretch that the hand has moved over.
+CUDA_ALLOCATOR_FN Stretch enter_quarantine(Region region, Slot slot, Trailer trailer) {
   Checks* checks = checks_of(region);
   u64 clock = fetch_add<relaxed>(&checks->freed_bytes, slot.bytes);
   exchange<release>(&slot.trailer()->tagged,
@@ -100,9 +123,13 @@ CUDA_ALLOCATOR_FN void enter_quarantine(Region region, Slot slot, Trailer traile
   release_fence();
   bool is_needed = fetch_add<fenced_and_deferred>(&checks->starved, u64(0));
   acquire_deferred();
-  if (is_needed) release_if_due(region, slot, 0);
-  u32 turn = smaller(Extent::of(region).applied_to(region).pages, Trailer::IS_FREED / 2);
-  sweep(region, clock * SWEEP_SPEED, slot.bytes * SWEEP_SPEED, turn);
+  if (is_needed) sweep(region, {region.offset(slot.start), 1}, 0);
+  return {clock * SWEEP_SPEED, slot.bytes * SWEEP_SPEED};
+}
+
+// The age at which a block is due: a whole turn of the hand.
+CUDA_ALLOCATOR_FN u32 quarantine_age(Region region) {
+  return smaller(Extent::of(region).applied_to(region).pages, Trailer::IS_FREED / 2);
 }
 
 // Repeats `allocate` while it empties the quarantine, together with the other threads that have found no room.
@@ -122,7 +149,7 @@ CUDA_ALLOCATOR_FN void* allocate_from_quarantine(Region region, Allocate allocat
     u64 page = fetch_add<fenced_and_deferred>(&checks->next_page, u64(1));
     acquire_deferred();
     // A page whose number has been taken must be searched, since other threads count on that.
-    if (sweep(region, page * PAGE_BYTES, PAGE_BYTES, 0)) block = allocate();
+    if (sweep(region, {page * PAGE_BYTES, PAGE_BYTES}, 0)) block = allocate();
     if (page >= end) break;
   }
   // Others may still be releasing what they have found. It waits while they get on, since a block whose trailer is

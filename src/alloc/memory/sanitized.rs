@@ -9,7 +9,7 @@ use super::{Addressing, Region, Source, Supplier};
 use crate::{
     error::Result,
     sys::{
-        driver::Context,
+        driver::{Context, stream::StreamRef},
         lock,
         sanitizer::{HeapHandle, Sanitizer},
     },
@@ -41,8 +41,14 @@ impl Sanitized {
         heap.inspect(|&heap| self.sanitizer.add_block(heap, address, len));
     }
 
+    /// All of the block then counts as not yet written.
     pub(crate) fn resize_block(&self, address: u64, len: usize) {
-        self.sanitizer.resize_block(address, len);
+        self.remove_block(address);
+        self.add_block(address, len);
+    }
+
+    pub(crate) fn mark_written(&self, address: u64, len: usize, stream: StreamRef<'_>) {
+        self.sanitizer.mark_written(address, len, stream);
     }
 
     pub(crate) fn remove_block(&self, address: u64) {

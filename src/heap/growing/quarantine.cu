@@ -8,5 +8,5 @@ extern "C" __global__ void empty_quarantine(u64 base, u64 pages_and_grows, u64 r
   const Region region = {reinterpret_cast<char*>(base), u32(pages_and_grows), u32(pages_and_grows >> 32), u32(rest),
                          u32(rest >> 32)};
   const u64 page = blockIdx.x * blockDim.x + threadIdx.x;
-  if (page < pages) sweep(region, page * PAGE_BYTES, PAGE_BYTES, 0);
+  if (page < pages) sweep(region, {page * PAGE_BYTES, PAGE_BYTES}, 0);
 }

@@ -83,7 +83,7 @@ impl Inspector<'_> {
         if checks.salt == 0 {
             return Ok(Vec::new());
         }
-        let (audit, quarantined) = self.launch_audit(checks.salt)?;
+        let (audit, quarantined) = self.launch_audit()?;
         // A long overrun reaches the next block too, which is not the one to name.
         let long_overrun = overrun_trailer(&audit, checks).filter(|_| audit.weight == checks.balance);
         let mut stray = long_overrun.or(first_stray(checks)).or(self.changed_block(&audit, checks.salt)?);
@@ -120,7 +120,7 @@ impl Inspector<'_> {
         Ok(self.guarded(&[slot])?[0].map(stray))
     }
 
-    fn launch_audit(&self, salt: u64) -> Result<(Audit, Vec<u16>)> {
+    fn launch_audit(&self) -> Result<(Audit, Vec<u16>)> {
         let Kernels { audit: kernel, scratch, scratch_bytes, .. } = self.kernels;
         let (mut audit, head) = (Audit::default(), size_of::<Audit>());
         let (mut quarantined, batch) = (vec![0u16; self.region.pages as usize], (scratch_bytes - head) / 2);
@@ -130,7 +130,7 @@ impl Inspector<'_> {
         self.finish(unsafe {
             self.stream.zero(*scratch, head).and_then(|()| {
                 for (counts, first) in quarantined.chunks_mut(batch).zip((0..).step_by(batch)) {
-                    let arguments = [self.region.base, self.region.pages.into(), first, salt];
+                    let arguments = [self.region.base, self.region.pages.into(), first];
                     kernel.launch(self.stream, counts.len() as u32, AUDIT_THREADS, arguments)?;
                     self.stream.download(
                         counts.as_mut_ptr().cast(),

@@ -115,7 +115,7 @@ static __device__ void note_lowest(u64* complement, const char* address) { atomi
 
 // Block i checks the slots that start on page `first + i`. Its warps share them out, or all check a large block. Nothing
 // that it reads can lead it outside the heap. The scratch gets an `Audit`, and then each page's blocks in quarantine.
-extern "C" __global__ void audit(char* base, u64 pages, u64 first, u64 salt) {
+extern "C" __global__ void audit(char* base, u64 pages, u64 first) {
   const Region region = {base, u32(pages)};
   const u32 page = u32(first) + blockIdx.x;
   const Slots slots = Slots::on(region, page);
@@ -134,7 +134,7 @@ extern "C" __global__ void audit(char* base, u64 pages, u64 first, u64 salt) {
     const Slot slot = slots.at(region, index);
     const Trailer trailer = slot.read_trailer();
     if (member == 0) weight += slot.weight();
-    if (!slot.is_guarded_by(trailer, salt)) {
+    if (!slot.is_guarded_by(trailer)) {
       if (member == 0)
         note_lowest(&out.unguarded_slot, slot.start), note_lowest(&out.unguarded_end, slot.start + slot.bytes);
       continue;

@@ -128,7 +128,7 @@ static void the_quarantine_holds_between_a_sixteenth_and_an_eighth() {
       test.heap().free(freed.emplace_back(take(test, size)));
       REQUIRE(test.checks().quarantined <= 2 * in_a_turn + 2);
       char* aged = freed[freed.size() - smaller(freed.size(), in_a_turn * 9 / 10)];
-      REQUIRE(Slot({aged, slot}).read_trailer().is_freed());
+      REQUIRE(Slot({aged, slot, 0}).read_trailer().is_freed());
     }
   }
 }

@@ -12,7 +12,7 @@ use crate::{
         pool::{Account, Pool, buddy::Buddy},
     },
     error::Result,
-    sys::{driver, lock, os::GRANULE},
+    sys::{driver, driver::linear, lock, os::GRANULE},
 };
 
 /// The share of the card's free memory that is mapped ahead, for each growing heap and for all of an arena's tables.
@@ -81,6 +81,8 @@ impl Pool {
         free.cover(bytes / GRANULE);
         free.free(0..bytes / GRANULE);
         let premapped = Arc::new(Premapped { mappings, free: Mutex::new(free) });
+        // SAFETY: it was mapped just now. A level is downloaded whole, with the padding that no kernel writes.
+        unsafe { linear::zero(self.device().gpu("a table")?, premapped.mappings.base(), bytes) }?;
         *shared = Arc::downgrade(&premapped);
         Ok(Some(premapped))
     }

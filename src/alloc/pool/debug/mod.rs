@@ -20,9 +20,12 @@ pub(super) use tracker::Tracker;
 
 use super::{Fence, PAGE, Pool, growth::Growth};
 use crate::{
-    alloc::holdings::{Holder, Holdings, Total},
+    alloc::{
+        holdings::{Holder, Holdings, Total},
+        memory::Backing,
+    },
     error::{Error, Holders, Result},
-    sys::os::GRANULE,
+    sys::{driver::stream::StreamRef, os::GRANULE},
 };
 
 /// What new memory is filled with where the sanitizer cannot tell that it is unwritten. It is a NaN in every width.
@@ -52,13 +55,24 @@ impl Pool {
         self.growth.source.sanitized.is_some()
     }
 
-    /// Has the sanitizer keep kernels to the first `bytes` of a live block, which are not none.
+    /// Has the sanitizer keep kernels to the first `bytes` of a live block, which are not none. initcheck takes them
+    /// for unwritten until they are uploaded, or [marked](Self::mark_written).
     #[inline]
     pub(crate) fn confine_kernels(&self, block: NonNull<u8>, bytes: usize) {
         if let Some(sanitized) = &self.growth.source.sanitized
             && let Ok(address) = self.device_address(block.as_ptr())
         {
             sanitized.resize_block(address, bytes);
+        }
+    }
+
+    /// Tells initcheck that these bytes of a block hold elements, in the order of a stream that does not capture.
+    pub(crate) fn mark_written(&self, address: u64, bytes: usize, stream: StreamRef<'_>) {
+        if let Some(sanitized) = &self.growth.source.sanitized
+            && self.backing() == Backing::Device
+            && bytes != 0
+        {
+            sanitized.mark_written(address, bytes, stream);
         }
     }
 

@@ -87,7 +87,7 @@ impl<'a> StreamRef<'a> {
         Ok(owner == self.context.cudarc().cu_ctx())
     }
 
-    pub(super) fn raw(self) -> sys::CUstream {
+    pub(in crate::sys) fn raw(self) -> sys::CUstream {
         self.raw
     }
 
