@@ -12,6 +12,7 @@ pages! {
     readme: "README.md",
     buffers: "docs/buffers.md",
     collections: "docs/collections.md",
+    debugging: "docs/debugging.md",
     #[cfg(feature = "dlpack")]
     dlpack: "docs/dlpack.md",
     existing_code: "docs/existing-code.md",

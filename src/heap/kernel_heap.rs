@@ -214,7 +214,8 @@ impl KernelHeap {
     ///
     /// # Errors
     /// [`Error::KernelCallsFailed`], with the reason why a growing heap did not grow. [`Error::HeapDamaged`] if a
-    /// null came from damage. In checked mode, [`Error::BlockOverrun`] or [`Error::WriteAfterFree`]. Otherwise as for [`reset`](Self::reset).
+    /// null came from damage. In checked mode, [`Error::BlockOverrun`] or [`Error::WriteAfterFree`]. Otherwise as for
+    /// [`reset`](Self::reset).
     pub fn check(&self) -> Result<()> {
         self.memory.wait()?;
         // SAFETY: the stream is of the heap's context.
@@ -234,12 +235,14 @@ impl KernelHeap {
     /// # Errors
     /// [`Error::HeapDamaged`] if a kernel freed what it did not own, wrote outside its blocks, or was
     /// launched by another thread during this call. [`Error::System`] if the host has no room for a digest
-    /// of the metadata. In checked mode, [`Error::BlockOverrun`] or [`Error::WriteAfterFree`]. Otherwise as for [`reset`](Self::reset).
+    /// of the metadata. In checked mode, [`Error::BlockOverrun`] or [`Error::WriteAfterFree`]. Otherwise as for
+    /// [`reset`](Self::reset).
     pub fn stats(&self) -> Result<HeapStats> {
         self.stats_of(&self.inspect()?)
     }
 
-    /// The heap's live blocks, which print by size, and a map of its pages. Free slots in slabs, which serve only their own size, show as cached.
+    /// The heap's live blocks, which print by size, and a map of its pages. Free slots in slabs, which serve only their
+    /// own size, show as cached.
     ///
     /// # Errors
     /// As for [`stats`](Self::stats).

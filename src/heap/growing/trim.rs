@@ -15,7 +15,7 @@ use crate::{
 impl KernelHeap {
     /// Gives a [growing](Self::growing) heap's free memory back to its arena, and says how many bytes that was. Live
     /// blocks keep their addresses and contents, and kernels take memory again as they need it. A heap from
-    /// [`new`](Self::new) gives none.
+    /// [`new`](Self::new) gives none, nor does one with live blocks in debug mode under compute-sanitizer.
     ///
     /// An empty heap returns to its first size. Any other keeps its metadata, and each aligned 4 MiB that has a live
     /// block. Those are copied to other memory behind the same addresses, so no kernel or copy may touch a block during
