@@ -234,22 +234,43 @@ fn a_check_beside_running_kernels_reports_nothing() -> Result<()> {
     rig.heap.check()
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn a_kernel_that_was_built_unchecked_shares_the_heap() -> Result<()> {
-    let mut rig = Rig::new(Language::Header, Some(256 * MIB))?;
+fn built_unchecked() -> Result<Arc<CudaModule>> {
     let device = Device::cuda(0)?;
     let image = CompileOptions::new().image(KERNELS, device.capabilities().compute_capability)?;
-    let plain = device.context().unwrap().load_module(Ptx::from_binary(image))?;
+    Ok(device.context().unwrap().load_module(Ptx::from_binary(image))?)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_overrun_is_found_beside_an_unchecked_kernels_blocks() -> Result<()> {
+    let (mut rig, plain) = (Rig::new(Language::Header, Some(256 * MIB))?, built_unchecked()?);
     let guarded = rig.take(1000, 100)?;
     let unguarded = rig.launch(&plain, "take_blocks", &[0; 1000], 144)?.to_vec()?;
     rig.run("write_byte", &unguarded, 120)?;
-    rig.run("free_blocks", &unguarded[..500], 0)?;
-    rig.launch(&plain, "free_blocks", &guarded[..500], 0)?;
+    rig.launch(&plain, "free_blocks", &unguarded[..500], 0)?;
     rig.assert_sums(10_000, 2)?;
-    assert_eq!(rig.heap.stats()?.blocks, 1000);
+    assert_eq!(rig.heap.stats()?.blocks, 1500);
     rig.run("write_byte", &guarded[999..], 100)?;
     assert!(matches!(rig.stray_write(), Error::BlockOverrun { address, .. } if address == guarded[999]));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn blocks_that_pass_to_an_unchecked_kernel_and_back_are_no_error() -> Result<()> {
+    let (mut rig, plain) = (Rig::new(Language::Header, Some(256 * MIB))?, built_unchecked()?);
+    let guarded = rig.take(1000, 100)?;
+    let in_place = rig.launch(&plain, "grow_blocks", &guarded[..500], 120)?.to_vec()?;
+    let moved = rig.launch(&plain, "grow_blocks", &guarded[500..], 1000)?.to_vec()?;
+    assert_eq!((&in_place[..], rig.heap.stats()?.blocks), (&guarded[..500], 1000));
+    rig.run("free_blocks", &moved, 0)?;
+
+    let freed = rig.take(1, 100)?;
+    rig.run("free_blocks", &freed, 0)?;
+    rig.run("free_blocks", &in_place, 0)?;
+    assert_eq!(rig.heap.stats()?.blocks, 0);
+    rig.run("write_byte", &freed, 50)?;
+    assert!(matches!(rig.stray_write(), Error::WriteAfterFree { address, .. } if address == freed[0]));
     Ok(())
 }
 

@@ -38,6 +38,13 @@ extern "C" __global__ void write_byte(Heap, char** blocks, unsigned long long le
   for (auto index : cuda_allocator::grid_stride(len)) blocks[index][offset] = 1;
 }
 
+extern "C" __global__ void grow_blocks(Heap heap, char** blocks, unsigned long long len, unsigned bytes) {
+  for (auto index : cuda_allocator::grid_stride(len)) {
+    blocks[index] = static_cast<char*>(heap.realloc(blocks[index], bytes));
+    memset(blocks[index], 1, bytes);
+  }
+}
+
 // Each thread sums vectors that grow one element at a time, in the heap and in a `Local`.
 extern "C" __global__ void sum_vectors(Heap heap, unsigned long long* sums, unsigned long long len, unsigned rounds) {
   for (auto index : cuda_allocator::grid_stride(len)) {

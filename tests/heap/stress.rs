@@ -132,8 +132,10 @@ fn churn_loses_no_slot_at_scale(build: Build) -> Result<()> {
             let ms = workloads.tallied("churn", threads, &arguments)?.served()?;
             assert_like_new(&heap);
 
-            let sizes = Sizes::exactly(2048);
-            let burst = Population::empty(&workloads, &heap, sizes.count(&heap, 95).min(threads))?;
+            // A checked block's slot holds its guard and its trailer too.
+            let sizes = Sizes::exactly(if build == Build::Checked { 2048 - 32 } else { 2048 });
+            let slots = Sizes::exactly(2048).count(&heap, 95);
+            let burst = Population::empty(&workloads, &heap, slots.min(threads))?;
             let nulls = burst.populate(sizes)?.nulls;
             burst.clear()?;
             assert_like_new(&heap);

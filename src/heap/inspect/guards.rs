@@ -50,9 +50,17 @@ impl Slot {
 #[repr(C)]
 struct Audit {
     weight: u64,
-    changed: [u64; 2],
-    changed_byte: u64,
+    guarded_weight: u64,
+    in_poison: Change,
+    in_guard: Change,
     unguarded: [u64; 2],
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Change {
+    slot: [u64; 2],
+    byte: u64,
 }
 
 /// The slot that an [`Audit`] has by its start and its end.
@@ -86,9 +94,17 @@ impl Inspector<'_> {
         let (audit, quarantined) = self.launch_audit()?;
         // A long overrun reaches the next block too, which is not the one to name.
         let long_overrun = overrun_trailer(&audit, checks).filter(|_| audit.weight == checks.balance);
-        let mut stray = long_overrun.or(first_stray(checks)).or(self.changed_block(&audit, checks.salt)?);
+        // Where blocks pass between checked and unchecked code, the latter may have resized one into its guard.
+        let guards_hold = [audit.weight, audit.guarded_weight].contains(&checks.balance);
+        let is_certain = |stray: &Error| {
+            guards_hold || matches!(stray, Error::WriteAfterFree { size, offset, .. } if offset < size)
+        };
+        let by_kernels = first_stray(checks).filter(is_certain);
+        let change = if audit.in_poison.byte != 0 { audit.in_poison } else { audit.in_guard };
+        let by_audit = self.changed_block(change, checks.salt)?.filter(is_certain);
+        let mut stray = long_overrun.or(by_kernels.clone()).or(by_audit);
         if stray.is_some() && (checks.calls as u32 != 0 || self.control()?.checks.calls != checks.calls) {
-            stray = first_stray(checks);
+            stray = by_kernels;
         }
         stray.map_or(Ok(quarantined), Err)
     }
@@ -111,11 +127,11 @@ impl Inspector<'_> {
         Ok(slots.iter().map(|slot| slot.decode((slot.salt != 0).then(|| trailers.next())??)).collect())
     }
 
-    fn changed_block(&self, audit: &Audit, salt: u64) -> Result<Option<Error>> {
-        let Some(slot) = noted(audit.changed, salt).filter(|slot| slot.len >= GUARDED_OVERHEAD) else {
+    fn changed_block(&self, change: Change, salt: u64) -> Result<Option<Error>> {
+        let Some(slot) = noted(change.slot, salt).filter(|slot| slot.len >= GUARDED_OVERHEAD) else {
             return Ok(None);
         };
-        let offset = (!audit.changed_byte).wrapping_sub(slot.address);
+        let offset = (!change.byte).wrapping_sub(slot.address);
         let stray = |Guarded { size, is_freed }| stray_write(slot.address, size as u64, offset, is_freed);
         Ok(self.guarded(&[slot])?[0].map(stray))
     }

@@ -28,8 +28,10 @@ struct Piece {
 
 // What `audit` finds. Each address is the highest complement, so that all zeros is a start, and the lowest slot wins.
 struct Audit {
-  u64 weight;                                   // of all taken slots
-  u64 changed_slot, changed_end, changed_byte;  // of a guarded block whose guard or poison is not whole
+  u64 weight, guarded_weight;  // of all taken slots, and of those with a valid trailer
+  struct Change {
+    u64 slot, end, byte;
+  } in_poison, in_guard;
   u64 unguarded_slot, unguarded_end;
 };
 
@@ -125,7 +127,7 @@ extern "C" __global__ void audit(char* base, u64 pages, u64 first) {
   __shared__ u32 quarantined;
   if (threadIdx.x == 0) quarantined = 0;
   __syncthreads();
-  u64 weight = 0;
+  u64 weight = 0, guarded_weight = 0;
   // A page of chunks has only unchecked code's blocks, so any weight will do.
   if (threadIdx.x == 0 && State{read_once(&region.page(page)->state)}.is_chunks()) weight = hashing::mix(~u64(page));
 #pragma unroll 1
@@ -139,15 +141,17 @@ extern "C" __global__ void audit(char* base, u64 pages, u64 first) {
         note_lowest(&out.unguarded_slot, slot.start), note_lowest(&out.unguarded_end, slot.start + slot.bytes);
       continue;
     }
+    if (member == 0) guarded_weight += slot.weight();
     if (member == 0 && trailer.is_freed()) atomicAdd(&quarantined, 1);
     const u64 poisoned = trailer.is_freed() ? trailer.size() : 0, end = slot.trailer_offset();
     u64 offset = slot.first_change(0, poisoned, POISON_BYTE, member, team);
     if (offset == poisoned) offset = slot.first_change(trailer.size(), end, GUARD_BYTE, member, team);
     if (offset == end) continue;
-    note_lowest(&out.changed_slot, slot.start), note_lowest(&out.changed_end, slot.start + slot.bytes);
-    note_lowest(&out.changed_byte, slot.start + offset);
+    Audit::Change& change = offset < poisoned ? out.in_poison : out.in_guard;
+    note_lowest(&change.slot, slot.start), note_lowest(&change.end, slot.start + slot.bytes);
+    note_lowest(&change.byte, slot.start + offset);
   }
-  if (weight) atomicAdd(&out.weight, weight);
+  if (weight) atomicAdd(&out.weight, weight), atomicAdd(&out.guarded_weight, guarded_weight);
   __syncthreads();
   if (threadIdx.x == 0) reinterpret_cast<unsigned short*>(&out + 1)[blockIdx.x] = quarantined;
 }
